@@ -1,0 +1,1 @@
+"""Plans blockwise work and runs it on Dask."""

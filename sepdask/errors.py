@@ -1,0 +1,37 @@
+"""Exceptions and warnings. A message gives the value, the rule that it breaks, and the remedy."""
+
+from numbers import Integral
+
+
+class SepdaskError(Exception):
+    """An expected failure, which the command line reports without a traceback."""
+
+
+class InputError(SepdaskError, ValueError):
+    """Input or arguments were refused."""
+
+
+class MissingInputError(InputError, FileNotFoundError):
+    """A named input does not exist."""
+
+
+class OutputExistsError(InputError, FileExistsError):
+    """Something that must not be replaced is where the output would go."""
+
+
+class JobError(SepdaskError, RuntimeError):
+    """Work had started and could not be finished."""
+
+
+class SepdaskWarning(UserWarning):
+    """The result may not be what the user meant."""
+
+
+def whole_number(name: str, value: object, *, minimum: int = 1, maximum: int | None = None) -> int:
+    """Return the argument ``value`` as an int, or refuse it by ``name``."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= minimum and (maximum is None or number <= maximum):
+            return number
+    bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
+    raise InputError(f"{name} is {value!r}, but must be a whole number {bounds}.")

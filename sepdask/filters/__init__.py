@@ -1,0 +1,1 @@
+"""Filter banks, their separable approximation, and convolution."""

@@ -1,0 +1,92 @@
+"""Regions, grids and halos. Nothing here touches data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """The box ``start <= index < stop``."""
+
+    start: Shape
+    stop: Shape
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Region:
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(b - a for a, b in zip(self.start, self.stop, strict=True))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(a, b) for a, b in zip(self.start, self.stop, strict=True))
+
+    def grown(self, halo: Sequence[int], within: Sequence[int]) -> Region:
+        """Add ``halo`` on both sides, but stay inside an image of shape ``within``.
+
+        ::
+
+            image   |----------------------|
+            region   [#####]      [#####]
+            grown   [.#####...][...#####...]
+        """
+        return Region(
+            tuple(max(a - h, 0) for a, h in zip(self.start, halo, strict=True)),
+            tuple(min(b + h, n) for b, h, n in zip(self.stop, halo, within, strict=True)),
+        )
+
+    def relative_to(self, outer: Region) -> Region:
+        """The same box, as indices into an array that holds ``outer``."""
+        return Region(
+            tuple(a - o for a, o in zip(self.start, outer.start, strict=True)),
+            tuple(b - o for b, o in zip(self.stop, outer.start, strict=True)),
+        )
+
+    def __str__(self) -> str:
+        return ",".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """An image of ``shape`` cut into cells from its origin; the last on each axis may be short.
+
+    Cells are numbered in C order and made on demand, so a grid of any size costs nothing.
+    """
+
+    shape: Shape
+    cell: Shape
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(-(-n // c) for n, c in zip(self.shape, self.cell, strict=True))
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    def __getitem__(self, number: int) -> Region:
+        if not 0 <= number < len(self):
+            raise IndexError(f"cell {number} of a grid of {len(self)}")
+        start: Shape = ()
+        for count, cell in zip(self.counts[::-1], self.cell[::-1], strict=True):
+            number, index = divmod(number, count)
+            start = (index * cell, *start)
+        stop = (min(a + c, n) for a, c, n in zip(start, self.cell, self.shape, strict=True))
+        return Region(start, tuple(stop))
+
+    def __iter__(self) -> Iterator[Region]:
+        return (self[number] for number in range(len(self)))
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,1 @@
+"""Images and labels in, OME-Zarr out."""

@@ -1,0 +1,1 @@
+"""What users ask for, each a short composition of the layers below."""

@@ -1,0 +1,1 @@
+"""Sampling, and the learners that run on the samples."""

@@ -1,0 +1,1 @@
+"""Trained models: immutable values made of arrays."""
