@@ -23,6 +23,10 @@ class JobError(SepdaskError, RuntimeError):
     """Work had started and could not be finished."""
 
 
+class StoppedError(SepdaskError):
+    """A job was told to stop, and running it again resumes it. The exit status is 75."""
+
+
 class SepdaskWarning(UserWarning):
     """The result may not be what the user meant."""
 
