@@ -1,0 +1,166 @@
+"""The file that holds a bank or a model: a zip of ``meta.json`` and ``.npy`` arrays, no pickle."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sepdask.errors import InputError, MissingInputError
+
+FORMAT_VERSION = 1
+MAX_BYTES = 4 * 2**30
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Archive:
+    """What a file holds: the ``kind`` of value, its JSON fields and its arrays."""
+
+    kind: str
+    meta: Mapping[str, Any]
+    arrays: Mapping[str, np.ndarray]
+
+    @classmethod
+    def of_parts(cls, kind: str, meta: Mapping[str, Any], parts: Mapping[str, Archive]) -> Archive:
+        """A value made of other values, each kept under its name."""
+        fields, arrays = dict(meta), {}
+        for name, part in parts.items():
+            fields[name] = {"kind": part.kind, **part.meta}
+            arrays.update({f"{name}/{key}": array for key, array in part.arrays.items()})
+        return cls(kind, fields, arrays)
+
+    def part(self, name: str) -> Archive:
+        fields, prefix = dict(self.meta[name]), f"{name}/"
+        arrays = {k.removeprefix(prefix): a for k, a in self.arrays.items() if k.startswith(prefix)}
+        return Archive(fields.pop("kind"), fields, arrays)
+
+    def to_bytes(self) -> bytes:
+        """The file's bytes, which depend on nothing but the content."""
+        header = {"format": "sepdask", "version": FORMAT_VERSION, "kind": self.kind, **self.meta}
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as file:
+            file.writestr(_member("meta.json"), json.dumps(header, indent=1, sort_keys=True))
+            for name, array in sorted(self.arrays.items()):
+                with file.open(_member(f"{name}.npy"), "w", force_zip64=True) as member:
+                    np.save(member, np.ascontiguousarray(array), allow_pickle=False)
+        return buffer.getvalue()
+
+    def save(self, path: StrPath) -> None:
+        """Write the file in one step, so that a failure leaves any earlier one whole."""
+        target = Path(path).expanduser()
+        if target.is_dir():
+            raise InputError(f"Cannot save to {target}: it is a folder. Give a file name.")
+        if not target.parent.is_dir():
+            raise InputError(f"Cannot save to {target}: create the folder {target.parent} first.")
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(self.to_bytes())
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _member(name: str) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(name)  # dated 1980, so equal values give equal files
+    member.create_system = 3
+    member.external_attr = 0o644 << 16
+    return member
+
+
+class _NewerFormatError(InputError):
+    pass
+
+
+@contextmanager
+def open_archive(path: StrPath) -> Iterator[Archive]:
+    """Read a file. A fault in it, or in the value built from it in the block, is refused."""
+    source = Path(path).expanduser()
+    if not source.is_file():
+        raise MissingInputError(f"There is no file at {source}. Check the path.")
+    try:
+        yield _read(source)
+    except _NewerFormatError:
+        raise
+    except (
+        ArithmeticError,
+        AttributeError,
+        EOFError,
+        LookupError,
+        OSError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        if isinstance(error, PermissionError):
+            raise InputError(f"Cannot read {source}: permission denied.") from error
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise InputError(
+            f"{source} is damaged, or is not a sepdask file: {cause}. "
+            "Copy it again from where it was saved, or train again."
+        ) from error
+
+
+def _read(source: Path) -> Archive:
+    with zipfile.ZipFile(source) as file:
+        size = sum(member.file_size for member in file.infolist())
+        if size > MAX_BYTES:
+            raise ValueError(f"it unpacks to {size:,} bytes, and the limit is {MAX_BYTES:,}")
+        meta = json.loads(file.read("meta.json"))
+        if meta.pop("format") != "sepdask":
+            raise ValueError("it names another format")
+        version = meta.pop("version")
+        if version > FORMAT_VERSION:
+            raise _NewerFormatError(
+                f"{source} has format version {version}, and this sepdask reads up to "
+                f"{FORMAT_VERSION}. Upgrade sepdask."
+            )
+        names = [name for name in file.namelist() if name.endswith(".npy")]
+        # Reading a member to its end is what checks its CRC.
+        arrays = {name.removesuffix(".npy"): _array(file.read(name)) for name in names}
+    return Archive(meta.pop("kind"), meta, arrays)
+
+
+def _array(content: bytes) -> np.ndarray:
+    stream = io.BytesIO(content)
+    np.lib.format.read_magic(stream)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    if math.prod(shape) * dtype.itemsize != len(content) - stream.tell():
+        raise ValueError("an array's header does not match its size")
+    return np.load(io.BytesIO(content), allow_pickle=False)
+
+
+def frozen_array(name: str, values: Any, *, ndim: int | None = None) -> np.ndarray:
+    """A read-only float32 copy of ``values``, which must be real, finite and not empty."""
+    try:
+        given = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} must be one array, but its parts differ in shape.") from error
+    if given.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not {given.dtype}.")
+    if given.size == 0 or (ndim is not None and given.ndim != ndim):
+        rule = "must not be empty" if ndim is None else f"needs {ndim} axes, none of them empty"
+        raise InputError(f"{name} has shape {given.shape}, but {rule}.")
+    with np.errstate(over="ignore"):
+        array = np.array(given, dtype=np.float32, order="C")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinity, but must be finite in float32.")
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,63 @@
+"""Compilation: the vector width of the target CPU, and a disk cache that cannot go stale."""
+
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import config
+from numba.core.registry import cpu_target
+
+_TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU name, features
+
+
+def _lanes(features: list[str]) -> int:
+    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+
+
+LANES = _lanes(_TARGET[2].split(","))
+"""How many float32 values one vector register holds. Results never depend on it."""
+
+
+@cache
+def _source_digest(path: Path) -> str:
+    """A digest of a kernel module and of the kernel modules that it imports."""
+    source = path.read_text(encoding="utf-8")
+    imported = re.findall(r"^from sepdask\.kernels\.(\w+) import", source, re.MULTILINE)
+    parts = [source, *(_source_digest(Path(__file__).with_name(f"{n}.py")) for n in imported)]
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+def _cache_folder(function: Callable[..., Any]) -> str:
+    # numba notices changes to a function's own file only, and nodes with different CPUs can
+    # race for one index. So each version of the code gets a folder for each CPU.
+    key = f"{_source_digest(Path(inspect.getfile(function)))} {_TARGET} {numba.__version__}"
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    root = getattr(config, "CACHE_DIR", "") or home
+    return str(Path(root, "sepdask", hashlib.sha256(key.encode()).hexdigest()[:16]))
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first use, without the GIL or fast-math, and cache on disk where possible."""
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    settings = vars(config)
+    usual = settings["CACHE_DIR"]
+    settings["CACHE_DIR"] = _cache_folder(function)
+    try:
+        with suppress(RuntimeError):  # nowhere is writable, so each process compiles
+            compiled.enable_caching()
+    finally:
+        settings["CACHE_DIR"] = usual
+    return compiled
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call; it is compiled and cached as part of them."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return numba.njit(**options)(function)

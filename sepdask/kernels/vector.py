@@ -1,0 +1,115 @@
+"""Explicit float32 vectors for numba, as LLVM instructions on raw byte addresses.
+
+LLVM's own vectoriser does not keep a dozen sums in registers across a loop, and numba checks
+signed indices for wrap-around. Emitting the instructions avoids both.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from sepdask.kernels.jit import LANES
+
+FLOAT_BYTES = 4
+VECTOR_BYTES = FLOAT_BYTES * LANES
+
+_FLOAT, _INT, _INT32 = ir.FloatType(), ir.IntType(64), ir.IntType(32)
+_VECTOR = ir.VectorType(_FLOAT, LANES)
+
+Value = Any  # an LLVM value, or a Python int that stands for a constant
+
+
+class Emitter:
+    """Writes vector instructions into the function that numba is compiling."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+        self.zero = ir.Constant(_VECTOR, [0.0] * LANES)
+
+    def at(self, base: Value, index: Value, stride: Value = 1) -> Value:
+        """``base + index * stride``."""
+        base, index, stride = (_as_value(value) for value in (base, index, stride))
+        return self.builder.add(base, self.builder.mul(index, stride))
+
+    def integer(self, table: Value, index: Value) -> Value:
+        """Element ``index`` of the int64 array at ``table``."""
+        return self.builder.load(self._pointer(table, _INT, index))
+
+    def load(self, address: Value, floats: Value = 0) -> Value:
+        return self.builder.load(self._vector_pointer(address, floats), align=FLOAT_BYTES)
+
+    def store(self, value: Value, address: Value, floats: Value = 0) -> None:
+        self.builder.store(value, self._vector_pointer(address, floats), align=FLOAT_BYTES)
+
+    def splat(self, address: Value, floats: Value = 0) -> Value:
+        """One float from memory, in every lane."""
+        scalar = self.builder.load(self._pointer(address, _FLOAT, floats))
+        first = self.builder.insert_element(self.zero, scalar, _INT32(0))
+        lanes = ir.Constant(ir.VectorType(_INT32, LANES), [0] * LANES)
+        return self.builder.shuffle_vector(first, self.zero, lanes)
+
+    def at_least(self, value: Value, floor: Value) -> Value:
+        """The larger of the two; a NaN in ``value`` stays."""
+        return self.builder.select(self.builder.fcmp_ordered(">", floor, value), floor, value)
+
+    def prefetch(self, address: Value, floats: Value = 0) -> None:
+        """Start to fetch a cache line. It never faults."""
+        pointer = self._pointer(address, _FLOAT, floats)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        self.builder.call(function, [pointer, _INT32(0), _INT32(2), _INT32(1)])
+
+    def copy(self, source: Value, target: Value, floats: Value) -> None:
+        pointers = (self._pointer(address, _FLOAT, 0) for address in (target, source))
+        cgutils.raw_memcpy(self.builder, *pointers, floats, FLOAT_BYTES)
+
+    def accumulator(self, start: Value) -> Value:
+        """A running sum, which LLVM keeps in a register."""
+        return cgutils.alloca_once_value(self.builder, start)
+
+    def add_product(self, accumulator: Value, a: Value, b: Value) -> None:
+        """Add ``a * b`` with one rounding. A CPU without FMA gets the same bits, slowly."""
+        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+        fma = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.fma.v{LANES}f32")
+        self.builder.store(self.builder.call(fma, [a, b, self.total(accumulator)]), accumulator)
+
+    def total(self, accumulator: Value) -> Value:
+        return self.builder.load(accumulator)
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+        bounds = (_as_value(value) for value in (start, stop, step))
+        with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
+            yield index
+
+    def _pointer(self, address: Value, kind: ir.Type, index: Value) -> Value:
+        base = self.builder.inttoptr(address, kind.as_pointer())
+        return self.builder.gep(base, [_as_value(index)])
+
+    def _vector_pointer(self, address: Value, floats: Value) -> Value:
+        return self.builder.bitcast(self._pointer(address, _FLOAT, floats), _VECTOR.as_pointer())
+
+
+def _as_value(value: Value) -> Value:
+    return _INT(value) if isinstance(value, int) else value
+
+
+def emitted(emit: Callable[..., None]) -> Any:
+    """Turn ``emit(emitter, *integers)`` into a function of those integers that kernels can call."""
+    parameters = list(inspect.signature(emit).parameters.values())
+
+    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
+        emit(Emitter(builder), *arguments)
+
+    def declare(_context: Any, *_arguments: Any) -> Any:
+        return types.void(*[types.int64] * (len(parameters) - 1)), generate
+
+    declare.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    declare.__name__ = emit.__name__
+    return intrinsic(declare)
