@@ -1,0 +1,78 @@
+"""Reader for NumPy, dask and xarray arrays."""
+
+import hashlib
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from sepdask.errors import InputError
+from sepdask.geometry import Region, Shape
+from sepdask.io.axes import standard_unit
+from sepdask.io.source import Stored
+
+
+class MemoryPixels:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.shape: Shape = array.shape
+        self.dtype = array.dtype
+        self.chunks: Shape = (1,) * array.ndim
+
+    def read(self, region: Region) -> np.ndarray:
+        return self.array[region.slices]
+
+    def fingerprint(self) -> dict[str, Any]:
+        digest = hashlib.sha256(self.dtype.str.encode())
+        for index in np.ndindex(self.shape[:-2]):  # by planes, so that a view is never copied whole
+            digest.update(np.ascontiguousarray(self.array[index]).view(np.uint8).data)
+        return {"sha256": digest.hexdigest()}
+
+
+class DaskPixels:
+    def __init__(self, array: da.Array) -> None:
+        if any(np.isnan(size) for size in array.shape):
+            raise InputError("The dask array's shape is unknown. Call compute_chunk_sizes() on it.")
+        self.array = array
+        self.shape: Shape = array.shape
+        self.dtype = array.dtype
+        self.chunks: Shape = tuple(max(sizes) for sizes in array.chunks)
+
+    def read(self, region: Region) -> np.ndarray:
+        # In this thread: a task that waited for other tasks could hold the cluster's last slot.
+        return np.asarray(self.array[region.slices].compute(scheduler="synchronous"))
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"dask_name": self.array.name}
+
+
+def read_array(array: np.ndarray | da.Array) -> Stored:
+    if isinstance(array, da.Array):
+        return Stored(DaskPixels(array), "the dask array")
+    if isinstance(array, np.ma.MaskedArray):
+        raise InputError("A masked array was given. Pass array.filled(0), and its mask separately.")
+    return Stored(MemoryPixels(np.asarray(array)), "the array")
+
+
+def read_xarray(array: xr.DataArray) -> Stored:
+    """Axes come from the dimensions' names, spacing and origin from even coordinates."""
+    scale, origin, units = {}, {}, {}
+    for position, dim in enumerate(array.dims):
+        if dim in ("t", "z", "y", "x") and dim in array.coords:
+            coordinate = array.coords[dim]
+            if (step := _even_step(coordinate)) is not None:
+                scale[position], origin[position] = step, float(coordinate[0])
+                if unit := standard_unit(coordinate.attrs.get("units")):
+                    units[position] = unit
+    names = [str(dim) for dim in array.dims]
+    pixels = read_array(array.data).pixels
+    return Stored(pixels, "the xarray array", None, names, scale, origin, units)
+
+
+def _even_step(coordinate: xr.DataArray) -> float | None:
+    if coordinate.dtype.kind not in "uif" or coordinate.size < 2:
+        return None
+    steps = np.diff(coordinate.to_numpy().astype(np.float64))
+    step = float(f"{steps.mean():.12g}")  # 0.33, not 0.33000000000000007
+    return step if step > 0 and np.allclose(steps, step, rtol=1e-3, atol=0) else None

@@ -1,0 +1,144 @@
+"""Turn whatever the user gives as an image into a Source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+import zarr
+
+from sepdask.errors import InputError, MissingInputError, whole_number
+from sepdask.io.arrays import read_array, read_xarray
+from sepdask.io.lazy import to_xarray, unmodified_source
+from sepdask.io.pictures import read_picture
+from sepdask.io.source import Source, Stored
+from sepdask.io.tiff import read_tiff
+from sepdask.io.zarr_images import read_zarr, read_zarr_node
+
+# Files are known by how they begin, not by their names. A new format adds a row.
+_FILE_READERS: dict[tuple[bytes, ...], Callable[[Path], Stored]] = {
+    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): read_tiff,
+    (b"\x89PNG", b"GIF8", b"\xff\xd8\xff"): read_picture,
+}
+_FORMATS = "zarr, OME-Zarr, TIFF, PNG, GIF and JPEG"
+
+
+def open_image(source: Any, *, axes: str | None = None, level: int | None = None) -> xr.DataArray:
+    """Open an image without reading its pixels.
+
+    Parameters
+    ----------
+    source
+        Path or URL of a zarr array or OME-Zarr image; path of a TIFF, PNG, GIF or JPEG file;
+        or a NumPy, dask, xarray or zarr array.
+    axes
+        One letter from ``tczyx`` for each stored axis. Overrides what the file declares.
+    level
+        Pyramid level of an OME-Zarr image. The default is 0, the finest.
+
+    Returns
+    -------
+    A dask-backed array with dimensions in the order t, c, z, y, x, and physical coordinates
+    where the file declares a spacing.
+    """
+    return to_xarray(as_source(source, axes=axes, level=level))
+
+
+def as_source(item: Any, *, axes: str | None = None, level: int | None = None) -> Source:
+    """``item`` is a Source, a path, a URL or an array."""
+    found = find_image(item, level)
+    stored = found.stored if isinstance(found, Source) else found
+    if level and not stored.has_levels:
+        raise InputError(f"level is {level}, but {stored.name} has no pyramid to choose from.")
+    if not isinstance(found, Source):
+        return Source(stored, axes=axes)
+    if level or axes not in (None, found.axes):
+        raise InputError(f"{found.name} is already open: give axes and level to open_image.")
+    return found
+
+
+def as_sources(items: Any, *, axes: str | None = None, level: int | None = None) -> list[Source]:
+    """One item or a list of them."""
+    listed = items if isinstance(items, list | tuple) else [items]
+    if not listed:
+        raise InputError("The list of images is empty. Give at least one.")
+    return [as_source(item, axes=axes, level=level) for item in listed]
+
+
+def as_companion(
+    item: Any, image: Source, role: str, *, axes: str | None = None, level: int | None = None
+) -> Source:
+    """Open the labels or mask (``role``) of ``image``: one channel, of the same spatial shape.
+
+    ``axes`` and ``level`` are those given for the image, and are used as far as they apply.
+    """
+    found = find_image(item, level)
+    if not isinstance(found, Source):
+        found = Source(found, axes=_companion_axes(found, axes))
+    if found.spatial_shape != image.spatial_shape:
+        raise InputError(
+            f"The shape of the {role} ({found.name}) is {found.spatial_shape}, but that of "
+            f"{image.name} is {image.spatial_shape}. They must be the same."
+        )
+    if found.n_channels != 1:
+        raise InputError(
+            f"The {role} ({found.name}) must have one channel, not {found.n_channels}. "
+            "Save it as a greyscale or palette image."
+        )
+    return found
+
+
+def find_image(item: Any, level: int | None) -> Source | Stored:
+    """What ``item`` holds, before its axes are settled; or its Source, if it is already open."""
+    if level is not None:
+        level = whole_number("level", level, minimum=0)
+    if isinstance(item, Source):
+        return item
+    if isinstance(item, xr.DataArray):
+        return unmodified_source(item) or read_xarray(item)
+    if isinstance(item, np.ndarray | da.Array):
+        return read_array(item)
+    if isinstance(item, zarr.Array | zarr.Group):
+        return read_zarr_node(item, level)
+    if isinstance(item, str | os.PathLike):
+        return _read_location(os.fspath(item), level)
+    raise InputError(
+        f"A value of type {type(item).__name__} is not an image. "
+        "Give a path, a URL, or a NumPy, dask, xarray or zarr array."
+    )
+
+
+def _companion_axes(stored: Stored, axes: str | None) -> str | None:
+    if axes is None:
+        return None
+    fitting = [
+        letters
+        for letters in (axes, axes.replace("c", ""), axes.replace("c", "").replace("t", ""))
+        if len(letters) == len(stored.pixels.shape)
+    ]
+    return fitting[0] if fitting else None
+
+
+def _read_location(location: str, level: int | None) -> Stored:
+    location = location.removeprefix("file://")
+    if "://" in location:
+        return read_zarr(location.rstrip("/"), level)
+    path = Path(location).expanduser().resolve()
+    try:
+        if path.is_dir():
+            return read_zarr(str(path), level)
+        with path.open("rb") as file:
+            beginning = file.read(8)
+    except (FileNotFoundError, NotADirectoryError):
+        raise MissingInputError(f"{path} does not exist.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    for signatures, reader in _FILE_READERS.items():
+        if beginning.startswith(signatures):
+            return reader(path)
+    raise InputError(f"{path} is not an image that sepdask reads. It reads {_FORMATS}.")

@@ -1,0 +1,88 @@
+"""Reader for PNG, GIF and JPEG, which cannot be read in pieces and are decoded whole."""
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import imagecodecs
+import numpy as np
+from PIL import Image, ImageSequence
+
+from sepdask.errors import InputError
+from sepdask.geometry import Region, Shape
+from sepdask.io.files import damaged, file_stamp
+from sepdask.io.source import Stored
+
+_NEARLY_BLACK = 16
+_MOST_LABEL_COLOURS_IN_A_GIF = 32
+
+
+class PicturePixels:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.stamp = file_stamp(path)
+        array, self.axes = _decode(path, self.stamp)
+        self.shape: Shape = array.shape
+        self.dtype = array.dtype
+        self.chunks: Shape = (1,) * array.ndim  # once decoded, it is in memory
+
+    def read(self, region: Region) -> np.ndarray:
+        return _decode(self.path, self.stamp)[0][region.slices]
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"file": list(self.stamp)}
+
+
+def read_picture(path: Path) -> Stored:
+    pixels = PicturePixels(path)
+    return Stored(pixels, str(path), str(path), pixels.axes)
+
+
+@lru_cache(maxsize=4)
+def _decode(path: Path, stamp: tuple[int, int]) -> tuple[np.ndarray, str]:
+    """The pixels and their axes. ``stamp`` keeps a rewritten file out of the cache."""
+    try:
+        with Image.open(path) as picture:
+            array, axes = _frames(picture, path)
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path} is too large to decode whole. Save it as a TIFF.") from error
+    except (OSError, SyntaxError, ValueError, imagecodecs.PngError) as error:
+        raise damaged(path, error) from error
+    if array.ndim > len(axes):
+        array = array[..., : 1 if array.shape[-1] == 2 else 3]  # opacity is not a measurement
+        is_grey = bool((array == array[..., :1]).all())
+        array, axes = (array[..., 0], axes) if is_grey else (array, axes + "c")
+    array.flags.writeable = False
+    return array, axes
+
+
+def _frames(picture: Image.Image, path: Path) -> tuple[np.ndarray, str]:
+    if picture.format in ("GIF", "PNG") and getattr(picture, "is_animated", False):
+        frames = [np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(picture)]
+        return np.stack(frames), "zyx"
+    if picture.mode == "P":
+        return _palette_values(picture), "yx"
+    if picture.mode == "1":
+        return np.asarray(picture.convert("L")) > 0, "yx"
+    if picture.format == "PNG":  # Pillow would cut 16-bit colour to 8 bits
+        return imagecodecs.png_decode(path.read_bytes()), "yx"
+    return np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture), "yx"
+
+
+def _palette_values(picture: Image.Image) -> np.ndarray:
+    """Grey levels if the palette is grey; otherwise its indices, which is how labels are kept."""
+    indices = np.asarray(picture)
+    palette = np.zeros((256, 3), np.uint8)
+    entries = np.reshape(picture.getpalette("RGB") or [], (-1, 3))
+    palette[: len(entries)] = entries
+    used = np.flatnonzero(np.bincount(indices.ravel()))
+    colours = palette[used]
+    darkest = used[colours.max(axis=1).argmin()]
+    is_grey = bool((colours == colours[:, :1]).all())
+    if len(used) == 2 and palette[darkest].max() < _NEARLY_BLACK:  # a mask: black is background
+        brightest = used[used != darkest][0]
+        value = palette[brightest, 0] if is_grey else max(brightest, 1)
+        return (indices != darkest) * np.uint8(value)
+    if is_grey or (picture.format == "GIF" and len(used) > _MOST_LABEL_COLOURS_IN_A_GIF):
+        return palette[indices]
+    return indices

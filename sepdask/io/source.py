@@ -1,0 +1,153 @@
+"""An image that can be read in pieces, whatever holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from sepdask.errors import InputError
+from sepdask.geometry import Region, Shape
+from sepdask.io.axes import CANONICAL, MICROMETRES, choose_axes
+
+
+class Pixels(Protocol):
+    """An array in its stored axis order. Picklable, thread-safe, and holds no open file."""
+
+    shape: Shape
+    dtype: np.dtype
+    chunks: Shape  # the unit that is decoded
+
+    def read(self, region: Region) -> np.ndarray: ...
+
+    def fingerprint(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a reader found. The mappings are by position among the stored axes."""
+
+    pixels: Pixels
+    name: str
+    location: str | None = None
+    axis_names: Sequence[str | None] | None = None
+    scale: Mapping[int, float] = field(default_factory=dict)
+    origin: Mapping[int, float] = field(default_factory=dict)
+    units: Mapping[int, str] = field(default_factory=dict)
+    has_levels: bool = False
+    provenance: Mapping[str, Any] | None = None  # the root attribute "sepdask" of our own outputs
+
+
+class Source:
+    """An image with axes in canonical order: a subsequence of ``tczyx``.
+
+    ``scale``, ``origin`` and ``units`` are by axis, and hold only what the file declares.
+    """
+
+    def __init__(self, stored: Stored, *, axes: str | None = None) -> None:
+        self.stored = stored
+        self.name = stored.name
+        self.location = stored.location
+        self.dtype = stored.pixels.dtype.newbyteorder("=")
+        shape = stored.pixels.shape
+        if self.dtype.kind not in "buif":
+            raise InputError(f"{self.name} holds {self.dtype}, but an image holds real numbers.")
+        if 0 in shape:
+            raise InputError(f"{self.name} is empty: its shape is {shape}.")
+        self._position = choose_axes(shape, stored.axis_names, axes, self.name)
+        if axes is None and self._is_a_padded_plane():
+            del self._position["z"]
+        self.axes = "".join(axis for axis in CANONICAL if axis in self._position)
+        self.sizes = {axis: shape[self._position[axis]] for axis in self.axes}
+        self.spatial_axes = "zyx" if "z" in self.axes else "yx"
+        self.spatial_shape: Shape = tuple(self.sizes[axis] for axis in self.spatial_axes)
+        self.spatial_chunks: Shape = tuple(
+            min(stored.pixels.chunks[self._position[axis]], self.sizes[axis])
+            for axis in self.spatial_axes
+        )
+        self.n_channels = self.sizes.get("c", 1)
+        self.n_frames = self.sizes.get("t", 1)
+        self.scale: dict[str, float] = self._by_axis(stored.scale)
+        self.origin: dict[str, float] = self._by_axis(stored.origin)
+        self.units: dict[str, str] = self._by_axis(stored.units)
+
+    def __repr__(self) -> str:
+        return f"Source({self.name!r}, {self.sizes}, {self.dtype})"
+
+    @property
+    def voxel_size(self) -> tuple[float, ...] | None:
+        """Along the spatial axes, in micrometres where the units are known."""
+        if not all(axis in self.scale for axis in self.spatial_axes):
+            return None
+        size = tuple(
+            self.scale[axis] * MICROMETRES.get(self.units.get(axis, ""), 1.0)
+            for axis in self.spatial_axes
+        )
+        # OME-Zarr requires a scale, so writers that know none put ones without a unit.
+        has_units = any(axis in self.units for axis in self.spatial_axes)
+        return size if has_units or set(size) != {1.0} else None
+
+    def read(
+        self, region: Region, *, channels: Sequence[int] | None = None, frame: int = 0
+    ) -> np.ndarray:
+        """Return (channels, *region.shape). It may be a view of the user's array: do not write."""
+        wanted = list(range(self.n_channels) if channels is None else channels)
+        self._check_bounds(region, wanted, frame)
+        first, last = min(wanted), max(wanted)
+        if wanted == list(range(first, last + 1)):
+            return self._read_box(region, first, last + 1, frame)
+        if self.stored.pixels.chunks[self._position["c"]] == 1:
+            return np.concatenate([self._read_box(region, c, c + 1, frame) for c in wanted])
+        return self._read_box(region, first, last + 1, frame)[[c - first for c in wanted]]
+
+    def fingerprint(self) -> dict[str, Any]:
+        """JSON that is equal when a rerun sees the same input."""
+        return {
+            "location": self.location,
+            "axes": {axis: self._position[axis] for axis in self.axes},
+            "shape": list(self.sizes.values()),
+            "dtype": self.dtype.name,
+            "scale": self.scale,
+            "origin": self.origin,
+            "units": self.units,
+            "pixels": self.stored.pixels.fingerprint(),
+        }
+
+    def _is_a_padded_plane(self) -> bool:
+        """Many writers give every image a z axis. Ours has one only if its input had."""
+        return (
+            "z" in self._position
+            and self.stored.pixels.shape[self._position["z"]] == 1
+            and self.stored.axis_names is not None
+            and self.location is not None
+            and self.stored.provenance is None
+        )
+
+    def _by_axis(self, values: Mapping[int, Any]) -> dict[str, Any]:
+        return {a: values[self._position[a]] for a in self.axes if self._position[a] in values}
+
+    def _check_bounds(self, region: Region, channels: list[int], frame: int) -> None:
+        limits = zip(region.start, region.stop, self.spatial_shape, strict=True)
+        if not all(0 <= start <= stop <= size for start, stop, size in limits):
+            raise InputError(f"Region {region} is outside {self.name}, {self.spatial_shape}.")
+        if not channels or not all(0 <= channel < self.n_channels for channel in channels):
+            raise InputError(
+                f"Channels {channels} were asked for, but those of {self.name} "
+                f"are numbered from 0 to {self.n_channels - 1}."
+            )
+        if not 0 <= frame < self.n_frames:
+            raise InputError(f"{self.name} has {self.n_frames} frames, so no frame {frame}.")
+
+    def _read_box(self, region: Region, first: int, stop: int, frame: int) -> np.ndarray:
+        spans = dict(zip(self.spatial_axes, region.slices, strict=True))
+        spans |= {"c": slice(first, stop), "t": slice(frame, frame + 1)}
+        box = [slice(0, 1)] * len(self.stored.pixels.shape)
+        for axis, position in self._position.items():
+            box[position] = spans[axis]
+        data = self.stored.pixels.read(
+            Region(tuple(span.start for span in box), tuple(span.stop for span in box))
+        )
+        data = np.moveaxis(data, [self._position[a] for a in self.axes], range(len(self.axes)))
+        return data.reshape(stop - first, *region.shape).astype(self.dtype, copy=False)

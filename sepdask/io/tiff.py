@@ -1,0 +1,220 @@
+"""Reader for TIFF: plain, BigTIFF, ImageJ and OME. Only the strips or tiles needed are decoded."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+
+from sepdask.errors import InputError
+from sepdask.geometry import Region, Shape
+from sepdask.io.axes import standard_unit
+from sepdask.io.files import cells_in, damaged, file_stamp, paste
+from sepdask.io.source import Stored
+
+_Spacing = dict[str, tuple[float, str | None]]  # by tifffile's axis letter: step and unit
+
+
+class _Page(NamedTuple):
+    path: Path
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+class _Layout(NamedTuple):
+    """Where the pixels are. A page's ``shape`` is (planar samples, depth, y, x, samples)."""
+
+    pages: list[_Page]
+    shape: Shape
+    segment: Shape
+    decode: Callable[..., tuple[np.ndarray | None, Any, Any]]
+
+
+class TiffPixels:
+    def __init__(self, path: Path, series: tifffile.TiffPageSeries) -> None:
+        self.path = path
+        self.stamp = file_stamp(path)
+        self.shape: Shape = tuple(series.shape)
+        self.dtype = np.dtype(series.dtype)
+        self.stored_dtype = self.dtype.newbyteorder(series.keyframe.parent.byteorder)
+        self.offset = series.dataoffset  # None unless it is one uncompressed run of bytes
+        self.page_axes = _page_axes(series)
+        segment = _segment_shape(series.keyframe)
+        self.chunks: Shape = (1,) * len(self.shape)
+        if self.offset is None:
+            self.chunks = tuple(1 if axis is None else segment[axis] for axis in self.page_axes)
+        elif self.offset + series.nbytes > self.stamp[0]:
+            raise damaged(path, "it ends before its pixels do")
+
+    def read(self, region: Region) -> np.ndarray:
+        if file_stamp(self.path) != self.stamp:
+            raise InputError(f"{self.path} has changed since it was opened. Open it again.")
+        if self.offset is not None:
+            mapped = np.memmap(self.path, self.stored_dtype, "r", self.offset, self.shape)
+            return np.array(mapped[region.slices], self.dtype)
+        layout = _layout(self.path, self.stamp)
+        outer = [i for i, axis in enumerate(self.page_axes) if axis is None]
+        start, stop = [0] * 5, [1] * 5
+        for axis, first, end in zip(self.page_axes, region.start, region.stop, strict=True):
+            if axis is not None:
+                start[axis], stop[axis] = first, end
+        within_page = Region(tuple(start), tuple(stop))
+        numbers = np.arange(len(layout.pages)).reshape([self.shape[i] for i in outer])
+        numbers = np.ravel(numbers[tuple(region.slices[i] for i in outer)])
+        out = np.zeros((len(numbers), *within_page.shape), self.dtype)
+        for number, plane in zip(numbers, out, strict=True):
+            _read_page(layout, layout.pages[number], within_page, plane)
+        return out.reshape(region.shape)
+
+    def fingerprint(self) -> dict[str, Any]:
+        if self.offset is not None:
+            return {"files": [list(self.stamp)]}
+        paths = sorted({page.path for page in _layout(self.path, self.stamp).pages})
+        return {"files": [list(file_stamp(path)) for path in paths]}
+
+
+def read_tiff(path: Path) -> Stored:
+    with _opened(path) as file:
+        series = _only_series(file, path)
+        pixels = TiffPixels(path, series)
+        spacing = _ome_spacing(file) if file.is_ome else _imagej_spacing(file)
+        letters = series.axes
+    if pixels.offset is None:
+        _layout(path, pixels.stamp)  # refuses missing and truncated pages before any work
+    is_colour = "C" not in letters
+    names = [{"S": "c" if is_colour else "s"}.get(letter, letter.lower()) for letter in letters]
+    declared = {i: spacing[letter] for i, letter in enumerate(letters) if letter in spacing}
+    scale = {i: step for i, (step, _) in declared.items()}
+    units = {i: unit for i, (_, unit) in declared.items() if unit}
+    return Stored(pixels, str(path), str(path), names, scale, units=units)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
+    """tifffile logs damage and goes on with the pages that it has; we must not."""
+    complaints: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if record.levelno >= logging.ERROR and "TiffTag" not in message:
+            complaints.append(message)
+        return False
+
+    logger = logging.getLogger("tifffile")
+    logger.addFilter(note)
+    try:
+        with tifffile.TiffFile(path) as file:
+            yield file
+    except InputError:
+        raise
+    except Exception as error:  # a broken header can fail anywhere in the parser
+        raise damaged(path, error) from error
+    finally:
+        logger.removeFilter(note)
+    if complaints:
+        raise damaged(path, complaints[0])
+
+
+def _only_series(file: tifffile.TiffFile, path: Path) -> tifffile.TiffPageSeries:
+    images = [series for series in file.series if not series.keyframe.is_reduced] or file.series
+    if len(images) == 1:
+        return images[0]
+    planes_alike = len({(series.shape, series.dtype) for series in images}) == 1
+    if planes_alike and file.is_shaped and all(len(series) == 1 for series in images):
+        pages = [series.keyframe for series in images]  # a stack written one plane at a time
+        first = images[0]
+        return tifffile.TiffPageSeries(
+            pages, (len(pages), *first.shape), first.dtype, "I" + first.axes
+        )
+    shapes = ", ".join(str(series.shape) for series in images[:5])
+    raise InputError(f"{path} holds {len(images)} images ({shapes}). Save one in its own file.")
+
+
+def _page_axes(series: tifffile.TiffPageSeries) -> list[int | None]:
+    """For each axis of the series, the axis of a page that it is; None for the others."""
+    page_shape = series.keyframe.shaped
+    unmatched = [axis for axis in range(5) if page_shape[axis] > 1]
+    axes: list[int | None] = []
+    for size in reversed(series.shape):
+        if unmatched and size == page_shape[unmatched[-1]]:
+            axes.append(unmatched.pop())
+        else:
+            axes.append(None)
+    if unmatched and series.dataoffset is None:
+        raise InputError(f"The shape {series.shape} does not fit the TIFF's pages, {page_shape}.")
+    return axes[::-1]
+
+
+def _segment_shape(page: tifffile.TiffPage) -> Shape:
+    if page.is_tiled:
+        return (1, page.tiledepth, page.tilelength, page.tilewidth, page.shaped[4])
+    return (1, 1, min(page.rowsperstrip, page.imagelength), page.imagewidth, page.shaped[4])
+
+
+@lru_cache(maxsize=16)
+def _layout(path: Path, stamp: tuple[int, int]) -> _Layout:
+    """Parsed once in each process. ``stamp`` keeps a rewritten file out of the cache."""
+    with _opened(path) as file:
+        series = _only_series(file, path)
+        pages = []
+        for number, page in enumerate(series):
+            if page is None:
+                raise damaged(path, f"plane {number} is missing")
+            home = Path(page.parent.filehandle.path)
+            ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
+            if max(ends) > page.parent.filehandle.size:
+                raise damaged(home, f"it ends before plane {number} does")
+            pages.append(_Page(home, page.dataoffsets, page.databytecounts))
+        key = series.keyframe
+        if len(pages) * key.size != math.prod(series.shape):
+            raise damaged(path, f"it has {len(pages)} planes for a shape of {series.shape}")
+        decode = partial(key.decode, jpegtables=key.jpegtables, jpegheader=key.jpegheader)
+        return _Layout(pages, key.shaped, _segment_shape(key), decode)
+
+
+def _read_page(layout: _Layout, page: _Page, region: Region, out: np.ndarray) -> None:
+    counts = [-(-n // c) for n, c in zip(layout.shape, layout.segment, strict=True)]
+    with page.path.open("rb") as file:
+        for cell in cells_in(region, layout.segment):
+            number = int(np.ravel_multi_index(cell, counts))
+            try:
+                if page.sizes[number] == 0:  # a sparse file leaves empty tiles out
+                    continue
+                file.seek(page.offsets[number])
+                data = layout.decode(file.read(page.sizes[number]), number)[0]
+            except Exception as error:  # each codec has its own type
+                raise damaged(page.path, error) from error
+            paste(np.asarray(data)[None], cell, layout.segment, region, out)
+
+
+def _ome_spacing(file: tifffile.TiffFile) -> _Spacing:
+    pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
+    fields = {} if pixels is None else pixels.attrib
+    keys = {axis: (f"PhysicalSize{axis}", "µm") for axis in "ZYX"} | {"T": ("TimeIncrement", "s")}
+    return {
+        axis: (float(fields[key]), standard_unit(fields.get(f"{key}Unit", default_unit)))
+        for axis, (key, default_unit) in keys.items()
+        if float(fields.get(key, 0)) > 0
+    }
+
+
+def _imagej_spacing(file: tifffile.TiffFile) -> _Spacing:
+    """Other writers fill the resolution tags with a printer's 72 dpi, so only ImageJ's count."""
+    fields = file.imagej_metadata or {}
+    spacing: _Spacing = {}
+    if fields.get("finterval", 0) > 0:
+        spacing["T"] = (float(fields["finterval"]), standard_unit(fields.get("tunit", "s")))
+    if "unit" not in fields and "spacing" not in fields:
+        return spacing
+    per_unit = dict(zip("XY", file.pages.first.resolution, strict=True))
+    steps = {axis: 1 / count for axis, count in per_unit.items() if count > 0}
+    steps["Z"] = abs(float(fields.get("spacing", 1.0))) or 1.0
+    for axis, step in steps.items():
+        spacing[axis] = (step, standard_unit(fields.get(f"{axis.lower()}unit", fields.get("unit"))))
+    return spacing

@@ -1,0 +1,153 @@
+"""Read a local zarr array's chunk files directly, in the calling thread.
+
+zarr's own pipeline goes through one event loop per process, and reads an empty shard as fill and
+a truncated blosc chunk as whatever follows it in memory. This is faster, and raises on both.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import google_crc32c
+import numcodecs
+import numpy as np
+import zarr
+from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
+
+from sepdask.geometry import Region, Shape
+from sepdask.io.files import cell_part, cells_in, damaged, paste
+
+_ABSENT = 2**64 - 1  # in a shard's index
+_BLOSC_HEADER = 16
+_Decoder = Callable[[Any], Any]
+
+
+def _check_crc32c(data: Any) -> bytes:
+    data = ensure_bytes(data)
+    payload = data[:-4]
+    if len(data) < 4 or google_crc32c.value(payload) != int.from_bytes(data[-4:], "little"):
+        raise ValueError("its checksum does not match")
+    return payload
+
+
+def _decode_blosc(data: Any) -> Any:
+    data = ensure_bytes(data)
+    if len(data) < _BLOSC_HEADER or int.from_bytes(data[12:16], "little") > len(data):
+        raise ValueError("it is cut short")
+    return numcodecs.Blosc().decode(data)
+
+
+_DECODERS: dict[str, _Decoder] = {
+    "blosc": _decode_blosc,
+    "crc32c": _check_crc32c,
+    "gzip": numcodecs.GZip().decode,
+    "zstd": numcodecs.Zstd().decode,
+}
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    """How one chunk, or a shard's index, becomes an array."""
+
+    shape: Shape
+    dtype: np.dtype
+    decoders: Sequence[_Decoder]
+    order: Any = "C"
+
+    def decode(self, data: Any) -> np.ndarray:
+        for decoder in self.decoders:
+            data = decoder(data)
+        values = ensure_contiguous_ndarray(data).view(self.dtype)
+        if values.size != math.prod(self.shape):
+            raise ValueError(f"it holds {values.size} of {math.prod(self.shape)} values")
+        return values.reshape(self.shape, order=self.order)
+
+
+@dataclass(frozen=True)
+class ChunkFiles:
+    folder: Path
+    metadata: Any
+    file_shape: Shape  # of a shard, or of a chunk if there are no shards
+    chunk: _Encoding
+    index: _Encoding | None = None
+    index_at_start: bool = False
+
+    def read(self, region: Region) -> np.ndarray:
+        out = np.empty(region.shape, self.chunk.dtype.newbyteorder("="))
+        for cell in cells_in(region, self.file_shape):
+            part = cell_part(cell, self.file_shape, region)
+            path = self.folder / self.metadata.encode_chunk_key(cell)
+            try:
+                with path.open("rb", buffering=0) as file:
+                    if self.index is None:
+                        paste(self.chunk.decode(file.read()), cell, self.file_shape, region, out)
+                    else:
+                        view = out[part.relative_to(region).slices]
+                        self._read_shard(file, self.index, part, view)
+            except FileNotFoundError:
+                if not self.folder.is_dir():
+                    raise damaged(self.folder, "it has gone") from None
+                out[part.relative_to(region).slices] = self._fill
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:  # each codec has its own type
+                raise damaged(f"The chunk {path}", error) from error
+        return out
+
+    @property
+    def _fill(self) -> Any:
+        return self.metadata.fill_value or 0
+
+    def _read_shard(self, file: BinaryIO, index: _Encoding, part: Region, out: np.ndarray) -> None:
+        size = os.fstat(file.fileno()).st_size
+        index_size = 8 * math.prod(index.shape) + 4 * len(index.decoders)
+        if size < index_size:
+            raise ValueError("it is cut short")
+        file.seek(0 if self.index_at_start else size - index_size)
+        places = index.decode(file.read(index_size))
+        for cell in cells_in(part, self.chunk.shape):
+            within = tuple(i % n for i, n in zip(cell, index.shape, strict=False))
+            offset, length = places[within].tolist()
+            if offset == length == _ABSENT:
+                out[cell_part(cell, self.chunk.shape, part).relative_to(part).slices] = self._fill
+            elif offset + length > size:
+                raise ValueError("its index points past its end")
+            else:
+                file.seek(offset)
+                paste(self.chunk.decode(file.read(length)), cell, self.chunk.shape, part, out)
+
+
+def chunk_files(array: zarr.Array, folder: Path) -> ChunkFiles | None:
+    """A direct reader for ``array``, or None if its codecs are ones to leave to zarr."""
+    metadata: Any = array.metadata
+    if metadata.zarr_format == 2:
+        stages = [metadata.compressor, *reversed(metadata.filters or ())]
+        decoders = [_DECODERS.get(codec.codec_id, codec.decode) for codec in stages if codec]
+        if any(codec and codec.codec_id == "crc32c" for codec in stages):
+            return None  # numcodecs' version may put the checksum first
+        encoding = _Encoding(array.chunks, array.dtype, decoders, metadata.order)
+        return ChunkFiles(folder, metadata, array.chunks, encoding)
+    codecs = [codec.to_dict() for codec in metadata.codecs]
+    if [codec["name"] for codec in codecs] != ["sharding_indexed"] or array.shards is None:
+        chunk = _encoding(codecs, array.chunks, array.dtype)
+        return chunk and ChunkFiles(folder, metadata, array.chunks, chunk)
+    sharding = codecs[0]["configuration"]
+    counts = tuple(s // c for s, c in zip(array.shards, array.chunks, strict=True))
+    chunk = _encoding(sharding["codecs"], array.chunks, array.dtype)
+    index = _encoding(sharding["index_codecs"], (*counts, 2), np.dtype(np.uint64))
+    at_start = sharding["index_location"] == "start"
+    return chunk and index and ChunkFiles(folder, metadata, array.shards, chunk, index, at_start)
+
+
+def _encoding(codecs: Sequence[dict[str, Any]], shape: Shape, dtype: np.dtype) -> _Encoding | None:
+    first, *others = codecs
+    if first["name"] != "bytes" or any(codec["name"] not in _DECODERS for codec in others):
+        return None
+    is_big = first.get("configuration", {}).get("endian") == "big"
+    decoders = [_DECODERS[codec["name"]] for codec in reversed(others)]
+    return _Encoding(shape, dtype.newbyteorder(">" if is_big else "<"), decoders)

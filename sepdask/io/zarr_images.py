@@ -1,0 +1,219 @@
+"""Reader for zarr 2 and 3: arrays, groups, and OME-Zarr 0.4 and 0.5."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.storage import FsspecStore, LocalStore, MemoryStore
+
+from sepdask.errors import InputError, MissingInputError
+from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.arrays import read_array
+from sepdask.io.axes import standard_unit
+from sepdask.io.files import damaged, file_stamp
+from sepdask.io.source import Stored
+from sepdask.io.zarr_chunks import chunk_files
+
+_MOST_FILES_STAMPED = 4096
+_DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
+
+
+class ZarrPixels:
+    def __init__(self, array: zarr.Array) -> None:
+        self.array = array
+        self.shape: Shape = array.shape
+        self.dtype = array.dtype
+        self.chunks: Shape = array.chunks
+        self.folder = _local_folder(array)
+        self.files = chunk_files(array, self.folder) if self.folder else None
+
+    def read(self, region: Region) -> np.ndarray:
+        if self.files is not None:
+            return self.files.read(region)
+        try:
+            return np.asarray(self.array[region.slices])
+        except (ValueError, RuntimeError) as error:
+            raise damaged(f"Region {region} of {_location(self.array)}", error) from error
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The metadata and, on a file system, the stamps of evenly spread chunk files."""
+        metadata = self.array.metadata
+        layout = {k: v for k, v in metadata.to_dict().items() if k != "attributes"}
+        digest = hashlib.sha256(json.dumps(layout, sort_keys=True, default=str).encode())
+        if self.folder is not None:
+            grid = Grid(self.shape, self.array.shards or self.chunks)
+            for number in range(0, len(grid), -(-len(grid) // _MOST_FILES_STAMPED)):
+                cell = tuple(int(i) for i in np.unravel_index(number, grid.counts))
+                path = self.folder / metadata.encode_chunk_key(cell)
+                digest.update(repr(path.exists() and file_stamp(path)).encode())
+        return {"array": _location(self.array), "sha256": digest.hexdigest()}
+
+
+def read_zarr(location: str, level: int | None) -> Stored:
+    """``location`` is an absolute path or a URL."""
+    try:
+        node = zarr.open(location if "://" in location else Path(location), mode="r")
+    except ImportError as error:
+        raise InputError(f"{location} needs a package that is not installed: {error}") from error
+    except FileNotFoundError:
+        raise MissingInputError(
+            f"There is no zarr array or group at {location} (no zarr.json, .zarray or .zgroup)."
+        ) from None
+    except (ValueError, TypeError, KeyError, OSError) as error:
+        raise InputError(f"{location} cannot be opened as zarr: {error}") from error
+    return read_zarr_node(node, level)
+
+
+def read_zarr_node(node: zarr.Array | zarr.Group, level: int | None) -> Stored:
+    location = _location(node)
+    ancestors = _ancestors(node)
+    provenance = _finished_provenance([node, *ancestors])
+    try:
+        if isinstance(node, zarr.Group):
+            stored = _read_group(node, level)
+        else:
+            stored = _read_level_of(ancestors[0], node) if ancestors else _read_plain(node)
+    except InputError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"The metadata of {location} is not valid: {error!r}.") from error
+    return replace(stored, name=location, provenance=provenance)
+
+
+def _read_group(group: zarr.Group, level: int | None) -> Stored:
+    if multiscale := _multiscale(group):
+        return _read_level(group, multiscale, level or 0)
+    members = dict(sorted(group.members()))
+    images = {
+        name: member
+        for name, member in members.items()
+        if (member.ndim >= 2 if isinstance(member, zarr.Array) else _multiscale(member))
+    }
+    if len(images) == 1:
+        (only,) = images.values()
+        stored = _read_group(only, level) if isinstance(only, zarr.Group) else _read_plain(only)
+        return replace(stored, location=stored.location and _location(group))
+    names = list(images or members)
+    if not names:
+        raise InputError(f"The zarr group {_location(group)} holds no image.")
+    raise InputError(
+        f"The zarr group {_location(group)} is not one image: it holds {', '.join(names[:20])}. "
+        f"Add the one you mean to the path, as in {_location(group)}/{names[0]}."
+    )
+
+
+def _read_plain(array: zarr.Array) -> Stored:
+    declared: Any = getattr(array.metadata, "dimension_names", None)
+    names = declared or array.attrs.get("_ARRAY_DIMENSIONS")
+    if not isinstance(names, list | tuple) or len(names) != array.ndim:
+        names = None
+    if isinstance(array.store, MemoryStore):  # it has no place by which to know it again
+        return replace(read_array(np.asarray(array[...])), axis_names=names)
+    return Stored(ZarrPixels(array), _location(array), _location(array), names)
+
+
+def _read_level_of(parent: zarr.Group, array: zarr.Array) -> Stored:
+    """An array that was named directly still has its image's axes and spacing."""
+    if multiscale := _multiscale(parent):
+        for level, dataset in enumerate(multiscale["datasets"]):
+            if f"{_location(parent)}/{dataset['path']}" == _location(array):
+                return replace(_read_level(parent, multiscale, level), has_levels=False)
+    return _read_plain(array)
+
+
+def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) -> Stored:
+    datasets = multiscale["datasets"]
+    array = group.get(datasets[level]["path"]) if level < len(datasets) else None
+    if not isinstance(array, zarr.Array):
+        present = [str(i) for i, dataset in enumerate(datasets) if dataset["path"] in group]
+        raise InputError(
+            f"{_location(group)} has no level {level}. Its levels are: "
+            f"{', '.join(present) or 'none'}. Choose one with level= or --level."
+        )
+    # Before 0.4, axes were bare names, or left out and always five.
+    axes = [a if isinstance(a, dict) else {"name": a} for a in multiscale.get("axes", "tczyx")]
+    if len(axes) != array.ndim:
+        raise ValueError(f"{len(axes)} axes are declared for an array of shape {array.shape}")
+    names = [{"channel": "c", "time": "t"}.get(a.get("type", ""), a["name"]) for a in axes]
+    units = {i: unit for i, a in enumerate(axes) if (unit := standard_unit(a.get("unit")))}
+    transforms = [
+        *datasets[level].get("coordinateTransformations", ()),
+        *multiscale.get("coordinateTransformations", ()),
+    ]
+    scale, origin = _compose(transforms, array.ndim)
+    plain = _read_plain(array)
+    location = plain.location and _location(group)
+    return Stored(plain.pixels, plain.name, location, names, scale, origin, units, has_levels=True)
+
+
+def _compose(
+    transforms: list[dict[str, Any]], ndim: int
+) -> tuple[dict[int, float], dict[int, float]]:
+    """The scale and origin of the transforms applied in order; empty where none is declared."""
+    scale, origin = np.ones(ndim), np.zeros(ndim)
+    for transform in transforms:
+        if transform["type"] == "scale":
+            scale, origin = scale * transform["scale"], origin * transform["scale"]
+        elif transform["type"] == "translation":
+            origin = origin + transform["translation"]
+    kinds = {transform["type"] for transform in transforms}
+    return (
+        dict(enumerate(scale.tolist())) if "scale" in kinds else {},
+        dict(enumerate(origin.tolist())) if "translation" in kinds else {},
+    )
+
+
+def _multiscale(group: zarr.Group) -> Mapping[str, Any] | None:
+    attributes: Any = group.attrs.get("ome", group.attrs)
+    return next(iter(attributes.get("multiscales", ())), None)
+
+
+def _finished_provenance(nodes: list[zarr.Array | zarr.Group]) -> dict[str, Any] | None:
+    for node in nodes:
+        provenance = node.attrs.get("sepdask")
+        if isinstance(provenance, dict):
+            if provenance.get("complete") is False:
+                raise InputError(
+                    f"{_location(node)} is an output that sepdask has not finished, so parts of "
+                    "it would read as zeros. Rerun the job that writes it."
+                )
+            return provenance
+    return None
+
+
+def _ancestors(node: zarr.Array | zarr.Group) -> list[zarr.Group]:
+    """The groups that enclose ``node``, nearest first."""
+    groups: list[zarr.Group] = []
+    location = _location(node)
+    if not isinstance(node.store, LocalStore | FsspecStore):
+        return groups
+    for _ in range(_DEEPEST_NESTING):
+        if location.endswith(".zarr"):
+            break
+        location = location.rpartition("/")[0]
+        try:
+            groups.append(
+                zarr.open_group(location if "://" in location else Path(location), mode="r")
+            )
+        except (OSError, ValueError, TypeError):
+            break
+    return groups
+
+
+def _local_folder(node: zarr.Array | zarr.Group) -> Path | None:
+    return (node.store.root / node.path).resolve() if isinstance(node.store, LocalStore) else None
+
+
+def _location(node: zarr.Array | zarr.Group) -> str:
+    if folder := _local_folder(node):
+        return str(folder)
+    if isinstance(node.store, FsspecStore):
+        return f"{node.store.fs.unstrip_protocol(node.store.path)}/{node.path}".rstrip("/")
+    return str(node.store_path)
