@@ -1,0 +1,167 @@
+"""Find patches with structure in images of any size, reading only a sample of their blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from distributed import Client, Future
+
+from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.source import Source
+from sepdask.learn.preparation import Patch, prepare
+
+_BLOCK_VOXELS = 2**21
+_BLOCKS_PER_ROUND = 32
+_ROUNDS = 8
+_CANDIDATES_PER_PATCH = 4
+
+
+@dataclass(frozen=True)
+class _Image:
+    source: Source
+    mask: Source | None
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A region of one channel of one frame of one image."""
+
+    image: int
+    frame: int
+    channel: int
+    region: Region
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """Item ``index`` of a list of patches that a worker holds."""
+
+    harvest: Future
+    index: int
+    structure: float
+
+
+def patch_shape(size: Shape, sources: Sequence[Source]) -> Shape:
+    """A few filters wide, and a power of two so that patches tile common chunks."""
+    filters_across = 3 if len(size) == 2 else 2
+    extents = np.max([source.spatial_shape for source in sources], axis=0)
+    sides = (max(16, 1 << (filters_across * taps - 1).bit_length()) for taps in size)
+    return tuple(min(side, int(extent)) for side, extent in zip(sides, extents, strict=True))
+
+
+def sample_patches(
+    client: Client,
+    sources: Sequence[Source],
+    masks: Sequence[Source | None],
+    *,
+    channels: Sequence[int],
+    size: Shape,
+    shape: Shape,
+    count: int,
+    partitions: int,
+    rng: np.random.Generator,
+) -> list[Future]:
+    """Choose up to ``count`` patches of ``shape``, prepared for filters of ``size``.
+
+    Returns at most ``partitions`` futures, each a list of patches that stays on the workers;
+    none if all that was read is constant. Further blocks are read only while structure is scarce.
+    """
+    blocks = _choose_blocks(sources, channels, shape, rng)
+    quota = math.ceil(_CANDIDATES_PER_PATCH * count / min(len(blocks), _BLOCKS_PER_ROUND))
+    used = sorted({block.image for block in blocks})
+    client.wait_for_workers(1)
+    images = client.scatter([_Image(sources[i], masks[i]) for i in used], hash=False)
+    held = dict(zip(used, images, strict=True))
+    candidates: list[_Candidate] = []
+    for first in range(0, len(blocks), _BLOCKS_PER_ROUND):
+        harvests = [
+            client.submit(_harvest, held[b.image], b, size, shape, quota, _seed(rng), pure=False)
+            for b in blocks[first : first + _BLOCKS_PER_ROUND]
+        ]
+        scores = client.gather(client.map(_structure, harvests))
+        for harvest, structures in zip(harvests, scores, strict=True):
+            candidates += [_Candidate(harvest, i, value) for i, value in enumerate(structures)]
+        candidates = _draw(candidates, count, rng)
+        if sum(candidate.structure > 0 for candidate in candidates) == count:
+            break
+    groups = [candidates[i::partitions] for i in range(min(partitions, len(candidates)))]
+    return [
+        client.submit(_pick, [c.harvest for c in group], [c.index for c in group], pure=False)
+        for group in groups
+    ]
+
+
+def _seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**63))
+
+
+def _choose_blocks(
+    sources: Sequence[Source], channels: Sequence[int], patch: Shape, rng: np.random.Generator
+) -> list[_Block]:
+    """Distinct random blocks. Images take turns, so that a large one does not hide the rest."""
+    limit = _ROUNDS * _BLOCKS_PER_ROUND
+    turns: list[tuple[int, _Block]] = []
+    for image in rng.permutation(len(sources))[:limit].tolist():
+        source = sources[image]
+        grid = Grid(source.spatial_shape, _block_shape(source, patch))
+        counts = (source.n_frames, len(channels), len(grid))
+        numbers = rng.choice(math.prod(counts), min(limit, math.prod(counts)), replace=False)
+        for turn, number in enumerate(numbers):
+            frame, channel, cell = map(int, np.unravel_index(number, counts))
+            turns.append((turn, _Block(image, frame, channels[channel], grid[cell])))
+    return [block for _, block in sorted(turns, key=lambda pair: pair[0])[:limit]]
+
+
+def _block_shape(source: Source, patch: Shape) -> Shape:
+    """Whole patches, added first along the axes where the chunks are decoded anyway."""
+    shape = list(patch)
+    while math.prod(shape) < _BLOCK_VOXELS:
+        short = [axis for axis, extent in enumerate(source.spatial_shape) if shape[axis] < extent]
+        if not short:
+            break
+        shape[max(short, key=lambda axis: source.spatial_chunks[axis] / shape[axis])] *= 2
+    return tuple(shape)
+
+
+def _harvest(
+    image: _Image, block: _Block, size: Shape, shape: Shape, quota: int, seed: int
+) -> list[Patch]:
+    """Up to ``quota`` random patches of one block, those with structure before any others."""
+    source, mask = image.source, image.mask
+    inside = np.ones(block.region.shape, bool)
+    if mask is not None:
+        frame = block.frame if mask.n_frames > 1 else 0
+        inside = mask.read(block.region, frame=frame)[0] != 0
+        if not inside.any():
+            return []
+    data = source.read(block.region, channels=[block.channel], frame=block.frame)[0]
+
+    grid = Grid(block.region.shape, shape)
+    structured: list[Patch] = []
+    plain: list[Patch] = []
+    for number in np.random.default_rng(seed).permutation(len(grid)).tolist():
+        cell = grid[number].slices
+        patch = prepare(data[cell], inside[cell], size, shape)
+        if patch is not None:
+            (structured if patch.structure > 0 else plain).append(patch)
+        if len(structured) == quota:
+            break
+    return (structured + plain)[:quota]
+
+
+def _structure(patches: list[Patch]) -> list[float]:
+    return [patch.structure for patch in patches]
+
+
+def _draw(candidates: list[_Candidate], count: int, rng: np.random.Generator) -> list[_Candidate]:
+    """Sample without replacement, in proportion to structure; patches with none come last."""
+    luck = rng.exponential(size=len(candidates))
+    structure = np.array([candidate.structure for candidate in candidates])
+    return [candidates[i] for i in np.lexsort((luck, -structure / luck))[:count]]
+
+
+def _pick(harvests: list[list[Patch]], indices: list[int]) -> list[Patch]:
+    return [harvest[index] for harvest, index in zip(harvests, indices, strict=True)]

@@ -1,0 +1,121 @@
+"""Turn a piece of an image into a patch that is ready for sparse coding."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from sepdask.geometry import Region, Shape
+
+# Gaussian widths, as fractions of the filter's size.
+_BACKGROUND_WIDTH = 1 / 4
+_CORE_WIDTH = 1 / 6
+# A response is coded if it passes both this share of the patch's strongest, and this many
+# standard deviations of its noise.
+_SHARE_OF_PEAK = 0.1
+_NOISE_SIGMAS = 3.5
+
+
+@dataclass(frozen=True)
+class Patch:
+    """High-passed ``values``, in units where a response of 1 is just worth coding.
+
+    ``valid`` is False, and the value 0, outside the mask or the image and where data was not
+    finite. ``structure`` is the amplitude of what is not white noise, in the image's units.
+    """
+
+    values: np.ndarray
+    valid: np.ndarray
+    structure: float
+
+
+def prepare(data: np.ndarray, inside: np.ndarray, size: Shape, shape: Shape) -> Patch | None:
+    """``data`` as a patch of ``shape`` for filters of ``size``, or None if it is constant."""
+    valid = inside & np.isfinite(data)
+    if _is_constant(data[valid]):
+        return None
+    values = _without_hot_pixels(np.where(valid, data, np.median(data[valid])).astype(float))
+    if _is_constant(values[valid]):
+        return None
+    values = _high_pass(values, valid, size)
+    peak = math.sqrt(local_energy(values, size).max())
+    threshold = max(_SHARE_OF_PEAK * peak, _NOISE_SIGMAS * _noise(values, valid))
+    if not threshold > 0:
+        return None
+    padding = [(0, full - have) for full, have in zip(shape, data.shape, strict=True)]
+    scaled = np.pad((values / threshold).astype(np.float32), padding)
+    return Patch(scaled, np.pad(valid, padding), _structure(values, valid))
+
+
+def core_widths(size: Shape) -> np.ndarray:
+    """Standard deviations of the Gaussian that covers the middle of a filter."""
+    return _CORE_WIDTH * np.array(size)
+
+
+def local_energy(values: np.ndarray, size: Shape) -> np.ndarray:
+    """The sum of squares in a box of half the filter's size around each element."""
+    box = [taps // 2 | 1 for taps in size]
+    mean = ndimage.uniform_filter(np.square(values, dtype=float), box, mode="constant")
+    return np.maximum(mean, 0) * math.prod(box)
+
+
+def _is_constant(values: np.ndarray) -> bool:
+    return values.size == 0 or values.min() == values.max()
+
+
+def _without_hot_pixels(values: np.ndarray) -> np.ndarray:
+    """Flatten lone elements that lie further outside the range of the rest than it is wide."""
+    top, bottom = _highest_pair(values), -_highest_pair(-values)
+    span = abs(top - bottom)
+    lone = (values > top + span) | (values < bottom - span)
+    return np.where(lone, np.median(values), values) if lone.any() else values
+
+
+def _highest_pair(values: np.ndarray) -> float:
+    """The highest level that two touching elements both reach."""
+    best = float(values.min())
+    remaining = values.copy()
+    # Few elements are lone peaks, so walking down from the top ends almost at once.
+    while remaining.max() > best:
+        at = tuple(map(int, np.unravel_index(remaining.argmax(), values.shape)))
+        around = Region(at, tuple(i + 1 for i in at)).grown([1] * values.ndim, values.shape)
+        second = np.sort(values[around.slices], axis=None)[-2]
+        best = max(best, min(second, values[at]))
+        remaining[at] = -np.inf
+    return best
+
+
+def _high_pass(values: np.ndarray, valid: np.ndarray, size: Shape) -> np.ndarray:
+    """Subtract the local mean of the valid elements, so that a mask's edge is not an edge."""
+    widths = _BACKGROUND_WIDTH * np.array(size)
+    total, weight = (
+        ndimage.gaussian_filter(array, widths, mode="constant", truncate=3)
+        for array in (values * valid, valid.astype(float))
+    )
+    return np.where(valid, values - total / np.where(valid, weight, 1), 0)
+
+
+def _neighbours(values: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each valid element and the next one, along the last two axes: z is often much coarser."""
+    in_rows, in_columns = valid[..., 1:] & valid[..., :-1], valid[..., 1:, :] & valid[..., :-1, :]
+    return (
+        np.concatenate([values[..., :-1][in_rows], values[..., :-1, :][in_columns]]),
+        np.concatenate([values[..., 1:][in_rows], values[..., 1:, :][in_columns]]),
+    )
+
+
+def _noise(values: np.ndarray, valid: np.ndarray) -> float:
+    """The standard deviation of white noise, from the median difference between neighbours."""
+    first, second = _neighbours(values, valid)
+    return float(np.median(np.abs(first - second))) / (0.6745 * math.sqrt(2)) if first.size else 0.0
+
+
+def _structure(values: np.ndarray, valid: np.ndarray) -> float:
+    """The root of the covariance of neighbours, less four standard errors."""
+    first, second = _neighbours(values, valid)
+    if not first.size:
+        return 0.0
+    products = first * second
+    covariance = products.mean() - 4 * products.std() / math.sqrt(products.size)
+    return math.sqrt(max(covariance, 0) * valid.mean())
