@@ -87,7 +87,7 @@ def chosen_channels(channel: Any, sources: Sequence[Source]) -> tuple[int, ...]:
     if channel is None:
         if len(counts) > 1:
             raise InputError(
-                f"The images have different numbers of channels, {counts}. Say which channel to use."
+                f"The images have {counts} channels. Say which channel to use, or make them alike."
             )
         return tuple(range(counts[0]))
     given = list(channel) if np.ndim(channel) == 1 else [channel]

@@ -127,10 +127,17 @@ def accumulate(
 
 @kernel
 def keep_strongest(
-    responses: np.ndarray, index: int, strength: np.ndarray, strongest: np.ndarray
+    responses: np.ndarray, first: int, strength: np.ndarray, strongest: np.ndarray
 ) -> None:
-    """Where filter ``index`` responds more than all before it, record it and its magnitude."""
-    for i in range(len(responses)):
-        magnitude = abs(responses[i])
-        strongest[i] = index if magnitude > strength[i] else strongest[i]
-        strength[i] = max(magnitude, strength[i])
+    """Where a filter responds more than all before it, record its number and the magnitude.
+
+    ``responses`` is (filters from number ``first``, rows, at least the width of the other two).
+    """
+    for offset in range(len(responses)):
+        number = np.int32(first + offset)
+        for row in range(len(strength)):
+            new, top, owner = responses[offset, row], strength[row], strongest[row]
+            for i in range(len(top)):
+                magnitude, record, holder = abs(new[i]), top[i], owner[i]
+                owner[i] = number if magnitude > record else holder
+                top[i] = magnitude if magnitude > record else record

@@ -24,7 +24,7 @@ from sepdask.learn.sparse_coding import Partition, Step, Sums, improve, propose_
 _PARTITIONS = 8
 _VOXELS_PER_TAP = 20
 _FEWEST_PATCHES = 32
-_ITERATIONS = 90
+_ITERATIONS = 45
 _SEARCH_EVERY = 3
 _TIDY_EVERY = 9
 _MOMENTUM = 0.7

@@ -19,6 +19,7 @@ from sepdask.learn.preparation import Patch, core_widths, local_energy
 
 _SWEEPS = 2
 _SWEEPS_AFTER_SEARCH = 3
+_BATCH_BYTES = 2**19  # of spectra transformed at once: few calls, yet inside the cache
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,15 @@ class Partition:
 def improve(partition: Partition, step: Step) -> Partition:
     """Bring the codes closer to the best ones for ``step.filters``, and take the sums."""
     bank = _Bank(step.filters)
-    correlator = _Correlator(step.filters, partition.patches[0].values.shape)
+    shape = partition.patches[0].values.shape
+    correlator = _Correlator(step.filters, shape) if step.search else None
     descent, usage = np.zeros_like(bank.taps), np.zeros(len(step.filters))
     objective = 0.0
     codes = []
     for patch, previous in zip(partition.patches, partition.codes, strict=True):
-        fit = _Fit(patch, _carried_over(previous, step, patch.values.shape), bank)
+        fit = _Fit(patch, _carried_over(previous, step, shape), bank)
         fit.descend(_SWEEPS)
-        if step.search:
+        if correlator is not None:
             fit.add(correlator.wanted_atoms(fit.residual))
             fit.descend(_SWEEPS_AFTER_SEARCH)
         fit.add_descent_to(descent)
@@ -196,32 +198,33 @@ class _Correlator:
     """Correlates residuals of one shape with every filter, by FFT."""
 
     def __init__(self, filters: np.ndarray, shape: Shape) -> None:
-        self._filters, self._shape = filters, shape
+        self._shape, self._size = shape, filters.shape[1:]
         # Half a filter of zeros is enough: both ends of an axis overhang into the same gap.
         self._period = [
             fft.next_fast_len(max(n + taps // 2, taps), real=True)
-            for n, taps in zip(shape, filters.shape[1:], strict=True)
+            for n, taps in zip(shape, self._size, strict=True)
         ]
-        self._spectra: list[np.ndarray] = []
+        self._spectra = fft.rfftn(filters, self._period).conj()
+        self._batch = max(1, _BATCH_BYTES // self._spectra[0].nbytes)
 
     def wanted_atoms(self, residual: np.ndarray) -> Code:
         """Atoms that would lower the objective more than any neighbour, the best first."""
-        size = self._filters.shape[1:]
-        if not self._spectra:
-            self._spectra = [fft.rfftn(taps, self._period).conj() for taps in self._filters]
-        spectrum = fft.rfftn(np.pad(residual, [(taps // 2, 0) for taps in size]), self._period)
+        padded = np.pad(residual, [(taps // 2, 0) for taps in self._size])
+        spectrum = fft.rfftn(padded, self._period)
         strength, best = np.zeros(residual.size, np.float32), np.zeros(residual.size, np.int32)
-        for index, taps in enumerate(self._spectra):
-            kernels.keep_strongest(self._inverse(spectrum * taps).ravel(), index, strength, best)
+        rows = (-1, self._shape[-1])
+        for first in range(0, len(self._spectra), self._batch):
+            responses = self._inverse(spectrum * self._spectra[first : first + self._batch])
+            kernels.keep_strongest(responses, first, strength.reshape(rows), best.reshape(rows))
         peaks = ndimage.maximum_filter(strength.reshape(self._shape), size=3).ravel()
         found = np.flatnonzero((strength == peaks) & (strength > 1))
         found = found[np.argsort(-strength[found], kind="stable")]
         places = np.stack(np.unravel_index(found, self._shape), axis=1)
         return Code(best[found].astype(np.int64), places, np.zeros(len(found), np.float32))
 
-    def _inverse(self, spectrum: np.ndarray) -> np.ndarray:
-        """The inverse transform, cropped to the patch after each axis to spare the next."""
-        for axis, length in enumerate(self._shape[:-1]):
-            spectrum = fft.ifft(spectrum, axis=axis, overwrite_x=True)
-            spectrum = spectrum[(slice(None),) * axis + (slice(length),)]
-        return fft.irfft(spectrum, self._period[-1])[..., : self._shape[-1]]
+    def _inverse(self, spectra: np.ndarray) -> np.ndarray:
+        """(filters, rows, period): cropped to the patch after each axis, to spare the next."""
+        for axis, length in enumerate(self._shape[:-1], start=1):
+            spectra = fft.ifft(spectra, axis=axis, overwrite_x=True)
+            spectra = spectra[(slice(None),) * axis + (slice(length),)]
+        return fft.irfft(spectra, self._period[-1]).reshape(len(spectra), -1, self._period[-1])
