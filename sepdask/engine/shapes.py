@@ -1,0 +1,191 @@
+"""The choice of chunk, shard and block.
+
+Chunks and shards follow from the image alone, so that an output is the same on any cluster.
+A block is a box of whole shards, and follows the cluster too.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from sepdask.engine.cluster import Capacity
+from sepdask.errors import InputError, whole_number
+from sepdask.geometry import Grid, Shape, round_up
+from sepdask.io.output_arrays import Tiling
+
+ShapeLike = int | Sequence[int] | None
+
+_CHUNK_VOXELS = 2**18
+_SHARD_VOXELS = (2**18, 2**24)
+# Enough shards to share among the cores of a machine; few enough for a file system.
+_SHARDS_WANTED, _MOST_SHARDS = 32, 2**15
+# A few seconds of work, which is the most that stopping waits for.
+_MOST_BLOCK_VOXELS = 2**27
+# Decoding a voxel, and running a task at all, in units of the time to compute a voxel.
+_DECODE_COST, _TASK_COST = 0.25, 2e5
+_KERNEL_MEMORY = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a stage reads and holds. The bytes are for each voxel, over all channels."""
+
+    shape: Shape
+    n_frames: int
+    input_chunk: Shape
+    halo: Shape
+    read_bytes: int
+    written_bytes: int
+
+    def decoded(self, block: Shape) -> int:
+        """The voxels that are decoded to read one frame in such blocks."""
+        return math.prod(map(_decoded, self.shape, block, self.input_chunk, self.halo))
+
+    def memory(self, block: Shape, shard: Shape) -> int:
+        """A task holds its block and the chunks that it came from, and one shard of results."""
+        read = math.prod(
+            min(b + 2 * h, n) for b, h, n in zip(block, self.halo, self.shape, strict=True)
+        )
+        results = 2 * math.prod(shard) * self.written_bytes
+        return 2 * read * self.read_bytes + results + _KERNEL_MEMORY
+
+
+@lru_cache(maxsize=1024)
+def _decoded(length: int, step: int, chunk: int, halo: int) -> int:
+    return sum(
+        round_up(min(start + step + halo, length), chunk) - max(start - halo, 0) // chunk * chunk
+        for start in range(0, length, step)
+    )
+
+
+@dataclass(frozen=True)
+class Request:
+    """The shapes that the user gave, checked against each other."""
+
+    chunk: Shape | None
+    shard: Shape | None
+    block: Shape | None
+
+    @classmethod
+    def parse(
+        cls, axes: str, shape: Shape, chunk: ShapeLike, shard: ShapeLike, block: ShapeLike
+    ) -> "Request":
+        given = {"chunk": chunk, "shard": shard, "block": block}
+        shapes = {name: _parse(name, value, axes) for name, value in given.items()}
+        for (small, inner), (large, outer) in itertools.combinations(shapes.items(), 2):
+            if inner is None or outer is None:
+                continue
+            # A block that spans an axis holds all its shards, whatever their length.
+            spans = [large == "block" and o >= n for o, n in zip(outer, shape, strict=True)]
+            if any(o % i and not s for o, i, s in zip(outer, inner, spans, strict=True)):
+                raise InputError(
+                    f"{large} is {outer}, but must be a whole number of {small}s of {inner} "
+                    f"along each axis. Change one of them, or leave one out."
+                )
+        return cls(**shapes)
+
+
+def _parse(name: str, value: ShapeLike, axes: str) -> Shape | None:
+    if value is None:
+        return None
+    if isinstance(value, str) or not hasattr(value, "__len__"):
+        return (whole_number(name, value),) * len(axes)
+    lengths = tuple(value)  # type: ignore[arg-type]
+    if len(lengths) != len(axes):
+        raise InputError(
+            f"{name} is {lengths}, but must have one length for each of {', '.join(axes)}."
+        )
+    return tuple(whole_number(f"{name} along {a}", n) for a, n in zip(axes, lengths, strict=True))
+
+
+def choose_tiling(work: Workload, request: Request) -> Tiling:
+    """The chunks and shards of a new output."""
+    chunk = request.chunk or _default_chunk(work.shape)
+    shard = request.shard
+    if shard is None:
+        shard = _default_shard(work, chunk)
+        if request.block is not None:
+            units = request.chunk or (1,) * len(chunk)
+            shard = tuple(map(_fit_in_block, shard, request.block, work.shape, units))
+    if request.chunk is None:
+        chunk = tuple(map(_nearest_divisor, shard, chunk))
+    return Tiling(chunk, shard)
+
+
+def _default_chunk(shape: Shape) -> Shape:
+    """As near a cube as the image allows."""
+    chunk = [1] * len(shape)
+    while 2 * math.prod(chunk) <= _CHUNK_VOXELS:
+        short = [axis for axis in reversed(range(len(shape))) if chunk[axis] < shape[axis]]
+        if not short:
+            break
+        axis = min(short, key=chunk.__getitem__)
+        chunk[axis] = min(2 * chunk[axis], shape[axis])
+    return tuple(chunk)
+
+
+def _default_shard(work: Workload, chunk: Shape) -> Shape:
+    """Double the chunk along whichever axis saves most decoding, until it is large enough."""
+    voxels = work.n_frames * math.prod(work.shape)
+    least, most = _SHARD_VOXELS
+    wanted = min(max(voxels // _SHARDS_WANTED, least), most)
+    # Past that size only to keep files few, and never so far that a small worker cannot cope.
+    wanted = max(wanted, min(2 * voxels // _MOST_SHARDS, 4 * most))
+    shard = chunk
+    while True:
+        larger = [
+            (*shard[:axis], min(2 * shard[axis], round_up(n, chunk[axis])), *shard[axis + 1 :])
+            for axis, n in reversed(list(enumerate(work.shape)))
+            if shard[axis] < n
+        ]
+        larger = [option for option in larger if math.prod(option) <= wanted]
+        if not larger:
+            return shard
+        shard = min(larger, key=lambda option: (work.decoded(option), max(option)))
+
+
+def _fit_in_block(shard: int, block: int, length: int, unit: int) -> int:
+    if block >= length:
+        return min(shard, max(block // unit, 1) * unit)
+    return unit * _nearest_divisor(block // unit, shard // unit)
+
+
+def _nearest_divisor(number: int, wanted: int) -> int:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    divisors = small + [number // d for d in small]
+    return min(divisors, key=lambda d: max(d / wanted, wanted / d))
+
+
+def choose_block(work: Workload, shard: Shape, wanted: Shape | None, cluster: Capacity) -> Shape:
+    """The block that should finish soonest within memory, or ``wanted`` in whole shards."""
+    counts = Grid(work.shape, shard).counts
+    if wanted is not None:
+        return tuple(
+            s * (count if b >= n else max(b // s, 1))
+            for b, s, n, count in zip(wanted, shard, work.shape, counts, strict=True)
+        )
+    # Halves, thirds and so on of each axis, as well as short runs of shards.
+    lengths = [
+        sorted({s * k for i in range(1, min(count, 8) + 1) for k in (i, 2 * i, -(-count // i))})
+        for s, count in zip(shard, counts, strict=True)
+    ]
+    options = [
+        block
+        for block in itertools.product(*lengths)
+        if all(b < n + s for b, n, s in zip(block, work.shape, shard, strict=True))
+        and math.prod(block) <= _MOST_BLOCK_VOXELS
+        and work.memory(block, shard) <= cluster.task_memory
+    ]
+    return min(options, key=lambda block: _duration(work, block, cluster.threads), default=shard)
+
+
+def _duration(work: Workload, block: Shape, threads: int) -> float:
+    """The work shared evenly, plus the wait for the last block, in voxels computed."""
+    per_frame = len(Grid(work.shape, block))
+    voxels = math.prod(work.shape)
+    frame = voxels + _DECODE_COST * work.decoded(block) + _TASK_COST * per_frame
+    largest = frame * math.prod(map(min, block, work.shape)) / voxels
+    rounds = -(-work.n_frames * per_frame // threads)
+    return max(rounds * frame / per_frame, largest) + 0.25 * largest

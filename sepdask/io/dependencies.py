@@ -1,0 +1,44 @@
+"""The stored images that a lazy array is computed from."""
+
+import io
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import zarr
+
+from sepdask.io.source import Source, Stored
+from sepdask.io.zarr_images import read_zarr_node
+
+
+def stored_behind(source: Source) -> list[Stored]:
+    """The zarr arrays and opened images in a lazy ``source``'s graph, in a fixed order.
+
+    Files that the user's own functions open cannot be seen.
+    """
+    if source.location is not None:
+        return []
+    finder = _Finder()
+    # Pickling visits every object, whatever the layout of this Dask version's graphs.
+    with suppress(pickle.PicklingError, TypeError):
+        finder.dump(source.stored.pixels)
+    located = (stored for stored in finder.found.values() if stored.location is not None)
+    return sorted(located, key=lambda stored: (stored.location, stored.name))
+
+
+class _Finder(cloudpickle.Pickler):
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.found: dict[int, Stored] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, Stored) and value.location is not None:
+            self.found[id(value)] = value
+        elif isinstance(value, zarr.Array):
+            if id(value) not in self.found:
+                self.found[id(value)] = read_zarr_node(value, None)
+        elif not isinstance(value, np.ndarray):
+            return None
+        return 0

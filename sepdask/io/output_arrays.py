@@ -1,0 +1,170 @@
+"""Sharded Zarr 3 arrays: their metadata, and the bytes of one shard.
+
+Shards are encoded here, not by zarr, because each is written exactly once and whole: this
+is several times faster, and gives the bytes that the record of finished shards must checksum.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numcodecs import blosc
+
+from sepdask.geometry import Grid, Region, Shape
+
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+CHECKED_BYTES = [_LITTLE_ENDIAN, {"name": "crc32c"}]
+_LZ4_LEVEL = 5
+_ABSENT = 2**64 - 1
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The spatial shapes of an array's chunks, and of its shards, which are whole chunks."""
+
+    chunk: Shape
+    shard: Shape
+
+
+@dataclass(frozen=True)
+class ShardGrid:
+    """Shards numbered frame by frame, and in C order within a frame."""
+
+    n_frames: int
+    space: Grid
+
+    def __len__(self) -> int:
+        return self.n_frames * len(self.space)
+
+    def locate(self, number: int) -> tuple[int, Region]:
+        """The frame and the region of a shard."""
+        frame, cell = divmod(number, len(self.space))
+        return frame, self.space[cell]
+
+    def index(self, region: Region) -> Shape:
+        """Where along each spatial axis the shard that starts ``region`` lies."""
+        return tuple(a // n for a, n in zip(region.start, self.space.cell, strict=True))
+
+    def number(self, frame: int, index: Shape) -> int:
+        cell = 0
+        for i, count in zip(index, self.space.counts, strict=True):
+            cell = cell * count + i
+        return frame * len(self.space) + cell
+
+
+@dataclass(frozen=True)
+class OutputArray:
+    """An array at ``path`` in an output. A shard holds one frame and every channel."""
+
+    path: str
+    dtype: np.dtype
+    axes: str
+    n_frames: int
+    n_channels: int
+    spatial_shape: Shape
+    tiling: Tiling
+
+    @property
+    def shards(self) -> ShardGrid:
+        return ShardGrid(self.n_frames, Grid(self.spatial_shape, self.tiling.shard))
+
+    def _on_axes(self, t: int, c: int, space: Shape) -> list[int]:
+        return [n for axis, n in (("t", t), ("c", c)) if axis in self.axes] + list(space)
+
+    def metadata(self) -> dict[str, Any]:
+        compression = {
+            "cname": "lz4",
+            "clevel": _LZ4_LEVEL,
+            "shuffle": "bitshuffle",
+            "typesize": self.dtype.itemsize,
+            "blocksize": 0,
+        }
+        sharding = {
+            "chunk_shape": self._on_axes(1, 1, self.tiling.chunk),
+            "codecs": [
+                _LITTLE_ENDIAN,
+                {"name": "blosc", "configuration": compression},
+                {"name": "crc32c"},
+            ],
+            "index_codecs": CHECKED_BYTES,
+            "index_location": "end",
+        }
+        return array_metadata(
+            self._on_axes(self.n_frames, self.n_channels, self.spatial_shape),
+            self._on_axes(1, self.n_channels, self.tiling.shard),
+            self.dtype,
+            [{"name": "sharding_indexed", "configuration": sharding}],
+            list(self.axes),
+        )
+
+    def key(self, number: int) -> str:
+        """Where in the output a shard is stored."""
+        frame, region = self.shards.locate(number)
+        index = self._on_axes(frame, 0, self.shards.index(region))
+        return "/".join([self.path, "c", *map(str, index)])
+
+    def encode(self, number: int, values: np.ndarray) -> list[bytes]:
+        """The pieces of a shard's file, given its (C, *region.shape) ``values``.
+
+        Chunks that are all zero are left out, and a shard of zeros has no pieces.
+        """
+        expected = (self.n_channels, *self.shards.locate(number)[1].shape)
+        if values.shape != expected or values.dtype != self.dtype:
+            raise ValueError(
+                f"Shard {number} of {self.path} is {self.dtype} {expected}, "
+                f"but got {values.dtype} {values.shape}."
+            )
+        cells = Grid(self.tiling.shard, self.tiling.chunk)
+        index = np.full((self.n_channels, len(cells), 2), _ABSENT, "<u8")
+        chunk = np.empty(self.tiling.chunk, self.dtype.newbyteorder("<"))
+        pieces: list[bytes] = []
+        offset = 0
+        for channel, cell in np.ndindex(index.shape[:2]):
+            if _fill(chunk, values[channel][cells[cell].slices]):
+                packed = blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE)
+                pieces.append(with_checksum(packed))
+                index[channel, cell] = offset, len(pieces[-1])
+                offset += len(pieces[-1])
+        return [*pieces, with_checksum(index.tobytes())] if pieces else []
+
+
+def _fill(chunk: np.ndarray, values: np.ndarray) -> bool:
+    """Copy ``values`` into ``chunk``, padded with zeros, and say whether any bit is set."""
+    if values.size < chunk.size:
+        chunk[...] = 0
+    chunk[Region.whole(values.shape).slices] = values
+    return bool(chunk.view(np.uint8).max())
+
+
+def with_checksum(data: bytes) -> bytes:
+    """Apply Zarr's crc32c codec."""
+    return data + google_crc32c.value(data).to_bytes(4, "little")
+
+
+def array_metadata(
+    shape: list[int],
+    stored_shape: list[int],
+    dtype: np.dtype,
+    codecs: list[Any],
+    dimensions: list[str],
+    *,
+    separator: str = "/",
+) -> dict[str, Any]:
+    """The zarr.json of an array with one file for each box of ``stored_shape``."""
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": stored_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": separator}},
+        "fill_value": 0,
+        "codecs": codecs,
+        "dimension_names": dimensions,
+        "attributes": {},
+    }
+
+
+def group_metadata(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}

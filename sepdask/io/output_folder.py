@@ -1,0 +1,147 @@
+"""The folder that holds an output: files by key, each of which appears whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sepdask.errors import InputError
+
+_PARTIAL = ".partial"
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    """``path`` is absolute, with no symbolic links, so that it means the same to workers."""
+
+    path: Path
+
+    @classmethod
+    def at(cls, out: str | os.PathLike[str]) -> "OutputFolder":
+        if not isinstance(out, str | os.PathLike) or not os.fspath(out):
+            raise InputError(f"out is {out!r}, but must be a path such as 'result.ome.zarr'.")
+        if "://" in os.fspath(out):
+            raise InputError("out is a URL, but must be a path on a local or shared file system.")
+        return cls(Path(os.path.realpath(Path(out).expanduser())))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def refuse_overlap(self, role: str, location: str | os.PathLike[str]) -> None:
+        """Refuse an output that is, contains or lies inside the input at ``location``."""
+        if "://" in os.fspath(location):
+            return
+        named = Path(location).expanduser().absolute()
+        real = Path(os.path.realpath(named))
+        if _same(self.path, real):
+            relation = "is"
+        # By its name too: replacing the output would take a link to the input with it.
+        elif any(_same(self.path, p) for p in (*real.parents, *_folders_named(named))):
+            relation = "contains"
+        elif any(_same(real, parent) for parent in self.path.parents):
+            relation = "lies inside"
+        else:
+            return
+        raise InputError(
+            f"The output {self} {relation} the {role}, {location}, and inputs are never "
+            "changed. Choose another place for the output."
+        )
+
+    def is_vacant(self) -> bool:
+        """Whether nothing is there, or only an empty folder."""
+        if self.path.is_dir():
+            return not any(self.path.iterdir())
+        return not self.path.exists()
+
+    def create(self, documents: Mapping[str, Any], *, replace: bool) -> bool:
+        """Make the folder with its JSON ``documents``, in one step. False if it is taken."""
+        draft = OutputFolder(self._sibling("new"))
+        old = self._sibling("old")
+        try:
+            for key, document in documents.items():
+                draft.write_json(key, document)
+            if replace:
+                self.path.rename(old)
+            try:
+                draft.path.rename(self.path)
+            except OSError:
+                if self.is_vacant():
+                    raise
+                return False
+            _sync_folder(self.path.parent)
+            return True
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+            shutil.rmtree(old, ignore_errors=True)
+
+    def _sibling(self, purpose: str) -> Path:
+        return self.path.with_name(f".sepdask-{purpose}-{uuid.uuid4().hex}")
+
+    def read_json(self, key: str) -> Any:
+        """The document at ``key``, or None if there is none."""
+        try:
+            return json.loads((self.path / key).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+            return None
+
+    def write_json(self, key: str, document: Any) -> None:
+        self.write(key, [json.dumps(document, indent=2).encode()])
+
+    def write(self, key: str, pieces: Iterable[bytes], *, durable: bool = True) -> None:
+        """Store a file. If ``durable``, it survives a power cut once this returns."""
+        target = self.path / key
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}{_PARTIAL}")
+        try:
+            with draft.open("wb") as file:
+                file.writelines(pieces)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        if durable:
+            _sync_folder(target.parent)
+
+    def delete(self, key: str) -> None:
+        (self.path / key).unlink(missing_ok=True)
+
+    def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        """The name and the bytes of each finished file directly under ``prefix``."""
+        with suppress(FileNotFoundError), os.scandir(self.path / prefix) as entries:
+            for entry in entries:
+                if not entry.name.endswith(_PARTIAL):
+                    yield entry.name, entry.stat().st_size
+
+    def sweep(self) -> None:
+        """Remove what killed writers left half written."""
+        for path in self.path.rglob(f"*{_PARTIAL}"):
+            path.unlink(missing_ok=True)
+
+
+def _same(a: Path, b: Path) -> bool:
+    """Also across bind mounts, hard links and file systems that ignore case."""
+    try:
+        return a.samefile(b)
+    except OSError:
+        return a == b
+
+
+def _folders_named(path: Path) -> list[Path]:
+    return list(Path(os.path.normpath(path)).parents)
+
+
+def _sync_folder(path: Path) -> None:
+    # Windows and some network file systems cannot sync a folder.
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

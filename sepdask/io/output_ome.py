@@ -1,0 +1,62 @@
+"""The OME-Zarr 0.5 attributes of an output's groups."""
+
+import colorsys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sepdask.io.output_arrays import OutputArray
+from sepdask.io.source import Source
+
+_AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
+_GOLDEN_RATIO = 0.618034
+
+
+def image_attributes(
+    array: OutputArray, like: Source, name: str, channel_names: Sequence[str] = ()
+) -> dict[str, Any]:
+    """For the group that holds ``array``, which lies where the image ``like`` does."""
+    ome = _multiscales(array, like, name)
+    if channel_names:
+        top = 1 if array.dtype.kind == "f" else int(np.iinfo(array.dtype).max)
+        window = {"min": 0, "max": top, "start": 0, "end": top}
+        channels = [
+            {"label": label, "color": bytes(_colour(i)).hex().upper(), "window": window}
+            for i, label in enumerate(channel_names)
+        ]
+        ome["omero"] = {"channels": [channel | {"active": True} for channel in channels]}
+    return {"ome": ome}
+
+
+def label_list_attributes(names: Sequence[str]) -> dict[str, Any]:
+    """For the group ``labels``."""
+    return {"ome": {"version": "0.5", "labels": list(names)}}
+
+
+def label_attributes(
+    array: OutputArray, like: Source, name: str, values: Sequence[int]
+) -> dict[str, Any]:
+    """For the group ``labels/name``, in which ``values`` get a colour."""
+    colours = [{"label-value": v, "rgba": [*_colour(i), 255]} for i, v in enumerate(values)]
+    label = {"colors": colours, "source": {"image": "../../"}}
+    return {"ome": _multiscales(array, like, name) | {"image-label": label}}
+
+
+def _multiscales(array: OutputArray, like: Source, name: str) -> dict[str, Any]:
+    axes = [
+        {"name": axis, "type": _AXIS_TYPES[axis]}
+        | ({"unit": like.units[axis]} if axis != "c" and axis in like.units else {})
+        for axis in array.axes
+    ]
+    scale = [1.0 if a == "c" else float(like.scale.get(a, 1)) for a in array.axes]
+    origin = [0.0 if a == "c" else float(like.origin.get(a, 0)) for a in array.axes]
+    transforms = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": origin}]
+    level = {"path": array.path.rpartition("/")[2], "coordinateTransformations": transforms}
+    return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": [level]}]}
+
+
+def _colour(index: int) -> list[int]:
+    """Hues that stay far apart however many are used."""
+    hue = (1 / 3 + index * _GOLDEN_RATIO) % 1
+    return [round(255 * part) for part in colorsys.hsv_to_rgb(hue, 1, 1)]

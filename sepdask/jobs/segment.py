@@ -1,0 +1,221 @@
+"""Classify every voxel of an image of any size, into OME-Zarr."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from distributed import Client
+
+from sepdask.engine.cluster import check_cluster, connect
+from sepdask.engine.run import Block, Job, JobReport, Stage, input_fingerprint, run_job
+from sepdask.engine.shapes import Request, ShapeLike, Workload
+from sepdask.errors import InputError
+from sepdask.geometry import Region
+from sepdask.io.images import as_companion, as_source
+from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_ome import image_attributes, label_attributes, label_list_attributes
+from sepdask.io.source import Source
+from sepdask.models.loading import load_model
+from sepdask.models.model import Model
+
+Probabilities = Literal["uint8", "float32", "none"]
+_LABELS = "segmentation"
+
+
+def segment(
+    image: Any,
+    model: Model | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    mask: Any = None,
+    probabilities: Probabilities = "uint8",
+    axes: str | None = None,
+    level: int | None = None,
+    chunk: ShapeLike = None,
+    shard: ShapeLike = None,
+    block: ShapeLike = None,
+    overwrite: bool = False,
+    client: Client | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    memory: str | int | None = None,
+    progress: bool = False,
+) -> JobReport:
+    """Segment ``image`` block by block, and write OME-Zarr to ``out``.
+
+    The result does not depend on the blocks or the cluster. Running the same job again
+    resumes it, or does nothing if it is finished.
+
+    Parameters
+    ----------
+    image
+        A path, a URL or an array, read with ``axes`` and ``level`` as by `open_image`.
+        A time series is segmented frame by frame.
+    model
+        A model, or the path of its file.
+    mask
+        An image of the same spatial shape, with one frame or as many as ``image``.
+        Where it is 0, so are the labels and the probabilities.
+    probabilities
+        How to store them: "uint8" is round(255 p). With "none", the image is the labels.
+    chunk, shard, block
+        Lengths along the spatial axes, or one for all. A shard is a file of whole chunks;
+        a block is one task's whole shards. Chosen from the image and the cluster if left out.
+    overwrite
+        Replace an earlier sepdask output. Nothing else is ever replaced.
+    client, workers, scheduler, memory
+        Where to run: on a Dask client, on new processes with ``memory`` each, or on the
+        scheduler at an address. By default, on the current client or else on threads.
+    progress
+        Show a progress bar on stderr.
+    """
+    if probabilities not in ("uint8", "float32", "none"):
+        raise InputError(
+            f"probabilities is {probabilities!r}, but must be 'uint8', 'float32' or 'none'."
+        )
+    check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
+    folder = OutputFolder.at(out)
+    for role, item in {"image": image, "model": model, "mask": mask}.items():
+        if isinstance(item, str | os.PathLike):
+            folder.refuse_overlap(role, item)
+    loaded = load_model(model)
+    source = as_source(image, axes=axes, level=level)
+    loaded.check_image(source.spatial_axes, source.n_channels, source.name)
+    keep = None if mask is None else _open_mask(mask, source, axes, level)
+    request = Request.parse(source.spatial_axes, source.spatial_shape, chunk, shard, block)
+    fingerprint = {
+        "kind": "segment",
+        "image": input_fingerprint(source, "image", folder),
+        "mask": None if keep is None else input_fingerprint(keep, "mask", folder),
+        "model": loaded.fingerprint(),
+        "probabilities": probabilities,
+    }
+    segmenter = _Segmenter(source, keep, loaded, probabilities)
+    return run_job(
+        Job(fingerprint, segmenter.work, segmenter.build),
+        folder,
+        request,
+        connect(client, workers=workers, scheduler=scheduler, memory=memory),
+        overwrite=overwrite,
+        show_progress=progress,
+    )
+
+
+def _open_mask(item: Any, image: Source, axes: str | None, level: int | None) -> Source:
+    mask = as_companion(item, image, "mask", axes=axes, level=level)
+    if mask.n_frames not in (1, image.n_frames):
+        raise InputError(
+            f"The mask ({mask.name}) has {mask.n_frames} frames, but {image.name} has "
+            f"{image.n_frames}. Give a mask with one frame, or one for each."
+        )
+    return mask
+
+
+@dataclass(frozen=True)
+class _Segmenter:
+    image: Source
+    mask: Source | None
+    model: Model
+    probabilities: Probabilities
+
+    @property
+    def results(self) -> list[tuple[int, np.dtype]]:
+        """The channels and the type of each array that is written: probabilities, then labels."""
+        labels = (1, np.dtype(self.model.label_dtype))
+        if self.probabilities == "none":
+            return [labels]
+        return [(len(self.model.output_classes), np.dtype(self.probabilities)), labels]
+
+    @property
+    def work(self) -> Workload:
+        image = self.image
+        span = max(self.model.channels) - min(self.model.channels) + 1
+        mask_bytes = 0 if self.mask is None else self.mask.dtype.itemsize
+        return Workload(
+            shape=image.spatial_shape,
+            n_frames=image.n_frames,
+            input_chunk=image.spatial_chunks,
+            halo=self.model.halo,
+            read_bytes=span * image.dtype.itemsize + mask_bytes,
+            written_bytes=sum(channels * dtype.itemsize for channels, dtype in self.results),
+        )
+
+    def build(self, tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+        image, model = self.image, self.model
+        time = "t" if "t" in image.axes else ""
+
+        def array(path: str, channel_axis: str, result: tuple[int, np.dtype]) -> OutputArray:
+            axes = time + channel_axis + image.spatial_axes
+            channels, dtype = result
+            shape = image.spatial_shape
+            return OutputArray(path, dtype, axes, image.n_frames, channels, shape, tiling)
+
+        if self.probabilities == "none":
+            arrays = [array("0", "", self.results[0])]
+            groups = {"": image_attributes(arrays[0], image, _LABELS)}
+        else:
+            path = f"labels/{_LABELS}"
+            arrays = [array("0", "c", self.results[0]), array(f"{path}/0", "", self.results[1])]
+            names = [f"class {value}" for value in model.output_classes]
+            coloured = [value for value in model.classes if value != model.background]
+            groups = {
+                "": image_attributes(arrays[0], image, "probabilities", names),
+                "labels": label_list_attributes([_LABELS]),
+                path: label_attributes(arrays[1], image, _LABELS, coloured),
+            }
+        groups[""]["sepdask"] = self._legend()
+        return [Stage("segment", tuple(arrays), self.work, self.compute)], groups
+
+    def _legend(self) -> dict[str, Any]:
+        stored = () if self.probabilities == "none" else self.model.output_classes
+        return {
+            "classes": list(self.model.classes),
+            "background": self.model.background,
+            "probability_classes": list(stored),
+            "probabilities": self.probabilities,
+        }
+
+    def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
+        """Read the block once, and classify it a shard at a time."""
+        region = block.region
+        mask = self._read_mask(region, block.frame)
+        outer = region.grown(self.model.halo, self.image.spatial_shape)
+        data = None
+        for shard in block.shards.values():
+            keep = None if mask is None else mask[shard.relative_to(region).slices] != 0
+            if keep is not None and not keep.any():
+                yield [np.zeros((n, *shard.shape), dtype) for n, dtype in self.results]
+                continue
+            if data is None:
+                data = self.image.read(outer, channels=self.model.channels, frame=block.frame)
+            yield self._classify(data, outer, shard, keep, block.frame)
+
+    def _read_mask(self, region: Region, frame: int) -> np.ndarray | None:
+        if self.mask is None:
+            return None
+        return self.mask.read(region, frame=frame if self.mask.n_frames > 1 else 0)[0]
+
+    def _classify(
+        self, data: np.ndarray, outer: Region, shard: Region, keep: np.ndarray | None, frame: int
+    ) -> list[np.ndarray]:
+        try:
+            probabilities, labels = self.model.classify(
+                data, shard.relative_to(outer), probabilities=self.probabilities, keep=keep
+            )
+        except InputError as error:
+            if (position := getattr(error, "position", None)) is None:
+                raise
+            raise self._not_finite(frame, np.add(position, outer.start).tolist()) from None
+        return [labels[None]] if probabilities is None else [probabilities, labels[None]]
+
+    def _not_finite(self, frame: int, position: list[int]) -> InputError:
+        place = {"t": frame} if "t" in self.image.axes else {}
+        place |= dict(zip(self.image.spatial_axes, position, strict=True))
+        return InputError(
+            f"There is NaN, infinity or a value too large for float32 in {self.image.name}, at or "
+            f"near {', '.join(f'{axis}={index}' for axis, index in place.items())}. Replace it, or "
+            f"mask it out along with {max(self.model.halo)} voxels around it."
+        )

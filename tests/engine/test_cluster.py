@@ -1,0 +1,140 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import psutil
+import pytest
+from distributed import Client
+
+from sepdask.engine.cluster import capacity, connect, map_unordered
+from sepdask.errors import InputError, JobError, MissingInputError
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with connect(workers=2, memory="1GiB") as client:
+        yield client
+
+
+def test_workers_are_single_threaded_processes_that_listen_on_loopback_only(processes):
+    pids = set(processes.run(os.getpid).values())
+    assert len(pids - {os.getpid()}) == 2
+    assert set(processes.run(os.getenv, "OPENBLAS_NUM_THREADS").values()) == {"1"}
+    assert "MALLOC_MMAP_THRESHOLD_" not in os.environ
+    sockets = [c for pid in {*pids, os.getpid()} for c in psutil.Process(pid).net_connections()]
+    assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert capacity(processes).threads == 2
+    assert 2**28 < capacity(processes).task_memory < 2**30
+
+
+def test_items_are_taken_lazily(processes):
+    taken = []
+
+    def items():
+        for number in range(40):
+            taken.append(number)
+            yield number
+
+    results = {}
+    for item, result in map_unordered(processes, lambda n, k: n * k, items(), 3):
+        assert len(taken) - len(results) <= 5
+        results[item] = result
+    assert results == {n: 3 * n for n in range(40)}
+
+
+@pytest.mark.parametrize("size", [10, 5_000_000])
+def test_shared_values_reach_each_worker_once(processes, size):
+    def count_uses(_, uses, array):
+        uses.append(None)
+        return os.getpid(), len(uses), array[-1]
+
+    results = [r for _, r in map_unordered(processes, count_uses, range(12), [], np.ones(size))]
+    assert len(set(results)) == 12  # a fresh copy would count from one again
+    assert {last for *_, last in results} == {1}
+
+
+def test_items_that_look_like_tasks_are_left_alone(processes):
+    assert list(map_unordered(processes, lambda x: x, [(len, "ab")])) == [((len, "ab"),) * 2]
+
+
+@pytest.mark.parametrize("error", [MissingInputError("gone"), ZeroDivisionError("bug")])
+def test_an_error_comes_back_as_itself(processes, error):
+    def fail(_):
+        raise error
+
+    with pytest.raises(type(error), match=str(error)):
+        list(map_unordered(processes, fail, range(9)))
+    plugins = processes.run(lambda dask_worker: list(dask_worker.plugins)).values()
+    assert not any(name.startswith("sepdask") for names in plugins for name in names)
+
+
+def test_a_restarted_worker_gets_the_shared_values(tmp_path):
+    def die_once(number, marker):
+        if not marker.exists():
+            marker.touch()
+            os._exit(1)
+        return number
+
+    with connect(workers=1) as client:
+        results = dict(map_unordered(client, die_once, range(3), tmp_path / "died"))
+        assert results == {0: 0, 1: 1, 2: 2}
+        client.cluster.scheduler.allowed_failures = 0
+        with pytest.raises(JobError, match="Workers died"):
+            list(map_unordered(client, die_once, [0], tmp_path / "died again"))
+
+
+def test_only_what_was_opened_is_closed(processes):
+    with connect(processes) as given:
+        assert given is processes
+    with connect(scheduler=processes.scheduler.address) as reached:
+        assert reached.nthreads() == processes.nthreads()
+    assert reached.status == "closed"
+    with Client(processes.scheduler.address) as current:
+        with connect() as found:
+            assert found is current
+        assert current.submit(abs, -1).result() == 1
+
+
+def test_by_default_threads_share_the_callers_arrays():
+    array = np.ones(1000)
+    with connect() as client:
+        [(_, address)] = map_unordered(client, lambda _, a: a.ctypes.data, [0], array)
+    assert address == array.ctypes.data
+
+
+def test_defaults_are_quiet_and_aim_at_nothing_but_loopback():
+    # The hook runs before the call that it reports, and ends the process instead.
+    script = """
+        import os, sys
+        def allow_loopback(event, arguments):
+            if event in ("socket.connect", "socket.bind", "socket.sendto"):
+                if isinstance(arguments[1], tuple) and arguments[1][0] != "127.0.0.1":
+                    print(event, arguments[1], flush=True)
+                    os._exit(9)
+        sys.addaudithook(allow_loopback)
+        from sepdask.engine.cluster import connect, map_unordered
+        for workers in (None, 1):
+            with connect(workers=workers) as client:
+                print(*map_unordered(client, abs, [-1]))
+    """
+    command = [sys.executable, "-W", "error", "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "(-1, 1)\n(-1, 1)\n", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"workers": 0}, "workers is 0"),
+        ({"memory": "plenty"}, "such as '2GiB'"),
+        ({"memory": 2}, "needs at least"),
+        ({"workers": 2, "scheduler": "tcp://127.0.0.1:1"}, "scheduler and workers"),
+        ({"client": "tcp://127.0.0.1:1"}, "must be a running"),
+        ({"scheduler": ""}, "scheduler is ''"),
+    ],
+)
+def test_unusable_arguments_are_refused(arguments, message):
+    with pytest.raises(InputError, match=message), connect(**arguments):
+        pass
