@@ -46,12 +46,15 @@ class Region:
             tuple(min(b + h, n) for b, h, n in zip(self.stop, halo, within, strict=True)),
         )
 
+    def shifted(self, offset: Sequence[int]) -> Region:
+        return Region(
+            tuple(a + o for a, o in zip(self.start, offset, strict=True)),
+            tuple(b + o for b, o in zip(self.stop, offset, strict=True)),
+        )
+
     def relative_to(self, outer: Region) -> Region:
         """The same box, as indices into an array that holds ``outer``."""
-        return Region(
-            tuple(a - o for a, o in zip(self.start, outer.start, strict=True)),
-            tuple(b - o for b, o in zip(self.stop, outer.start, strict=True)),
-        )
+        return self.shifted([-a for a in outer.start])
 
     def __str__(self) -> str:
         return ",".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))

@@ -84,9 +84,28 @@ class Emitter:
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
-        bounds = (_as_value(value) for value in (start, stop, step))
-        with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
-            yield index
+        """``range(start, stop, step)``, never unrolled: that would spill the sums to memory."""
+        builder = self.builder
+        counter = cgutils.alloca_once_value(builder, _as_value(start))
+        body, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
+
+        def continue_from(index: Value) -> ir.Instruction:
+            builder.store(index, counter)
+            return builder.cbranch(builder.icmp_signed("<", index, _as_value(stop)), body, after)
+
+        continue_from(_as_value(start))
+        builder.position_at_end(body)
+        index = builder.load(counter)
+        yield index
+        continue_from(self.at(index, step)).set_metadata("llvm.loop", self._no_unrolling())
+        builder.position_at_end(after)
+
+    def _no_unrolling(self) -> ir.MDValue:
+        module = self.builder.module
+        hint = module.add_metadata(["llvm.loop.unroll.disable"])
+        node = ir.MDValue(module, [], name=str(len(module.metadata)))
+        node.operands = (node, hint)  # LLVM wants a loop's node to name itself first
+        return node
 
     def _pointer(self, address: Value, kind: ir.Type, index: Value) -> Value:
         base = self.builder.inttoptr(address, kind.as_pointer())

@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy, measured. Run one with ``python -m benchmarks.NAME``."""

@@ -1,0 +1,142 @@
+"""From voxels to filter responses: a normalisation, then one bank for each channel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sepdask.errors import InputError
+from sepdask.filters.archive import Archive, frozen_array
+from sepdask.filters.banks import Bank, bank_from_archive, bank_to_archive
+from sepdask.filters.convolution import check_bank, program_for
+from sepdask.geometry import Region, Shape
+from sepdask.kernels.borders import fold, gather
+from sepdask.kernels.pointwise import normalise
+from sepdask.kernels.program import Layer, Workspace, tiles_of
+
+
+class NotFiniteError(InputError):
+    """The image holds NaN or infinity at ``position``, within reach of a voxel that is wanted."""
+
+    def __init__(self, position: Shape) -> None:
+        super().__init__(position)
+        self.position = position
+
+    def __str__(self) -> str:
+        return (
+            f"The image holds NaN or infinity at {self.position}. Replace such values, or give a "
+            "mask that stays more than half a filter away from them."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Normalisation:
+    """``(x - offset) * scale``, with one of each for every channel."""
+
+    offset: np.ndarray
+    scale: np.ndarray
+
+    def __post_init__(self) -> None:
+        for name in ("offset", "scale"):
+            object.__setattr__(self, name, frozen_array(name, getattr(self, name), ndim=1))
+        if self.offset.shape != self.scale.shape or (self.scale <= 0).any():
+            raise InputError("a normalisation needs an offset and a positive scale per channel")
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The responses of every channel to its bank, channel by channel."""
+
+    normalisation: Normalisation
+    banks: tuple[Bank, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.banks) != len(self.normalisation.offset):
+            raise InputError("there must be one bank for each normalised channel")
+        for bank in self.banks:
+            check_bank(bank)
+        layouts = {
+            tuple((name, array.shape) for name, array in bank_to_archive(bank).arrays.items())
+            for bank in self.banks
+        }
+        if len(layouts) != 1:
+            raise InputError("the channels' banks must be of one kind and shape")
+
+    def __len__(self) -> int:
+        return sum(len(bank) for bank in self.banks)
+
+    @property
+    def halo(self) -> Shape:
+        return tuple(n // 2 for n in self.banks[0].size)
+
+    def sweep(
+        self,
+        data: np.ndarray,
+        region: Region,
+        *,
+        layers: Sequence[Layer] = (),
+        keep: np.ndarray | None = None,
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        """Yield tiles of ``region`` with their responses, or the outputs of ``layers`` on those.
+
+        ``data`` is (C, *spatial), and is reflected at its edges. Tiles are relative to ``region``,
+        and those with nothing to ``keep`` are left out. The array, (n, *tile.shape), is reused.
+        """
+        program = program_for(self.banks, layers)
+        n_outputs = program.widths[-1]
+        tiles = tiles_of(region.shape, n_planes=max(n_outputs, len(data)))
+        workspace = Workspace(program, tiles.cell)
+        buffer = np.empty(n_outputs * tiles[0].size, np.float32)
+        for tile in tiles:
+            wanted = None if keep is None else keep[tile.slices]
+            if wanted is not None and not wanted.any():
+                continue
+            context = program.context(tile.shifted(region.start))
+            gather(data, context, workspace.padded(tile.shape))
+            if not self._normalise(workspace, context.shape):
+                _refuse_if_reached(data, context, program.size, wanted)
+            values = buffer[: n_outputs * tile.size].reshape(n_outputs, *tile.shape)
+            workspace.run(values)
+            yield tile, values
+
+    def _normalise(self, workspace: Workspace, shape: Shape) -> bool:
+        """Whether all was finite; what was not becomes 0."""
+        steps = zip(
+            workspace.tile, self.normalisation.offset, self.normalisation.scale, strict=True
+        )
+        return not sum(normalise(planes, *(1, *shape)[-3:], a, b) for planes, a, b in steps)
+
+    def to_archive(self) -> Archive:
+        arrays = {"offset": self.normalisation.offset, "scale": self.normalisation.scale}
+        parts = {f"bank{c}": bank_to_archive(bank) for c, bank in enumerate(self.banks)}
+        parts["normalisation"] = Archive("linear", {}, arrays)
+        return Archive.of_parts("banks", {"n_banks": len(self.banks)}, parts)
+
+    @classmethod
+    def from_archive(cls, archive: Archive) -> Features:
+        stored = archive.part("normalisation")
+        if (archive.kind, stored.kind) != ("banks", "linear"):
+            raise InputError(f"its features are of an unknown kind, {archive.kind} {stored.kind}")
+        banks = (
+            bank_from_archive(archive.part(f"bank{c}")) for c in range(archive.meta["n_banks"])
+        )
+        return cls(Normalisation(stored.arrays["offset"], stored.arrays["scale"]), tuple(banks))
+
+
+def _refuse_if_reached(
+    data: np.ndarray, context: Region, size: Shape, wanted: np.ndarray | None
+) -> None:
+    from scipy.ndimage import maximum_filter
+
+    values = np.empty((len(data), *context.shape), np.float32)
+    gather(data, context, values)
+    bad = ~np.isfinite(values).all(axis=0)
+    if wanted is not None:
+        placed = np.pad(wanted, [(n // 2, (n - 1) // 2) for n in size])
+        bad &= maximum_filter(placed, size, mode="constant", origin=[n % 2 - 1 for n in size])
+    if bad.any():
+        index = np.add(np.unravel_index(bad.argmax(), bad.shape), context.start)
+        folded = (fold(i, n, "reflect") for i, n in zip(index, data.shape[1:], strict=True))
+        raise NotFiniteError(tuple(map(int, folded)))

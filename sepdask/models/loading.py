@@ -1,0 +1,48 @@
+"""Reads any saved value, checking all of it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from sepdask.errors import InputError
+from sepdask.filters.archive import Archive, StrPath, open_archive
+from sepdask.filters.banks import Bank, bank_from_archive
+from sepdask.models.dense import DenseClassifier
+from sepdask.models.features import Features
+from sepdask.models.model import Classifier, Model
+
+_CLASSIFIERS: dict[str, Callable[[Archive], Classifier]] = {"dense": DenseClassifier.from_archive}
+
+
+def load(path: StrPath) -> Model | Bank:
+    """Read a model or a bank that ``save`` wrote. Nothing in the file is ever executed."""
+    with open_archive(path) as archive:
+        return _model(archive) if archive.kind == "model" else bank_from_archive(archive)
+
+
+def load_model(model: Model | StrPath) -> Model:
+    """``model`` itself, or the one that is saved at that path."""
+    value = load(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(value, Model):
+        raise InputError(
+            f"The model given is a {type(value).__name__}. Give a model that train made, "
+            "or the path of a saved one."
+        )
+    return value
+
+
+def _model(archive: Archive) -> Model:
+    meta, classifier = archive.meta, archive.part("classifier")
+    if classifier.kind not in _CLASSIFIERS:
+        raise InputError(f"its classifier, {classifier.kind!r}, is unknown to this sepdask")
+    return Model(
+        features=Features.from_archive(archive.part("features")),
+        classifier=_CLASSIFIERS[classifier.kind](classifier),
+        n_channels=meta["n_channels"],
+        channels=tuple(meta["channels"]),
+        classes=tuple(meta["classes"]),
+        background=meta["background"],
+        threshold=meta["threshold"],
+        voxel_size=None if meta["voxel_size"] is None else tuple(meta["voxel_size"]),
+    )

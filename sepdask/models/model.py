@@ -1,0 +1,225 @@
+"""A trained model: everything that is needed to turn voxels into classes."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from sepdask.errors import InputError, whole_number
+from sepdask.filters.archive import Archive, StrPath
+from sepdask.geometry import Region, Shape
+from sepdask.kernels.pointwise import decide, to_bytes
+from sepdask.kernels.program import NUMERICS_VERSION
+from sepdask.models.features import Features
+from sepdask.overlap import Stencil, is_xarray, like, real_array
+
+MAX_CLASS_VALUE = 2**32 - 1
+
+
+class Classifier(Protocol):
+    """Gives a probability for each class; for two classes, only that of the foreground."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def n_inputs(self) -> int: ...
+
+    @property
+    def n_outputs(self) -> int: ...
+
+    def sweep(
+        self, features: Features, data: np.ndarray, region: Region, keep: np.ndarray | None
+    ) -> Iterator[tuple[Region, np.ndarray]]: ...
+
+    def to_archive(self) -> Archive: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model:
+    """What ``sepdask.train`` returns and ``sepdask.load`` reads.
+
+    Public: ``predict_proba``, ``save``, and the attributes ``axes``, ``channels``, ``voxel_size``,
+    ``classes``, ``background`` and ``threshold``. A voxel is background unless the other classes
+    together have a probability of at least ``threshold``; then it is the likeliest of those.
+    """
+
+    features: Features
+    classifier: Classifier
+    n_channels: int  # of the images that it was trained on
+    channels: tuple[int, ...]  # those of them that it reads
+    classes: tuple[int, ...]
+    background: int
+    threshold: float
+    voxel_size: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        whole_number("the number of channels", self.n_channels)
+        for channel in self.channels:
+            whole_number("a channel", channel, minimum=0, maximum=self.n_channels - 1)
+        for value in (*self.classes, self.background):
+            whole_number("a class", value, minimum=0, maximum=MAX_CLASS_VALUE)
+        if len(self.classes) < 2 or list(self.classes) != sorted({*self.classes, self.background}):
+            raise InputError("the classes must be two or more, ascending, with the background")
+        if not 0 < self.threshold <= 1:
+            raise InputError(f"the threshold is {self.threshold}, but must be above 0 and up to 1")
+        if self.voxel_size is not None and not (
+            len(self.voxel_size) == len(self.axes)
+            and all(0 < v < math.inf for v in self.voxel_size)
+        ):
+            raise InputError(f"the voxel size {self.voxel_size} does not fit the axes {self.axes}")
+        parts = (len(self.features.banks), self.classifier.n_inputs, self.classifier.n_outputs)
+        if parts != (len(self.channels), len(self.features), len(self.output_classes)):
+            raise InputError("the channels, banks, classifier and classes do not fit one another")
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model: {self.classifier.name} on {self.features.banks[0]!r}, axes {self.axes}, "
+            f"channels {list(self.channels)}, classes {list(self.classes)}, "
+            f"threshold {self.threshold:.3f}>"
+        )
+
+    @property
+    def axes(self) -> str:
+        return "zyx"[-len(self.halo) :]
+
+    @property
+    def halo(self) -> Shape:
+        return self.features.halo
+
+    @property
+    def label_dtype(self) -> np.dtype:
+        return np.min_scalar_type(self.classes[-1])
+
+    @property
+    def output_classes(self) -> tuple[int, ...]:
+        """The classes whose probabilities are stored."""
+        if len(self.classes) > 2:
+            return self.classes
+        return tuple(value for value in self.classes if value != self.background)
+
+    def predict_proba(self, array: Any, *, axes: str | None = None) -> Any:
+        """The probability of each of ``classes``: float32 ``(n_classes, *array.shape)``, less the
+        channel axis. NumPy, lazy dask or xarray, as ``array`` is.
+
+        ``axes`` names the array's axes from ``tczyx``. It is needed only where neither a
+        DataArray's dims nor the shape tell where the channels are.
+        """
+        data = real_array(array)
+        dims = tuple(array.dims) if is_xarray(array) else ()
+        named = self._name_axes(data.shape, axes, dims)
+        if "c" not in named:
+            data, dims, named = data[None], ("c", *dims), "c" + named
+        sizes = dict(zip(named, data.shape, strict=True))
+        flat = sizes.get("z") == 1 and self.axes == "yx"
+        self.check_image("zyx" if "z" in named and not flat else "yx", sizes["c"], "The array")
+        kept = named.replace("c", "")
+        ordered = "".join(axis for axis in "tzyx" if axis in named)
+        data = data.transpose([named.index(axis) for axis in "c" + ordered])
+        if self.channels != tuple(range(self.n_channels)):
+            data = data[list(self.channels)]
+        result = Stencil("predict_proba", self._fill, self.halo, len(self.classes))(data)
+        result = result.transpose([0, *(ordered.index(axis) + 1 for axis in kept)])
+        kept_dims = [dim for dim, axis in zip(dims, named, strict=False) if axis != "c"]
+        return like(array, result, "class", self.classes, kept_dims)
+
+    def save(self, path: StrPath) -> None:
+        """Write the model to a file that ``sepdask.load`` reads."""
+        self.to_archive().save(path)
+
+    def check_image(self, spatial_axes: str, n_channels: int, name: str) -> None:
+        if spatial_axes != self.axes:
+            raise InputError(
+                f"{name} has the spatial axes {spatial_axes}, but the model was trained on "
+                f"{self.axes}. Use a model trained on such images, or name the axes if they "
+                "were misread (axes=, --axes)."
+            )
+        if n_channels != self.n_channels:
+            raise InputError(
+                f"{name} has {n_channels} channel(s), but the model was trained on images with "
+                f"{self.n_channels}. Use a model trained on the same channels."
+            )
+
+    def fingerprint(self) -> str:
+        """Equal for two models exactly when their content and the numerics are."""
+        archive = self.to_archive()
+        return hashlib.sha256(archive.to_bytes() + b"%d" % NUMERICS_VERSION).hexdigest()
+
+    def classify(
+        self,
+        data: np.ndarray,
+        region: Region,
+        *,
+        probabilities: str,
+        keep: np.ndarray | None = None,
+    ) -> tuple[np.ndarray | None, np.ndarray]:
+        """Probabilities of ``output_classes`` and labels for ``region`` of ``data`` (C, *spatial).
+
+        ``probabilities`` is their dtype, or "none". Voxels outside ``keep`` get 0 in both.
+        """
+        values = np.array(self.classes, self.label_dtype)
+        background, threshold = self.classes.index(self.background), np.float32(self.threshold)
+        labels = np.zeros(region.shape, self.label_dtype)
+        shape = (len(self.output_classes), *region.shape)
+        stored = None if probabilities == "none" else np.zeros(shape, probabilities)
+        for tile, scores in self.classifier.sweep(self.features, data, region, keep):
+            decided = np.empty(tile.shape, self.label_dtype)
+            decide(scores.reshape(len(scores), -1), values, background, threshold, decided.ravel())
+            if probabilities == "uint8":
+                rounded = np.empty(scores.shape, np.uint8)
+                to_bytes(scores.ravel(), rounded.ravel())
+                scores = rounded
+            where = True if keep is None else keep[tile.slices]
+            np.copyto(labels[tile.slices], decided, where=where)
+            if stored is not None:
+                np.copyto(stored[:, *tile.slices], scores, where=where)
+        return stored, labels
+
+    def to_archive(self) -> Archive:
+        meta = {
+            "n_channels": self.n_channels,
+            "channels": self.channels,
+            "classes": self.classes,
+            "background": self.background,
+            "threshold": self.threshold,
+            "voxel_size": self.voxel_size,
+        }
+        parts = {"features": self.features.to_archive(), "classifier": self.classifier.to_archive()}
+        return Archive.of_parts("model", meta, parts)
+
+    def _fill(self, data: np.ndarray, region: Region, out: np.ndarray) -> None:
+        background = self.classes.index(self.background)
+        for tile, scores in self.classifier.sweep(self.features, data, region, None):
+            if len(self.classes) > 2:
+                out[:, *tile.slices] = scores
+            else:
+                out[1 - background, *tile.slices] = scores[0]
+                np.subtract(np.float32(1), scores[0], out=out[background, *tile.slices])
+
+    def _name_axes(self, shape: Shape, axes: str | None, dims: Sequence[Any]) -> str:
+        if axes is None and dims and set(dims) <= set("tczyx"):
+            axes = "".join(dims)
+        if axes is not None:
+            named = str(axes).lower()
+            letters = set(named)
+            if not (len(letters) == len(named) == len(shape) and {*"yx"} <= letters <= {*"tczyx"}):
+                raise InputError(
+                    f"The axes {axes!r} do not describe an image of shape {shape}. Give one "
+                    "letter of tczyx for each axis, with y and x among them."
+                )
+            return named
+        if len(shape) == len(self.axes):
+            return self.axes
+        if len(shape) == len(self.axes) + 1:
+            first, last = shape[0] == self.n_channels, shape[-1] == self.n_channels
+            if first != last:
+                return "c" + self.axes if first else self.axes + "c"
+        raise InputError(
+            f"The model was trained on {self.axes} images with {self.n_channels} channel(s), and "
+            f"an array of shape {shape} is not clearly one. If it is, name its axes with axes=."
+        )

@@ -1,0 +1,131 @@
+"""The one place that lifts a NumPy function with a halo to dask and xarray arrays."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sepdask.errors import InputError
+from sepdask.geometry import Region, Shape
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """A computation in which each output voxel depends on the input within ``halo``.
+
+    ``fill(data, region, out)`` takes ``data`` (C, *spatial) and writes ``out``, which is float32
+    (n_outputs, *region.shape). It continues ``data`` past its edges by itself, so dask only has
+    to supply the neighbours, and SciPy's modes that dask lacks work too.
+    """
+
+    name: str
+    fill: Callable[[np.ndarray, Region, np.ndarray], None]
+    halo: Shape
+    n_outputs: int
+    periodic: bool = False
+
+    def __call__(self, array: Any, *, out: np.ndarray | None = None) -> Any:
+        """Map (C, *batch, *spatial) to (n_outputs, *batch, *spatial), lazily for dask."""
+        if is_dask(array):
+            return self._lazily(array)
+        return self._on_region(array, Region.whole(array.shape[-len(self.halo) :]), out)
+
+    def _on_region(self, data: np.ndarray, region: Region, out: np.ndarray | None) -> np.ndarray:
+        batch = data.shape[1 : -len(self.halo)]
+        if out is None:
+            out = np.empty((self.n_outputs, *batch, *region.shape), np.float32)
+        if region.size:
+            for index in np.ndindex(batch):
+                self.fill(data[:, *index], region, out[:, *index])
+        return out
+
+    def _lazily(self, array: Any) -> Any:
+        import dask.array as da
+
+        first = array.ndim - len(self.halo)
+        spatial = [_at_least(c, h) for c, h in zip(array.chunks[first:], self.halo, strict=True)]
+        array = array.rechunk((-1, *array.chunks[1:first], *spatial))
+        # An axis in one piece has no neighbours, and dask refuses a depth above its length.
+        depth = tuple(h if len(c) > 1 else 0 for c, h in zip(spatial, self.halo, strict=True))
+        block = _BlockFunction(self, tuple(spatial), depth)
+        return da.map_overlap(
+            block,
+            array,
+            depth=(0,) * first + depth,
+            boundary="periodic" if self.periodic else "none",
+            trim=False,
+            chunks=((self.n_outputs,), *array.chunks[1:]),
+            meta=np.empty((0,) * array.ndim, np.float32),
+            token=self.name,
+        )
+
+
+@dataclass(frozen=True)
+class _BlockFunction:
+    stencil: Stencil
+    chunks: tuple[Shape, ...]
+    depth: Shape
+
+    def __call__(self, data: np.ndarray, block_id: Shape = ()) -> np.ndarray:
+        position = block_id[-len(self.depth) :]
+        periodic = self.stencil.periodic
+        start = tuple(d if i or periodic else 0 for i, d in zip(position, self.depth, strict=True))
+        stop = tuple(a + c[i] for a, c, i in zip(start, self.chunks, position, strict=True))
+        return self.stencil._on_region(np.asarray(data), Region(start, stop), None)
+
+
+def _at_least(chunks: Shape, minimum: int) -> Shape:
+    """Merge neighbouring chunks until each can supply a whole halo."""
+    merged = [0]
+    for chunk in chunks:
+        if merged[-1] >= max(minimum, 1):
+            merged.append(0)
+        merged[-1] += chunk
+    if len(merged) > 1 and merged[-1] < max(minimum, 1):
+        merged[-2:] = [merged[-2] + merged[-1]]
+    return tuple(merged)
+
+
+def is_dask(array: Any) -> bool:
+    module = sys.modules.get("dask.array")  # whoever holds one has imported it already
+    return module is not None and isinstance(array, module.Array)
+
+
+def is_xarray(array: Any) -> bool:
+    module = sys.modules.get("xarray")
+    return module is not None and isinstance(array, module.DataArray)
+
+
+def real_array(array: Any) -> Any:
+    """The NumPy or dask array in ``array``. A chunked array on disk becomes a lazy one."""
+    if is_xarray(array):
+        array = array.data
+    if isinstance(array, np.ma.MaskedArray):
+        raise InputError("The array is masked, which filters cannot honour. Pass array.filled(0).")
+    if not is_dask(array) and getattr(array, "chunks", None):
+        import dask.array as da
+
+        array = da.from_array(array)
+    if not is_dask(array):
+        array = np.asarray(array)
+    if array.dtype.kind in "USO":
+        raise InputError("Expected an array of numbers. To read a file, use sepdask.open_image.")
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"The array holds {array.dtype}, but must hold real numbers.")
+    if any(np.isnan(n) for n in array.shape):
+        raise InputError("The array's shape is unknown. Call compute_chunk_sizes() on it first.")
+    return array
+
+
+def like(
+    original: Any, result: Any, dim: str, labels: Sequence[int], dims: Sequence[Hashable]
+) -> Any:
+    """``result`` (dim, *dims), with the coordinates of ``original`` if that is a DataArray."""
+    if not is_xarray(original):
+        return result
+    coords = {name: c for name, c in original.coords.items() if set(c.dims) <= set(dims)}
+    return type(original)(result, dims=(dim, *dims), coords={**coords, dim: list(labels)})
