@@ -79,7 +79,7 @@ def as_companion(
     """
     found = find_image(item, level)
     if not isinstance(found, Source):
-        found = Source(found, axes=_companion_axes(found, axes))
+        found = Source(found, axes=fitting_axes(found, axes))
     if found.spatial_shape != image.spatial_shape:
         raise InputError(
             f"The shape of the {role} ({found.name}) is {found.spatial_shape}, but that of "
@@ -113,7 +113,8 @@ def find_image(item: Any, level: int | None) -> Source | Stored:
     )
 
 
-def _companion_axes(stored: Stored, axes: str | None) -> str | None:
+def fitting_axes(stored: Stored, axes: str | None) -> str | None:
+    """``axes``, less c and then t if ``stored`` has fewer; None if they cannot be its axes."""
     if axes is None:
         return None
     fitting = [

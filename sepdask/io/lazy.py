@@ -13,7 +13,7 @@ _ENCODING_KEY = "sepdask_source"
 
 
 def to_xarray(source: Source) -> xr.DataArray:
-    chunk = dict(zip(source.spatial_axes, _dask_chunk(source), strict=True))
+    chunk = dict(zip(source.spatial_axes, grouped_chunks(source, _CHUNK_VOXELS), strict=True))
     chunk |= {"t": 1, "c": source.n_channels}
     data = da.from_array(
         _Sliceable(source),
@@ -49,10 +49,10 @@ def _coordinates(source: Source) -> dict[str, xr.Variable]:
     }
 
 
-def _dask_chunk(source: Source) -> Shape:
-    """Whole stored chunks, doubled along the shortest side until a task is worth scheduling."""
+def grouped_chunks(source: Source, voxels: int) -> Shape:
+    """Whole stored chunks, doubled along the shortest side while they hold at most ``voxels``."""
     chunk, shape = list(source.spatial_chunks), source.spatial_shape
-    while np.prod(chunk) * 2 <= _CHUNK_VOXELS and chunk != list(shape):
+    while np.prod(chunk) * 2 <= voxels and chunk != list(shape):
         axis = min((i for i, n in enumerate(shape) if chunk[i] < n), key=chunk.__getitem__)
         chunk[axis] = min(2 * chunk[axis], shape[axis])
     return tuple(chunk)

@@ -1,0 +1,39 @@
+"""Find out before training, not after, that the model cannot be saved."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from sepdask.errors import InputError, OutputExistsError
+
+
+def check_model_destination(out: Path, inputs: Iterable[str], *, overwrite: bool) -> None:
+    target = out.resolve()
+    for item in inputs:
+        if target.is_relative_to(Path(item).expanduser().resolve()):
+            raise InputError(f"--out is {out}, which is the input {item} or lies inside it.")
+    if target.is_dir():
+        raise InputError(f"--out is {out}, a folder. Give the name of the model's file.")
+    if not target.parent.is_dir():
+        raise InputError(f"--out is {out}, but there is no folder {target.parent}. Make it first.")
+    if not os.access(target.parent, os.W_OK | os.X_OK):
+        raise InputError(f"--out is {out}, but the folder {target.parent} cannot be written to.")
+    if not target.exists():
+        return
+    if not _is_a_model(target):
+        raise OutputExistsError(
+            f"{out} exists and is not a sepdask model, so it is never replaced. "
+            "Choose another name."
+        )
+    if not overwrite:
+        raise OutputExistsError(f"{out} exists. Choose another name, or give --overwrite.")
+
+
+def _is_a_model(path: Path) -> bool:
+    from sepdask.models.loading import load_model
+
+    try:
+        load_model(path)
+    except InputError:
+        return False
+    return True

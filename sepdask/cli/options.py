@@ -1,0 +1,41 @@
+"""Flags that several commands share, and the parsing of their values."""
+
+from typing import Annotated
+
+from typer import Option
+
+from sepdask.errors import InputError
+
+Axes = Annotated[
+    str | None,
+    Option(metavar="LETTERS", help="The stored axes, from t, c, z, y and x, such as zyx."),
+]
+Level = Annotated[int | None, Option(metavar="N", help="Pyramid level to read; 0 is the finest.")]
+Workers = Annotated[
+    int | None, Option(metavar="N", help="Start N single-threaded worker processes here.")
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="Memory of each worker started here, such as 2GiB.")
+]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+
+
+def parse_sizes(flag: str, text: str | None) -> tuple[int, ...] | None:
+    """``"64,128,128"`` as a tuple."""
+    if text is None:
+        return None
+    try:
+        return tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise InputError(
+            f"{flag} is {text!r}, but must be whole numbers with commas between, as in 16,64,64."
+        ) from None
+
+
+def parse_size(flag: str, text: str | None) -> int | tuple[int, ...] | None:
+    """One number for every axis, or one for each."""
+    sizes = parse_sizes(flag, text)
+    return sizes[0] if sizes is not None and len(sizes) == 1 else sizes

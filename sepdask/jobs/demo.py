@@ -1,0 +1,90 @@
+"""The whole job on synthetic vessels: learn, train, segment, score and draw."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import zarr
+from dask.system import CPU_COUNT
+
+from sepdask.engine.cluster import check_cluster, connect
+from sepdask.errors import InputError, OutputExistsError
+from sepdask.filters.approximation import approximate
+from sepdask.io.images import open_image
+from sepdask.jobs.evaluate import evaluate
+from sepdask.jobs.learn_filters import learn_filters
+from sepdask.jobs.metrics import Scores
+from sepdask.jobs.phantom import vessel_phantom
+from sepdask.jobs.segment import segment
+from sepdask.jobs.train import train
+from sepdask.report.comparison import save_comparison
+
+_TRAINING_SHAPE, _TEST_SHAPE = (64, 96, 96), (128, 256, 256)
+_BLOCK = (64, 128, 128)
+_FILTERS, _SIZE, _RANK = 16, 9, 12
+_MOST_WORKERS = 4  # more would spend longer starting than working
+
+_IMAGE, _TRUTH = "synthetic-vessels.zarr", "synthetic-truth.zarr"
+_MODEL, _OUTPUT, _PICTURE = "vessels.sepdask", "segmented.ome.zarr", "result.png"
+_PRODUCTS = (_IMAGE, _TRUTH, _MODEL, _OUTPUT, _PICTURE)
+_MARKER = ".sepdask-demo"
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    scores: Scores
+    voxels_per_second: float
+    workers: int
+    model: Path
+    output: Path
+    picture: Path
+
+
+def run_demo(
+    folder: Path, *, workers: int | None = None, say: Callable[[str], None] = print
+) -> DemoResult:
+    """Run in ``folder``, replacing only what an earlier demo wrote there."""
+    workers = min(CPU_COUNT, _MOST_WORKERS) if workers is None else workers
+    check_cluster(None, workers=workers, scheduler=None, memory=None)
+    _claim(folder)
+    say("Making two synthetic volumes of noisy vessels")
+    example, labels = vessel_phantom(_TRAINING_SHAPE, seed=1)
+    image, truth = vessel_phantom(_TEST_SHAPE, seed=2)
+    for name, volume in ((_IMAGE, image), (_TRUTH, truth)):
+        zarr.create_array(folder / name, data=volume, chunks=(64, 64, 64), dimension_names="zyx")
+    with connect(workers=workers) as client:
+        say(f"Learning {_FILTERS} filters from the first, and {_RANK} separable ones from them")
+        bank = learn_filters(example, n_filters=_FILTERS, size=_SIZE, client=client)
+        say("Training a classifier on the first")
+        model = train(example, labels, bank=approximate(bank, rank=_RANK), client=client)
+        model.save(folder / _MODEL)
+        say("Segmenting the second, zarr to zarr, on a local Dask cluster")
+        report = segment(folder / _IMAGE, model, folder / _OUTPUT, block=_BLOCK, client=client)
+        scores = evaluate(folder / _OUTPUT, folder / _TRUTH, client=client)
+    predicted = np.squeeze(open_image(folder / _OUTPUT / "labels/segmentation").to_numpy())
+    title = f"Synthetic vessels, not seen in training: F1 {scores.f1:.3f}"
+    save_comparison(folder / _PICTURE, image, predicted, truth, title=title)
+    paths = (folder / _MODEL, folder / _OUTPUT, folder / _PICTURE)
+    return DemoResult(scores, report.voxels_per_second, workers, *paths)
+
+
+def _claim(folder: Path) -> None:
+    """Clear an earlier demo's products. The marker says that files of those names are ours."""
+    present = [folder / name for name in _PRODUCTS if os.path.lexists(folder / name)]
+    if present and not (folder / _MARKER).is_file():
+        raise OutputExistsError(
+            f"{present[0]} exists and is not from an earlier demo. Give the demo another folder."
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _MARKER).write_text(f"sepdask demo replaces: {', '.join(_PRODUCTS)}\n")
+    except OSError as error:
+        raise InputError(f"The demo cannot write in {folder}: {error.strerror}.") from error
+    for path in present:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -1,0 +1,97 @@
+"""The kinds of prediction that can be scored, behind one way of reading them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sepdask.errors import InputError
+from sepdask.geometry import Region
+from sepdask.io.images import as_source, find_image, fitting_axes
+from sepdask.io.source import Source, Stored
+
+_SEGMENTATION = "/labels/segmentation"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Labels, probabilities or both. ``classes`` and the rest are None where it does not say.
+
+    Without labels, the most probable channel's number stands for the class; one channel is the
+    probability of class 1 against class 0.
+    """
+
+    labels: Source | None
+    probabilities: Source | None
+    classes: tuple[int, ...] | None = None
+    background: int | None = None
+    channel_classes: tuple[int, ...] | None = None
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.probabilities, self.labels) if source is not None]
+
+    def read(self, region: Region, frame: int, keep: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Labels (N,) and probabilities (channels, N) of the voxels that ``keep`` indexes."""
+        if self.probabilities is None:
+            labels = self.sources[0].read(region, frame=frame).ravel()[keep]
+            return labels, np.empty((0, len(labels)), np.uint8)
+        scores = self.probabilities.read(region, frame=frame).reshape(-1, region.size)[:, keep]
+        if scores.dtype.kind == "f" and scores.size and not 0 <= scores.min() <= scores.max() <= 1:
+            raise InputError(
+                f"{self.probabilities.name} runs from {scores.min()} to {scores.max()} in region "
+                f"{region}, but probabilities run from 0 to 1. Labels need an integer type."
+            )
+        if self.labels is not None:
+            return self.labels.read(region, frame=frame).ravel()[keep], scores
+        if len(scores) == 1:
+            return scores[0] >= 0.5, scores
+        return scores.argmax(axis=0).astype(np.uint16), scores
+
+
+def open_prediction(item: Any, truth: Source, axes: str | None, level: int | None) -> Prediction:
+    """``axes`` and ``level`` are the truth's. They do not apply to our own outputs."""
+    found = find_image(item, None)
+    stored = found.stored if isinstance(found, Source) else found
+    if stored.provenance and "classes" in stored.provenance:
+        return _our_output(found if isinstance(found, Source) else Source(found))
+    if level and stored.has_levels:
+        found = find_image(item, level)
+    if isinstance(found, Stored):
+        named = isinstance(item, xr.DataArray) and "class" in item.dims
+        found = Source(found, axes=None if named else _axes_of(found, truth, axes))
+    if found.n_channels == 1 and found.dtype.kind != "f":
+        return Prediction(found, None)
+    if found.dtype.kind != "f" and found.dtype != np.uint8:
+        raise InputError(
+            f"{found.name} has {found.n_channels} channels of {found.dtype}. A prediction is one "
+            "channel of labels, or a channel of float or uint8 probabilities for each class."
+        )
+    if found.n_channels == 1:
+        return Prediction(None, found, (0, 1), 0, (1,))
+    if isinstance(item, xr.DataArray) and "class" in item.coords:
+        classes = tuple(int(value) for value in item["class"].to_numpy())
+        return Prediction(None, found, classes, None, classes)
+    return Prediction(None, found)
+
+
+def _axes_of(stored: Stored, truth: Source, axes: str | None) -> str | None:
+    """A bare array with one axis more than the truth has its classes first."""
+    shape = stored.pixels.shape
+    if stored.axis_names is None and shape[1:] == truth.stored.pixels.shape:
+        stored_axes = fitting_axes(truth.stored, axes) or truth.axes
+        if len(stored_axes) == len(shape) - 1 and "c" not in stored_axes:
+            return "c" + stored_axes
+    return fitting_axes(stored, axes)
+
+
+def _our_output(image: Source) -> Prediction:
+    record: Any = image.stored.provenance
+    classes, background = tuple(record["classes"]), record["background"]
+    if record["probabilities"] == "none" or str(image.location).endswith(_SEGMENTATION):
+        return Prediction(image, None, classes, background)
+    labels = as_source(f"{image.location}{_SEGMENTATION}")
+    return Prediction(labels, image, classes, background, tuple(record["probability_classes"]))
