@@ -18,6 +18,7 @@ from sepdask.filters.banks import FilterBank
 from sepdask.geometry import Shape
 from sepdask.io.source import Source
 from sepdask.learn.patches import patch_shape, sample_patches
+from sepdask.learn.preparation import squared_distances
 from sepdask.learn.sparse_coding import Partition, Step, Sums, improve, propose_filters
 
 # Fixed, and summed in order, so that the result does not depend on the number of workers.
@@ -31,6 +32,8 @@ _MOMENTUM = 0.7
 _TOLERANCE = 1e-3
 # A filter is dead if it is used this little, relative to the median filter.
 _DEAD_USAGE = 0.01
+# Where `focused` halves a tap, as a fraction of the filter's size.
+_FOCUS_WIDTH = 0.1
 
 
 def learn_bank(
@@ -44,7 +47,10 @@ def learn_bank(
     seed: int,
     progress: bool = False,
 ) -> FilterBank:
-    """Learn ``n_filters`` of ``size`` from checked sources, with one mask or None for each."""
+    """Learn ``n_filters`` of ``size`` from checked sources, with one mask or None for each.
+
+    For a classifier's features, pass the result through `focused` before approximating it.
+    """
     rng = np.random.default_rng(seed)
     shape = patch_shape(size, sources)
     voxels = _VOXELS_PER_TAP * n_filters * math.prod(size)
@@ -102,6 +108,16 @@ def fit_filters(
     descent.recentre()
     most_used_first = np.argsort(-sums.usage, kind="stable")
     return FilterBank(descent.filters[most_used_first], history=history)
+
+
+def focused(bank: FilterBank) -> FilterBank:
+    """Fade each filter away from its middle, to make features for classifying that one voxel.
+
+    A separable basis of low rank then spends itself on fine detail near the voxel, and keeps only
+    coarse context further out.
+    """
+    spread = squared_distances(bank.size, _FOCUS_WIDTH)
+    return FilterBank(_unit(bank.filters / (1 + spread)), history=bank.history)
 
 
 def _has_converged(history: list[float]) -> bool:

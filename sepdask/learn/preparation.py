@@ -8,13 +8,12 @@ from scipy import ndimage
 
 from sepdask.geometry import Region, Shape
 
-# Gaussian widths, as fractions of the filter's size.
+# The standard deviation of the local mean's Gaussian, as a fraction of the filter's size.
 _BACKGROUND_WIDTH = 1 / 4
-_CORE_WIDTH = 1 / 6
 # A response is coded if it passes both this share of the patch's strongest, and this many
 # standard deviations of its noise.
-_SHARE_OF_PEAK = 0.1
-_NOISE_SIGMAS = 3.5
+_SHARE_OF_PEAK = 0.05
+_NOISE_SIGMAS = 3.0
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,10 @@ def prepare(data: np.ndarray, inside: np.ndarray, size: Shape, shape: Shape) -> 
     return Patch(scaled, np.pad(valid, padding), _structure(values, valid))
 
 
-def core_widths(size: Shape) -> np.ndarray:
-    """Standard deviations of the Gaussian that covers the middle of a filter."""
-    return _CORE_WIDTH * np.array(size)
+def squared_distances(size: Shape, unit: float) -> np.ndarray:
+    """Of each tap from the middle of a filter, measured in ``unit`` times the size on each axis."""
+    offsets = np.moveaxis(np.indices(size), 0, -1) - (np.array(size) - 1) / 2
+    return np.square(offsets / (unit * np.array(size))).sum(axis=-1)
 
 
 def local_energy(values: np.ndarray, size: Shape) -> np.ndarray:

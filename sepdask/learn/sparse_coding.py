@@ -15,10 +15,11 @@ from scipy import fft, ndimage
 
 from sepdask.geometry import Shape
 from sepdask.kernels import atoms as kernels
-from sepdask.learn.preparation import Patch, core_widths, local_energy
+from sepdask.learn.preparation import Patch, local_energy, squared_distances
 
 _SWEEPS = 2
 _SWEEPS_AFTER_SEARCH = 3
+_PROPOSAL_WIDTH = 1 / 6  # of the Gaussian that fades a new filter, as a fraction of its size
 _BATCH_BYTES = 2**19  # of spectra transformed at once: few calls, yet inside the cache
 
 
@@ -100,8 +101,7 @@ def propose_filters(partition: Partition, filters: np.ndarray, count: int, seed:
     """(count, *size) windows on what ``filters`` leave unexplained, faded towards their edges."""
     rng = np.random.default_rng(seed)
     size, bank = filters.shape[1:], _Bank(filters)
-    offsets = np.moveaxis(np.indices(size), 0, -1) - (np.array(size) - 1) / 2
-    fade = np.exp(-0.5 * np.sum((offsets / core_widths(size)) ** 2, axis=-1))
+    fade = np.exp(-0.5 * squared_distances(size, _PROPOSAL_WIDTH))
     owners = rng.integers(len(partition.patches), size=count)
     windows = []
     for owner, repeats in zip(*np.unique(owners, return_counts=True), strict=True):
