@@ -88,7 +88,7 @@ def as_companion(
     if found.n_channels != 1:
         raise InputError(
             f"The {role} ({found.name}) must have one channel, not {found.n_channels}. "
-            "Save it as a greyscale or palette image."
+            "Save it as a greyscale or palette image; if those are slices, use axes= or --axes."
         )
     return found
 
@@ -130,9 +130,9 @@ def _read_location(location: str, level: int | None) -> Stored:
     if "://" in location:
         return read_zarr(location.rstrip("/"), level)
     path = Path(location).expanduser().resolve()
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where permission is lacking)
+        return read_zarr(str(path), level)
     try:
-        if path.is_dir():
-            return read_zarr(str(path), level)
         with path.open("rb") as file:
             beginning = file.read(8)
     except (FileNotFoundError, NotADirectoryError):

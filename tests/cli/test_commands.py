@@ -1,0 +1,99 @@
+import json
+import shlex
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import tifffile
+import zarr
+from sklearn.metrics import f1_score
+
+import sepdask as sd
+from sepdask.cli import main
+from sepdask.errors import JobError
+from sepdask.jobs.phantom import vessel_phantom
+
+TRAIN = "train --image image.tif --labels labels.tif --filters 4 --size 5 --rank 4"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run a command line in a folder with an image and its labels; give status, stdout, stderr."""
+    monkeypatch.chdir(tmp_path)
+    image, labels = vessel_phantom((24, 48, 48), seed=0)
+    tifffile.imwrite("image.tif", image)
+    tifffile.imwrite("labels.tif", labels * 255)
+
+    def run(line):
+        with pytest.raises(SystemExit) as stopped:
+            main(shlex.split(line))
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "sepdask", "segment", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--probabilities" in done.stdout
+    assert "typer" in imported
+    assert not imported & {"numpy", "dask", "zarr", "numba"}
+
+
+def test_version(run):
+    assert run("--version") == (0, f"sepdask {sd.__version__}\n", "")
+
+
+def test_train_segment_evaluate(run):
+    status, out, _ = run(f"{TRAIN} --classifier logistic --out model --json")
+    assert (status, json.loads(out)["classes"]) == (0, [0, 255])
+    status, out, _ = run("segment image.tif --model model --out o.zarr --block 16,32,32 --json")
+    assert (status, json.loads(out)["blocks"]) == (0, 8)
+    assert "already done" in run("segment image.tif --model model --out o.zarr --block 16,32,32")[1]
+    written = zarr.open_array("o.zarr/labels/segmentation/0")[...].ravel()
+    f1 = f1_score(tifffile.imread("labels.tif").ravel(), written, pos_label=255)
+    assert f1 > 0.5
+    scores = json.loads(run("evaluate o.zarr --truth labels.tif --json")[1])
+    assert scores["f1"] == pytest.approx(f1)
+    assert f"F1 {f1:.4f}  AUC {scores['auc']:.4f}" in run("evaluate o.zarr --truth labels.tif")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"{TRAIN} --out nowhere/model", "no folder"),
+        (f"{TRAIN} --out .", "a folder"),
+        (f"{TRAIN} --out labels.tif --overwrite", "is the input"),
+        (f"{TRAIN} --out notes.txt --overwrite", "not a sepdask model"),
+        (f"{TRAIN} --out model", "--overwrite"),
+        (f"{TRAIN} --out new --classifier tree", "tree"),
+        (f"{TRAIN} --out new --image image.tif", "labels"),
+        ("segment image.tif --model notes.txt --out o.zarr", "notes.txt"),
+        ("segment image.tif --model model --out o.zarr --block 8x8", "--block is '8x8'"),
+        ("segment '[bold]gone.tif' --model model --out o.zarr", "[bold]gone.tif does not exist"),
+        ("evaluate labels.tif --truth labels.tif --workers 0", "workers is 0"),
+        ("evaluate labels.tif", "--truth"),
+        ("demo notes.txt", "cannot write"),
+    ],
+)
+def test_a_refusal_is_status_2_and_changes_nothing(run, make_model, line, cause):
+    make_model().save("model")
+    Path("notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    status, out, err = run(line)
+    assert (status, out) == (2, "")
+    assert cause in err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.filterwarnings("default")
+def test_warnings_and_failures_are_plain_lines(run, monkeypatch):
+    def fail(*_, **__):
+        warnings.warn("Look out.", sd.SepdaskWarning, stacklevel=1)
+        raise JobError("It broke.")
+
+    monkeypatch.setattr("sepdask.jobs.evaluate.evaluate", fail)
+    assert run("evaluate a --truth b") == (1, "", "Warning: Look out.\nError: It broke.\n")
