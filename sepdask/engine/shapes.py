@@ -39,6 +39,10 @@ class Workload:
     read_bytes: int
     written_bytes: int
 
+    def read(self, block: Shape) -> int:
+        """The voxels, with their halos, that are read for one frame in such blocks."""
+        return math.prod(map(_decoded, self.shape, block, itertools.repeat(1), self.halo))
+
     def decoded(self, block: Shape) -> int:
         """The voxels that are decoded to read one frame in such blocks."""
         return math.prod(map(_decoded, self.shape, block, self.input_chunk, self.halo))
@@ -127,7 +131,7 @@ def _default_chunk(shape: Shape) -> Shape:
 
 
 def _default_shard(work: Workload, chunk: Shape) -> Shape:
-    """Double the chunk along whichever axis saves most decoding, until it is large enough."""
+    """Double the chunk along whichever axis wastes least on halos, until it is large enough."""
     voxels = work.n_frames * math.prod(work.shape)
     least, most = _SHARD_VOXELS
     wanted = min(max(voxels // _SHARDS_WANTED, least), most)
@@ -143,7 +147,7 @@ def _default_shard(work: Workload, chunk: Shape) -> Shape:
         larger = [option for option in larger if math.prod(option) <= wanted]
         if not larger:
             return shard
-        shard = min(larger, key=lambda option: (work.decoded(option), max(option)))
+        shard = min(larger, key=lambda option: work.decoded(option) * work.read(option))
 
 
 def _fit_in_block(shard: int, block: int, length: int, unit: int) -> int:

@@ -8,9 +8,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import zarr
+from zarr.storage import MemoryStore
 
 from sepdask.io.source import Source, Stored
-from sepdask.io.zarr_images import read_zarr_node
+from sepdask.io.zarr_images import read_zarr, read_zarr_node
 
 
 def stored_behind(source: Source) -> list[Stored]:
@@ -24,8 +25,7 @@ def stored_behind(source: Source) -> list[Stored]:
     # Pickling visits every object, whatever the layout of this Dask version's graphs.
     with suppress(pickle.PicklingError, TypeError):
         finder.dump(source.stored.pixels)
-    located = (stored for stored in finder.found.values() if stored.location is not None)
-    return sorted(located, key=lambda stored: (stored.location, stored.name))
+    return sorted(finder.found.values(), key=lambda stored: stored.name)
 
 
 class _Finder(cloudpickle.Pickler):
@@ -37,8 +37,16 @@ class _Finder(cloudpickle.Pickler):
         if isinstance(value, Stored) and value.location is not None:
             self.found[id(value)] = value
         elif isinstance(value, zarr.Array):
-            if id(value) not in self.found:
-                self.found[id(value)] = read_zarr_node(value, None)
+            if id(value) not in self.found and not isinstance(value.store, MemoryStore):
+                self.found[id(value)] = _read(value)
         elif not isinstance(value, np.ndarray):
             return None
         return 0
+
+
+def _read(array: zarr.Array) -> Stored:
+    stored = read_zarr_node(array, None)
+    # Dask opens local paths through fsspec, which hides when the files changed.
+    if stored.name.startswith("file://"):
+        return read_zarr(stored.name.removeprefix("file://"), None)
+    return stored

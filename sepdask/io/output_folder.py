@@ -34,7 +34,8 @@ class OutputFolder:
 
     def refuse_overlap(self, role: str, location: str | os.PathLike[str]) -> None:
         """Refuse an output that is, contains or lies inside the input at ``location``."""
-        if "://" in os.fspath(location):
+        location = os.fspath(location).removeprefix("file://")
+        if "://" in location:
             return
         named = Path(location).expanduser().absolute()
         real = Path(os.path.realpath(named))

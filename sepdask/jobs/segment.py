@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from distributed import Client
@@ -18,10 +18,10 @@ from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes, label_attributes, label_list_attributes
 from sepdask.io.source import Source
+from sepdask.models.features import NotFiniteError
 from sepdask.models.loading import load_model
 from sepdask.models.model import Model
 
-Probabilities = Literal["uint8", "float32", "none"]
 _LABELS = "segmentation"
 
 
@@ -31,7 +31,7 @@ def segment(
     out: str | os.PathLike[str],
     *,
     mask: Any = None,
-    probabilities: Probabilities = "uint8",
+    probabilities: str = "uint8",
     axes: str | None = None,
     level: int | None = None,
     chunk: ShapeLike = None,
@@ -119,7 +119,7 @@ class _Segmenter:
     image: Source
     mask: Source | None
     model: Model
-    probabilities: Probabilities
+    probabilities: str
 
     @property
     def results(self) -> list[tuple[int, np.dtype]]:
@@ -205,17 +205,15 @@ class _Segmenter:
             probabilities, labels = self.model.classify(
                 data, shard.relative_to(outer), probabilities=self.probabilities, keep=keep
             )
-        except InputError as error:
-            if (position := getattr(error, "position", None)) is None:
-                raise
-            raise self._not_finite(frame, np.add(position, outer.start).tolist()) from None
+        except NotFiniteError as error:
+            raise self._not_finite(frame, np.add(error.position, outer.start).tolist()) from None
         return [labels[None]] if probabilities is None else [probabilities, labels[None]]
 
     def _not_finite(self, frame: int, position: list[int]) -> InputError:
         place = {"t": frame} if "t" in self.image.axes else {}
         place |= dict(zip(self.image.spatial_axes, position, strict=True))
+        where = ", ".join(f"{axis}={index}" for axis, index in place.items())
         return InputError(
-            f"There is NaN, infinity or a value too large for float32 in {self.image.name}, at or "
-            f"near {', '.join(f'{axis}={index}' for axis, index in place.items())}. Replace it, or "
-            f"mask it out along with {max(self.model.halo)} voxels around it."
+            f"There is NaN or infinity in {self.image.name} at {where}. Replace such values, or "
+            f"give a mask that stays more than {max(self.model.halo)} voxels away from them."
         )

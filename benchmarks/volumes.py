@@ -1,0 +1,30 @@
+"""The synthetic input and the model that the out-of-core benchmarks share."""
+
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+import sepdask as sd
+from benchmarks.common import random_model
+from sepdask.geometry import Grid
+
+CHUNK = (64, 64, 64)
+LZ4 = zarr.codecs.BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
+_SHARD = (128, 256, 256)
+_DARKEST, _RANGE = 1000, 2048
+
+
+def logistic_model() -> sd.Model:
+    """Sixteen random filters of 13³, scaled to the noise."""
+    return random_model((13, 13, 13), 16, offset=_DARKEST + _RANGE / 2, scale=12**0.5 / _RANGE)
+
+
+def write_noisy_volume(path: Path, shape: tuple[int, int, int]) -> None:
+    """Eleven bits of noise in every uint16 voxel, so that nothing can be skipped."""
+    array = zarr.create_array(
+        path, shape=shape, dtype="uint16", chunks=CHUNK, shards=_SHARD, compressors=LZ4
+    )
+    random = np.random.default_rng(0)
+    for region in Grid(shape, _SHARD):
+        array[region.slices] = random.integers(_DARKEST, _DARKEST + _RANGE, region.shape, np.uint16)
