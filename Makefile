@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint
+.DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed
 	$(BIN)/sepdask demo

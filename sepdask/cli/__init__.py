@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sepdask.cli.commands import app
-from sepdask.errors import InputError, SepdaskError
+from sepdask.errors import InputError, SepdaskError, StoppedError
 
-_FAILED, _REFUSED = 1, 2
+_FAILED, _REFUSED, _RESUMABLE = 1, 2, 75
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -17,6 +17,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         warnings.showwarning = _show_warning
         try:
             app(args=arguments, prog_name="sepdask")
+        except StoppedError as error:
+            print(error, file=sys.stderr)
+            sys.exit(_RESUMABLE)
         except (SepdaskError, OSError) as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(_REFUSED if isinstance(error, InputError) else _FAILED)

@@ -1,5 +1,8 @@
 """A Source as a lazy xarray array, and the way back."""
 
+import math
+from collections.abc import Sequence
+
 import dask.array as da
 import numpy as np
 import xarray as xr
@@ -13,7 +16,7 @@ _ENCODING_KEY = "sepdask_source"
 
 
 def to_xarray(source: Source) -> xr.DataArray:
-    chunk = dict(zip(source.spatial_axes, grouped_chunks(source, _CHUNK_VOXELS), strict=True))
+    chunk = dict(zip(source.spatial_axes, grouped_chunks([source], _CHUNK_VOXELS), strict=True))
     chunk |= {"t": 1, "c": source.n_channels}
     data = da.from_array(
         _Sliceable(source),
@@ -49,10 +52,16 @@ def _coordinates(source: Source) -> dict[str, xr.Variable]:
     }
 
 
-def grouped_chunks(source: Source, voxels: int) -> Shape:
-    """Whole stored chunks, doubled along the shortest side while they hold at most ``voxels``."""
-    chunk, shape = list(source.spatial_chunks), source.spatial_shape
-    while np.prod(chunk) * 2 <= voxels and chunk != list(shape):
+def grouped_chunks(sources: Sequence[Source], voxels: int) -> Shape:
+    """Whole stored chunks, doubled along the shortest side while they hold at most ``voxels``.
+
+    The sources have one shape. If no such box covers a chunk of each, the largest chunk decides.
+    """
+    stored, shape = [source.spatial_chunks for source in sources], sources[0].spatial_shape
+    chunk = np.max(stored, axis=0).tolist()
+    if math.prod(chunk) > voxels:
+        chunk = list(max(stored, key=math.prod))
+    while math.prod(chunk) * 2 <= voxels and chunk != list(shape):
         axis = min((i for i, n in enumerate(shape) if chunk[i] < n), key=chunk.__getitem__)
         chunk[axis] = min(2 * chunk[axis], shape[axis])
     return tuple(chunk)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -99,8 +100,11 @@ def read_tiff(path: Path) -> Stored:
 def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
     """tifffile logs damage and goes on with the pages that it has; we must not."""
     complaints: list[str] = []
+    thread = threading.get_ident()
 
     def note(record: logging.LogRecord) -> bool:
+        if record.thread != thread:
+            return True
         message = record.getMessage()
         if record.levelno >= logging.ERROR and "TiffTag" not in message:
             complaints.append(message)

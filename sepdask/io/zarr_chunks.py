@@ -135,13 +135,15 @@ def chunk_files(array: zarr.Array, folder: Path) -> ChunkFiles | None:
     codecs = [codec.to_dict() for codec in metadata.codecs]
     if [codec["name"] for codec in codecs] != ["sharding_indexed"] or array.shards is None:
         chunk = _encoding(codecs, array.chunks, array.dtype)
-        return chunk and ChunkFiles(folder, metadata, array.chunks, chunk)
+        return ChunkFiles(folder, metadata, array.chunks, chunk) if chunk else None
     sharding = codecs[0]["configuration"]
     counts = tuple(s // c for s, c in zip(array.shards, array.chunks, strict=True))
     chunk = _encoding(sharding["codecs"], array.chunks, array.dtype)
     index = _encoding(sharding["index_codecs"], (*counts, 2), np.dtype(np.uint64))
+    if chunk is None or index is None:
+        return None
     at_start = sharding["index_location"] == "start"
-    return chunk and index and ChunkFiles(folder, metadata, array.shards, chunk, index, at_start)
+    return ChunkFiles(folder, metadata, array.shards, chunk, index, at_start)
 
 
 def _encoding(codecs: Sequence[dict[str, Any]], shape: Shape, dtype: np.dtype) -> _Encoding | None:

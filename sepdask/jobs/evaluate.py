@@ -103,8 +103,9 @@ def _open(prediction: Any, truth: Any, mask: Any, axes: str | None, level: int |
 
 
 def _blocks(inputs: _Inputs) -> Grid:
-    image = inputs.prediction.sources[0]
-    return Grid(image.spatial_shape, grouped_chunks(image, _BLOCK_VALUES // image.n_channels))
+    sources = [*inputs.prediction.sources, inputs.truth, *filter(None, [inputs.mask])]
+    block = grouped_chunks(sources, _BLOCK_VALUES // sources[0].n_channels)
+    return Grid(inputs.truth.spatial_shape, block)
 
 
 def _tally_block(block: tuple[Region, int], inputs: _Inputs) -> _Tally:
@@ -155,12 +156,12 @@ def _name_classes(tally: _Tally, prediction: Prediction) -> tuple[_Tally, Predic
     if prediction.classes is not None:
         return tally, prediction
     is_graded = len(seen) > _MOST_LABELS_AGAINST_A_MASK and seen[-1] >= _UINT8_HALF
-    if is_graded and prediction.labels.dtype == np.uint8 and len(tally.keys() - {0}) <= 1:
+    if is_graded and prediction.labels.dtype == np.uint8 and len(tally) <= 2:
         thresholded = {
             value: [replace(levels, values=levels.values // _UINT8_HALF), levels]
             for value, (levels,) in tally.items()
         }
-        return thresholded, replace(prediction, classes=(0, 1), channel_classes=(1,))
+        return thresholded, Prediction.of_foreground(prediction.labels)
     return tally, replace(prediction, classes=seen)
 
 
@@ -200,6 +201,15 @@ def _score(tally: _Tally, prediction: Prediction, label: int | None) -> Scores:
     return Scores.from_classes(scores, sum(layers[0].total for layers in tally.values()))
 
 
+def _foreground(actual: set[int]) -> int:
+    if len(actual) > 2:
+        raise InputError(
+            f"The prediction is of one class, but the truth has the values {sorted(actual)[:20]}. "
+            "Say which class it is with label= or --label."
+        )
+    return max(actual - {0}, default=1)
+
+
 def _pair_classes(actual: set[int], prediction: Prediction, label: int | None) -> dict[int, int]:
     """For each class to score, its value in the truth and in the prediction."""
     predicted = set(prediction.classes or ())
@@ -209,6 +219,8 @@ def _pair_classes(actual: set[int], prediction: Prediction, label: int | None) -
         background = min(everything) if len(everything) > 1 and 0 not in everything else 0
     if label is not None and label not in everything:
         raise InputError(f"label is {label}, but the classes are {sorted(everything)}.")
+    if prediction.is_foreground_only:
+        return {label if label is not None and label in actual else _foreground(actual): 1}
     marked, found = actual - {0}, predicted - {background}
     if not actual <= predicted and len(marked) == 1:  # the truth is a mask, with its own value
         if len(found) == 1 and label in (None, *marked, *found):

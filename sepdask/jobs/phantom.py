@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from sepdask.geometry import Shape
 
-_VOXELS_PER_TREE = 90_000
+_VESSEL_FRACTION = 0.022
 _THICKEST, _THINNEST = 3.2, 1.2  # radii, in voxels
 _BRANCH_CHANCE = 0.025  # at each step of one voxel
 
@@ -17,7 +17,7 @@ def vessel_phantom(shape: Shape, *, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """
     rng = np.random.default_rng(seed)
     mask = np.zeros(shape, np.uint8)
-    for _ in range(max(mask.size // _VOXELS_PER_TREE, 2)):
+    while np.count_nonzero(mask) < _VESSEL_FRACTION * mask.size:
         _grow_tree(mask, rng)
     specks = np.zeros(shape, np.uint8)
     for centre in rng.uniform(0, shape, (mask.size // 12_000, 3)):

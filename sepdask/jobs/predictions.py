@@ -29,6 +29,11 @@ class Prediction:
     classes: tuple[int, ...] | None = None
     background: int | None = None
     channel_classes: tuple[int, ...] | None = None
+    is_foreground_only: bool = False  # its class 1 stands for whichever class is scored
+
+    @classmethod
+    def of_foreground(cls, probabilities: Source) -> Prediction:
+        return cls(None, probabilities, (0, 1), 0, (1,), is_foreground_only=True)
 
     @property
     def sources(self) -> list[Source]:
@@ -64,14 +69,14 @@ def open_prediction(item: Any, truth: Source, axes: str | None, level: int | Non
         named = isinstance(item, xr.DataArray) and "class" in item.dims
         found = Source(found, axes=None if named else _axes_of(found, truth, axes))
     if found.n_channels == 1 and found.dtype.kind != "f":
-        return Prediction(found, None)
+        return Prediction(found, None, is_foreground_only=found.dtype == np.bool_)
     if found.dtype.kind != "f" and found.dtype != np.uint8:
         raise InputError(
             f"{found.name} has {found.n_channels} channels of {found.dtype}. A prediction is one "
             "channel of labels, or a channel of float or uint8 probabilities for each class."
         )
     if found.n_channels == 1:
-        return Prediction(None, found, (0, 1), 0, (1,))
+        return Prediction.of_foreground(found)
     if isinstance(item, xr.DataArray) and "class" in item.coords:
         classes = tuple(int(value) for value in item["class"].to_numpy())
         return Prediction(None, found, classes, None, classes)

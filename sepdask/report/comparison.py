@@ -18,7 +18,7 @@ def save_comparison(
     middle = len(image) // 2
     slab = slice(max(middle - _SLAB // 2, 0), middle + _SLAB // 2)
     projected = f"maximum of {len(image[slab])} slices"
-    found, actual = predicted[slab].any(axis=0), truth[slab].any(axis=0)
+    found, actual = predicted[slab].max(axis=0) > 0, truth[slab].max(axis=0) > 0
     panels = {
         "Image: one slice": _stretched(image[middle]),
         f"Image: {projected}": _stretched(image[slab].max(axis=0)),

@@ -12,7 +12,7 @@ from sklearn.metrics import f1_score
 
 import sepdask as sd
 from sepdask.cli import main
-from sepdask.errors import JobError
+from sepdask.errors import JobError, StoppedError
 from sepdask.jobs.phantom import vessel_phantom
 
 TRAIN = "train --image image.tif --labels labels.tif --filters 4 --size 5 --rank 4"
@@ -90,10 +90,14 @@ def test_a_refusal_is_status_2_and_changes_nothing(run, make_model, line, cause)
 
 
 @pytest.mark.filterwarnings("default")
-def test_warnings_and_failures_are_plain_lines(run, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "status", "line"),
+    [(JobError("It broke."), 1, "Error: It broke."), (StoppedError("Stopped."), 75, "Stopped.")],
+)
+def test_warnings_and_failures_are_plain_lines(run, monkeypatch, error, status, line):
     def fail(*_, **__):
         warnings.warn("Look out.", sd.SepdaskWarning, stacklevel=1)
-        raise JobError("It broke.")
+        raise error
 
     monkeypatch.setattr("sepdask.jobs.evaluate.evaluate", fail)
-    assert run("evaluate a --truth b") == (1, "", "Warning: Look out.\nError: It broke.\n")
+    assert run("evaluate a --truth b") == (status, "", f"Warning: Look out.\n{line}\n")

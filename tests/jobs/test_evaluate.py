@@ -80,6 +80,14 @@ def test_one_class_of_several_against_a_mask(client):
     assert_scores(scores, TRUTH, labels == 1, None)
 
 
+@pytest.mark.parametrize("prediction", [EACH[2], EACH[2] >= 0.5])
+def test_a_foreground_stands_for_the_class_that_is_scored(client, prediction):
+    probabilities = None if prediction.dtype == bool else prediction
+    for truth, label in ((CLASSES, 2), (1 + (CLASSES == 2), None)):
+        scores = sd.evaluate(prediction, truth, label=label, client=client)
+        assert_scores(scores, CLASSES == 2, EACH[2] >= 0.5, probabilities)
+
+
 def test_an_empty_prediction_scores_zero(client):
     assert sd.evaluate(np.zeros(SHAPE, np.uint8), TRUTH * 255, client=client).f1 == 0
 
@@ -93,14 +101,14 @@ def test_every_frame_counts(client):
 @pytest.mark.parametrize("probabilities", ["uint8", "float32", "none"])
 def test_an_output_is_scored_as_written(client, make_model, tmp_path, probabilities):
     out = tmp_path / "out.ome.zarr"
-    image = np.random.default_rng(1).normal(size=SHAPE).astype(np.float32)
+    image = np.random.default_rng(1).normal(50, 40, SHAPE).astype(np.float32)
     sd.segment(image, make_model(classes=(1, 2)), out, probabilities=probabilities, client=client)
-    written = zarr.open_array(out / "labels/segmentation/0")[...] == 2
+    labels = out if probabilities == "none" else out / "labels/segmentation"
+    written = zarr.open_array(labels / "0")[...] == 2
     assert 0 < written.mean() < 1
     stored = None if probabilities == "none" else zarr.open_array(out / "0")[...]
     for prediction in (out, sd.open_image(out)):
         assert_scores(sd.evaluate(prediction, TRUTH * 255, client=client), TRUTH, written, stored)
-    labels = out / "labels/segmentation"
     assert_scores(sd.evaluate(labels, TRUTH + 1, client=client), TRUTH, written, None)
 
 
@@ -121,6 +129,7 @@ def test_worker_processes_give_the_same_scores(client, tmp_path):
         (TRUTH, FOREGROUND, {}, "first argument"),
         (TRUTH, np.arange(TRUTH.size).reshape(SHAPE), {}, "too many"),
         (CLASSES, TRUTH * 255, {}, "--label"),
+        (FOREGROUND, CLASSES, {}, "--label"),
         (CLASSES, CLASSES, {"label": 4}, "label is 4"),
         (EACH, TRUTH * 255, {}, "3 classes"),
         (TRUTH * 0, TRUTH * 0, {}, "all background"),
