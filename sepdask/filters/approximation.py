@@ -6,7 +6,7 @@ import numpy as np
 import tensorly
 from numpy.typing import ArrayLike
 from tensorly.decomposition import parafac
-from tensorly.tenalg import khatri_rao
+from tensorly.tenalg import khatri_rao, multi_mode_dot
 from threadpoolctl import threadpool_limits
 
 from sepdask.errors import InputError, whole_number
@@ -17,10 +17,11 @@ METHODS = ("td",)
 
 # The bank is scaled to norm 1. A strong ridge first steers the fit away from large components
 # that cancel; weaker ones then remove its bias. Divided by the rank, to suit components' norms.
-_RIDGES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4)
-_SWEEPS_PER_RIDGE = 60
+_RIDGES = np.geomspace(3e-2, 3e-6, 9)
+_SWEEPS_PER_RIDGE = 80
 # Directions of the basis that are weaker than this would need weights that float32 cannot apply.
 _WEAKEST_DIRECTION = 1e-3
+_ENERGY_DROPPED = 1e-6  # along each axis, before the decomposition
 _NEGLIGIBLE = 1e-6
 
 
@@ -60,23 +61,32 @@ def _default_rank(shape: Shape) -> int:
 
 def _decompose(filters: np.ndarray, rank: int, rng: np.random.Generator) -> list[np.ndarray]:
     """One (size_i, K) matrix of unit columns for each axis of the (J, *size) ``filters``."""
-    tensor = _principal_filters(filters, 2 * rank)
-    factors = [np.zeros((length, rank)) for length in tensor.shape]
-    if tensor.any():
-        tensor /= np.linalg.norm(tensor)
-        for ridge in _RIDGES:
-            start = (np.ones(rank), _revived(factors, rng))
-            _, factors = parafac(
-                tensor, rank, init=start, n_iter_max=_SWEEPS_PER_RIDGE, l2_reg=ridge / rank, tol=0
-            )
-    return [_unit_columns(factor) for factor in _revived(factors, rng)[1:]]
+    if not filters.any():
+        return [_unit_columns(rng.standard_normal((taps, rank))) for taps in filters.shape[1:]]
+    core, bases = _compressed(filters / np.linalg.norm(filters), 2 * rank)
+    factors = [np.zeros((length, rank)) for length in core.shape]
+    for ridge in _RIDGES:
+        start = (np.ones(rank), _revived(factors, rng))
+        _, factors = parafac(
+            core,
+            rank,
+            init=start,
+            n_iter_max=_SWEEPS_PER_RIDGE,
+            l2_reg=ridge / rank,
+            linesearch=True,
+        )
+    pairs = zip(bases[1:], _revived(factors, rng)[1:], strict=True)
+    return [_unit_columns(basis @ factor) for basis, factor in pairs]
 
 
-def _principal_filters(filters: np.ndarray, count: int) -> np.ndarray:
-    """At most ``count`` combinations of the filters that hold as much of the bank as possible."""
-    flat = filters.reshape(len(filters), -1)
-    _, strengths, directions = np.linalg.svd(flat, full_matrices=False)
-    return (strengths[:count, None] * directions[:count]).reshape(-1, *filters.shape[1:])
+def _compressed(tensor: np.ndarray, most: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """A smaller tensor to decompose, and for each axis the orthonormal columns that expand it."""
+    bases = []
+    for axis in range(tensor.ndim):
+        rows = tensorly.unfold(tensor, axis)
+        energies, directions = np.linalg.eigh(rows @ rows.T)
+        bases.append(directions[:, np.cumsum(energies) > _ENERGY_DROPPED][:, -most:])
+    return multi_mode_dot(tensor, bases, transpose=True), bases
 
 
 def _revived(factors: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:

@@ -57,7 +57,7 @@ def _add_window(
 
 
 @helper
-def _at(array: np.ndarray, index: int) -> int:
+def _at(array: np.ndarray, index: int) -> np.int64:
     """The address of ``array[index]``."""
     return np.int64(array.ctypes.data) + index * array.strides[0]
 

@@ -201,7 +201,7 @@ class _Descent:
             pairs = zip(self.filters, shifts, strict=True)
             self.filters = _unit(np.stack([ndimage.shift(f, by, order=0) for f, by in pairs]))
             self._shifts += shifts
-            self._disturb(shifts.any(axis=1))
+            self._disturb(np.unique(np.nonzero(shifts)[0]))
 
     def restart(self, dead: np.ndarray, replacements: np.ndarray) -> None:
         self.filters = self.filters.copy()

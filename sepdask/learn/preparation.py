@@ -12,7 +12,7 @@ from sepdask.geometry import Region, Shape
 _BACKGROUND_WIDTH = 1 / 4
 # A response is coded if it passes both this share of the patch's strongest, and this many
 # standard deviations of its noise.
-_SHARE_OF_PEAK = 0.05
+_SHARE_OF_PEAK = 0.15
 _NOISE_SIGMAS = 3.0
 
 
