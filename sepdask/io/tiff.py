@@ -106,7 +106,8 @@ def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
         if record.thread != thread:
             return True
         message = record.getMessage()
-        if record.levelno >= logging.ERROR and "TiffTag" not in message:
+        is_serious = record.levelno >= logging.ERROR or "corrupted file" in message
+        if is_serious and "TiffTag" not in message:  # a bad private tag does not harm pixels
             complaints.append(message)
         return False
 
