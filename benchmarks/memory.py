@@ -1,14 +1,12 @@
 """Peak memory of `segment` on a volume, and on one eight times larger, at the same block shape.
 
-Each run has a new driver and new workers. The figures are the operating system's own
+Each run has a new driver and new workers. The figures are Linux's own
 high-water marks of resident memory, so no brief peak is missed.
 """
 
 import argparse
 import multiprocessing
 import os
-import resource
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -24,12 +22,8 @@ BLOCK = (256, 256, 256)
 WORKERS, LIMIT = 2, "1GiB"
 
 
-def peak_mib() -> float:
-    status = Path("/proc/self/status")
-    if status.exists():  # on Linux, getrusage would include the parent's peak
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 2**10
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+def peak_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
 
 
 def measure(source: Path, out: Path) -> tuple[float, float, float]:
@@ -39,7 +33,8 @@ def measure(source: Path, out: Path) -> tuple[float, float, float]:
         report = sd.segment(source, logistic_model(), out, block=BLOCK, shard=BLOCK, client=client)
         if client.run(os.getpid) != processes:
             raise SystemExit("A worker was restarted, so it went over its limit.")
-        return max(client.run(peak_mib).values()), peak_mib(), report.voxels_per_second
+        worker = max(map(peak_mib, processes.values()))
+        return worker, peak_mib(os.getpid()), report.voxels_per_second
 
 
 def run(shape: tuple[int, int, int]) -> tuple[float, float]:

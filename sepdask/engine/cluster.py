@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -171,6 +171,14 @@ class _Opaque:
         self.value = value
 
 
+@dataclass(frozen=True)
+class _Failure:
+    """An expected error as a result. If raised, the worker would log it with a traceback."""
+
+    kind: type[SepdaskError]
+    arguments: tuple[Any, ...]
+
+
 class _Shared(WorkerPlugin):
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.function = function
@@ -199,15 +207,16 @@ def _sharing(client: Client, shared: _Shared) -> Iterator[Future | str]:
         yield name
     finally:
         if client.status == "running":
-            client.unregister_worker_plugin(name)
+            with suppress(KeyError):  # a worker could not load it, which is the error to show
+                client.unregister_worker_plugin(name)
 
 
-def _call(handle: _Shared | str, item: _Opaque) -> _Opaque | SepdaskError:
+def _call(handle: _Shared | str, item: _Opaque) -> _Opaque | _Failure:
     shared: Any = get_worker().plugins[handle] if isinstance(handle, str) else handle
     try:
         return _Opaque(shared.function(item.value, *shared.arguments))
     except SepdaskError as error:
-        return error  # if raised, the worker would log an expected failure with a traceback
+        return _Failure(type(error), error.args)
 
 
 def _result(future: Future) -> Any:
@@ -220,6 +229,6 @@ def _result(future: Future) -> Any:
         ) from error
     except CancelledError as error:
         raise JobError(f"The cluster dropped a task ({error}). Run the job again.") from error
-    if isinstance(outcome, SepdaskError):
-        raise outcome
+    if isinstance(outcome, _Failure):
+        raise outcome.kind(*outcome.arguments)
     return outcome.value

@@ -65,11 +65,10 @@ class Record:
                 done[int(match[1])] = True
         return done
 
-    def commit(self, folder: OutputFolder, number: int, values: Sequence[np.ndarray]) -> None:
-        """Write one shard of each array, and then its entry."""
+    def commit(self, folder: OutputFolder, number: int, encoded: Sequence[list[bytes]]) -> None:
+        """Write one encoded shard of each array, and then its entry."""
         entry = []
-        for array, shard in zip(self.arrays, values, strict=True):
-            pieces = array.encode(number, shard)
+        for array, pieces in zip(self.arrays, encoded, strict=True):
             if pieces:
                 folder.write(array.key(number), pieces)
             else:

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -212,12 +213,24 @@ def _unfinished_blocks(shards: ShardGrid, block: Shape, done: np.ndarray) -> Ite
 
 
 def _run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: Stamp) -> None:
-    for number, values in zip(block.shards, stage.compute(block), strict=True):
+    """Each shard is stored while the next is computed, as syncing it mostly waits."""
+
+    def store(number: int, encoded: list[list[bytes]]) -> None:
         with _writing(folder):
             # A task can outlive its run, and must not write into the output that replaced its own.
             confirm_owner(folder, stamp)
-            stage.record.commit(folder, number, values)
-        del values  # or two shards of results would be held at once
+            stage.record.commit(folder, number, encoded)
+
+    results = stage.compute(block)
+    with ThreadPoolExecutor(1) as writer:
+        storing = writer.submit(lambda: None)
+        for number in block.shards:
+            values = next(results)
+            storing.result()
+            encoded = [a.encode(number, v) for a, v in zip(stage.arrays, values, strict=True)]
+            storing = writer.submit(store, number, encoded)
+            del values, encoded  # or they would be held while the next shard is computed
+        storing.result()
 
 
 @contextmanager

@@ -59,12 +59,12 @@ def test_items_that_look_like_tasks_are_left_alone(processes):
     assert list(map_unordered(processes, lambda x: x, [(len, "ab")])) == [((len, "ab"),) * 2]
 
 
-@pytest.mark.parametrize("error", [MissingInputError("gone"), ZeroDivisionError("bug")])
+@pytest.mark.parametrize("error", [MissingInputError, ZeroDivisionError])
 def test_an_error_comes_back_as_itself(processes, error):
     def fail(_):
-        raise error
+        raise error("the cause")
 
-    with pytest.raises(type(error), match=str(error)):
+    with pytest.raises(error, match="^the cause$"):
         list(map_unordered(processes, fail, range(9)))
     plugins = processes.run(lambda dask_worker: list(dask_worker.plugins)).values()
     assert not any(name.startswith("sepdask") for names in plugins for name in names)
