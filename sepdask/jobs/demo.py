@@ -6,16 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import zarr
 from dask.system import CPU_COUNT
 
 from sepdask.engine.cluster import check_cluster, connect
 from sepdask.errors import InputError, OutputExistsError
-from sepdask.filters.approximation import approximate
 from sepdask.io.images import open_image
 from sepdask.jobs.evaluate import evaluate
-from sepdask.jobs.learn_filters import learn_filters
 from sepdask.jobs.metrics import Scores
 from sepdask.jobs.phantom import vessel_phantom
 from sepdask.jobs.segment import segment
@@ -56,15 +53,17 @@ def run_demo(
     for name, volume in ((_IMAGE, image), (_TRUTH, truth)):
         zarr.create_array(folder / name, data=volume, chunks=(64, 64, 64), dimension_names="zyx")
     with connect(workers=workers) as client:
-        say(f"Learning {_FILTERS} filters from the first, and {_RANK} separable ones from them")
-        bank = learn_filters(example, n_filters=_FILTERS, size=_SIZE, client=client)
-        say("Training a classifier on the first")
-        model = train(example, labels, bank=approximate(bank, rank=_RANK), client=client)
+        say(f"Training on the first: {_FILTERS} learned filters, as {_RANK} separable ones")
+        model = train(
+            example, labels, filters=_FILTERS, size=_SIZE, rank=_RANK, client=client, progress=True
+        )
         model.save(folder / _MODEL)
         say("Segmenting the second, zarr to zarr, on a local Dask cluster")
-        report = segment(folder / _IMAGE, model, folder / _OUTPUT, block=_BLOCK, client=client)
+        report = segment(
+            folder / _IMAGE, model, folder / _OUTPUT, block=_BLOCK, client=client, progress=True
+        )
         scores = evaluate(folder / _OUTPUT, folder / _TRUTH, client=client)
-    predicted = np.squeeze(open_image(folder / _OUTPUT / "labels/segmentation").to_numpy())
+    predicted = open_image(folder / _OUTPUT / "labels/segmentation").to_numpy()
     title = f"Synthetic vessels, not seen in training: F1 {scores.f1:.3f}"
     save_comparison(folder / _PICTURE, image, predicted, truth, title=title)
     paths = (folder / _MODEL, folder / _OUTPUT, folder / _PICTURE)
