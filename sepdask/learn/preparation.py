@@ -14,6 +14,7 @@ _BACKGROUND_WIDTH = 1 / 4
 # standard deviations of its noise.
 _SHARE_OF_PEAK = 0.15
 _NOISE_SIGMAS = 3.0
+_BLUR_OF_PURE_NOISE = 0.9  # voxels
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Patch:
     valid: np.ndarray
     structure: float
 
+    def __sizeof__(self) -> int:
+        return self.values.nbytes + self.valid.nbytes
+
 
 def prepare(data: np.ndarray, inside: np.ndarray, size: Shape, shape: Shape) -> Patch | None:
     """``data`` as a patch of ``shape`` for filters of ``size``, or None if it is constant."""
@@ -38,13 +42,15 @@ def prepare(data: np.ndarray, inside: np.ndarray, size: Shape, shape: Shape) -> 
     if _is_constant(values[valid]):
         return None
     values = _high_pass(values, valid, size)
+    noise, structure = _noise(values, valid), _structure(values, valid)
+    values = _calmed(values, valid, noise)
     peak = math.sqrt(local_energy(values, size).max())
-    threshold = max(_SHARE_OF_PEAK * peak, _NOISE_SIGMAS * _noise(values, valid))
+    threshold = max(_SHARE_OF_PEAK * peak, _NOISE_SIGMAS * noise)
     if not threshold > 0:
         return None
     padding = [(0, full - have) for full, have in zip(shape, data.shape, strict=True)]
     scaled = np.pad((values / threshold).astype(np.float32), padding)
-    return Patch(scaled, np.pad(valid, padding), _structure(values, valid))
+    return Patch(scaled, np.pad(valid, padding), structure)
 
 
 def squared_distances(size: Shape, unit: float) -> np.ndarray:
@@ -94,6 +100,13 @@ def _high_pass(values: np.ndarray, valid: np.ndarray, size: Shape) -> np.ndarray
         for array in (values * valid, valid.astype(float))
     )
     return np.where(valid, values - total / np.where(valid, weight, 1), 0)
+
+
+def _calmed(values: np.ndarray, valid: np.ndarray, noise: float) -> np.ndarray:
+    """Blur in proportion to the noise's share of the variance, or filters would memorise it."""
+    variance = np.square(values[valid]).mean()
+    share = noise**2 / variance if variance > noise**2 else 1.0
+    return ndimage.gaussian_filter(values, _BLUR_OF_PURE_NOISE * share, mode="constant") * valid
 
 
 def _neighbours(values: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

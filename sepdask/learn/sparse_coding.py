@@ -7,6 +7,7 @@ Maps are almost all zero, so a map is kept as a list of atoms: a filter, a place
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -70,6 +71,10 @@ class Partition:
     patches: Sequence[Patch]
     codes: Sequence[Code]
     sums: Sums | None = None
+
+    def __sizeof__(self) -> int:
+        """Dask runs a task where most bytes of its inputs are, so this keeps a partition put."""
+        return sum(map(sys.getsizeof, self.patches))
 
     @classmethod
     def uncoded(cls, patches: Sequence[Patch]) -> Partition:

@@ -62,6 +62,16 @@ def test_planted_filters_are_recovered(client, planted, shape, density):
         assert max(np.abs(signal.correlate(taps, found)).max() for found in bank.filters) > 0.97
 
 
+def test_heavy_noise_is_not_memorised(client):
+    lines = np.zeros((96, 96))
+    lines[8::24], lines[:, 8::24] = 1, 1
+    noise = np.random.default_rng(0).standard_normal(lines.shape)
+    image = 6 * ndimage.gaussian_filter(lines, 1.5) + noise
+    filters = sd.learn_filters(image, n_filters=12, size=11, client=client).filters
+    smoothness = (filters[:, 1:, :] * filters[:, :-1, :]).sum(axis=(1, 2))
+    assert smoothness.min() > 0.4  # 0 for white noise
+
+
 def test_the_seed_fixes_the_result_whatever_the_workers(client):
     def learn(seed, **cluster):
         images = [texture((40, 50)), texture((33, 20), seed=1)]

@@ -41,9 +41,9 @@ def test_the_little_structure_in_an_image_is_found(client, noise):
     image = noise * np.random.default_rng(1).standard_normal((800, 800))
     image[320:384, 640:736] += blobs((64, 96))
     patches = sample(client, image)
-    assert len(patches) == 6
-    for patch in patches:  # white noise would give 0 ± 0.03
-        assert np.corrcoef(patch.values[1:].ravel(), patch.values[:-1].ravel())[0, 1] > 0.15
+    cells = image[320:384, 640:736].reshape(2, 32, 3, 32).swapaxes(1, 2).reshape(6, *SHAPE)
+    expected = [prepare(cell, EVERYWHERE, SIZE, SHAPE).structure for cell in cells]
+    assert sorted(patch.structure for patch in patches) == sorted(expected)
 
 
 def test_what_is_masked_has_no_effect(client):
