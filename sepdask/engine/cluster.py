@@ -122,7 +122,7 @@ def capacity(client: Client) -> Capacity:
     """Measure the cluster by its smallest worker. One with no workers yet counts as one core."""
     shares = []
     for worker in client.scheduler_info()["workers"].values():
-        # Dask pauses a worker at 80% of its limit, and the libraries take their part first.
+        # By default Dask pauses a worker at 80% of its limit, and the libraries come first.
         usable = 0.75 * (worker["memory_limit"] or MEMORY_LIMIT // 2) - 0.7 * LEAST_MEMORY
         shares.append(max(int(usable / worker["nthreads"]), 0))
     return Capacity(_count_threads(client), min(shares, default=2**29))
@@ -207,7 +207,8 @@ def _sharing(client: Client, shared: _Shared) -> Iterator[Future | str]:
         yield name
     finally:
         if client.status == "running":
-            with suppress(KeyError):  # a worker could not load it, which is the error to show
+            # A worker may be dying, or never have loaded it: neither may hide the real outcome.
+            with suppress(KeyError, OSError):
                 client.unregister_worker_plugin(name)
 
 

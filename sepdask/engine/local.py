@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+import dask
 from distributed import Nanny, Scheduler, SpecCluster, Status, Worker
 from distributed.comm import inproc
 from threadpoolctl import threadpool_limits
@@ -17,6 +18,8 @@ from threadpoolctl import threadpool_limits
 _LOOPBACK = "127.0.0.1"
 # Dask serves HTTP even with no dashboard, and on every interface unless given an address.
 _NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+# Tasks leave nothing that Dask could spill, so a worker that paused would never resume.
+_NEVER_PAUSE = {"distributed": {"worker": {"memory": {"pause": False, "spill": False}}}}
 _WORKER_ENVIRONMENT = {
     "BLOSC_NTHREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -43,7 +46,13 @@ def thread_cluster(threads: int) -> Iterator[SpecCluster]:
 def process_cluster(workers: int, memory: int) -> SpecCluster:
     """Single-threaded processes, each restarted if it dies or passes ``memory`` bytes."""
     network = {"protocol": "tcp://", "host": _LOOPBACK}
-    options = {"nthreads": 1, "memory_limit": memory, "worker_class": _ProcessWorker}
+    config = dask.config.merge(dask.config.config, _NEVER_PAUSE)
+    options = {
+        "nthreads": 1,
+        "memory_limit": memory,
+        "worker_class": _ProcessWorker,
+        "config": config,
+    }
     return _cluster(_Nanny, workers, network, options)
 
 

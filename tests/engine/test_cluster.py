@@ -29,6 +29,11 @@ def test_workers_are_single_threaded_processes_that_listen_on_loopback_only(proc
     assert 2**28 < capacity(processes).task_memory < 2**30
 
 
+def test_workers_never_pause_for_memory(processes):
+    pauses = processes.run(lambda dask_worker: dask_worker.memory_manager.memory_pause_fraction)
+    assert list(pauses.values()) == [False, False]
+
+
 def test_items_are_taken_lazily(processes):
     taken = []
 
@@ -64,7 +69,7 @@ def test_an_error_comes_back_as_itself(processes, error):
     def fail(_):
         raise error("the cause")
 
-    with pytest.raises(error, match="^the cause$"):
+    with pytest.raises(error, match=r"^the cause$"):
         list(map_unordered(processes, fail, range(9)))
     plugins = processes.run(lambda dask_worker: list(dask_worker.plugins)).values()
     assert not any(name.startswith("sepdask") for names in plugins for name in names)
