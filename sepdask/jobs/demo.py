@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,8 @@ def run_demo(
         )
         model.save(folder / _MODEL)
         say("Segmenting the second, zarr to zarr, on a local Dask cluster")
+        with tempfile.TemporaryDirectory() as scratch:  # so that throughput leaves out compiling
+            segment(example, model, Path(scratch, _OUTPUT), block=32, client=client)
         report = segment(
             folder / _IMAGE, model, folder / _OUTPUT, block=_BLOCK, client=client, progress=True
         )

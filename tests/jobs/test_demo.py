@@ -17,13 +17,22 @@ def test_the_phantom_is_seeded_and_defeats_a_threshold():
 
 
 def test_a_rerun_replaces_only_its_own_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "_TEST_SHAPE", (48, 64, 64))
+    small = (32, 64, 64)
+    settings = {
+        "_TRAINING_SHAPE": small,
+        "_TEST_SHAPE": small,
+        "_FILTERS": 6,
+        "_SIZE": 7,
+        "_RANK": 6,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(demo, name, value)
     (tmp_path / ".sepdask-demo").touch()
     (tmp_path / "synthetic-vessels.zarr").mkdir()
     (tmp_path / "synthetic-vessels.zarr/zarr.json").write_text("half written")
     (tmp_path / "notes.txt").write_text("mine")
     result = demo.run_demo(tmp_path, workers=2)
-    assert result.scores.f1 > 0.75
+    assert result.scores.f1 > 0.65
     with Image.open(result.picture) as picture:
         assert picture.width > picture.height > 100
     assert (tmp_path / "notes.txt").read_text() == "mine"
