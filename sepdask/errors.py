@@ -1,5 +1,7 @@
 """Exceptions and warnings. A message gives the value, the rule that it breaks, and the remedy."""
 
+from collections.abc import Sequence
+from difflib import get_close_matches
 from numbers import Integral
 
 
@@ -39,3 +41,12 @@ def whole_number(name: str, value: object, *, minimum: int = 1, maximum: int | N
             return number
     bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
     raise InputError(f"{name} is {value!r}, but must be a whole number {bounds}.")
+
+
+def one_of(name: str, value: object, choices: Sequence[str]) -> str:
+    """Return the argument ``value`` if it is among ``choices``, or refuse it by ``name``."""
+    if isinstance(value, str) and value in choices:
+        return value
+    close = get_close_matches(str(value).lower(), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise InputError(f"{name} is {value!r}, but must be one of {', '.join(choices)}.{hint}")

@@ -14,7 +14,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from sepdask.errors import InputError
+from sepdask.errors import one_of
 from sepdask.geometry import Region
 
 MODES = ("reflect", "constant", "nearest", "mirror", "wrap")
@@ -22,10 +22,7 @@ _SYNONYMS = {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap":
 
 
 def parse_mode(mode: object) -> str:
-    name = _SYNONYMS.get(mode, mode) if isinstance(mode, str) else None
-    if name not in MODES:
-        raise InputError(f"mode is {mode!r}, but must be one of {', '.join(MODES)}.")
-    return str(name)
+    return one_of("mode", _SYNONYMS.get(str(mode), mode), MODES)
 
 
 def fold(indices: np.ndarray, length: int, mode: str) -> np.ndarray:

@@ -20,13 +20,20 @@ from sepdask.kernels.program import Layer, Workspace, tiles_of
 class NotFiniteError(InputError):
     """The image holds NaN or infinity at ``position``, within reach of a voxel that is wanted."""
 
-    def __init__(self, position: Shape) -> None:
-        super().__init__(position)
-        self.position = position
+    def __init__(self, position: Shape, name: str = "the image", frame: int | None = None) -> None:
+        super().__init__(position, name, frame)
+        self.position, self.name, self.frame = position, name, frame
+
+    def within(self, name: str, origin: Shape, frame: int | None = None) -> NotFiniteError:
+        """The same error, for data that was cut from an image at ``origin``."""
+        return NotFiniteError(tuple(np.add(self.position, origin).tolist()), name, frame)
 
     def __str__(self) -> str:
+        place = {} if self.frame is None else {"t": self.frame}
+        place |= dict(zip("zyx"[-len(self.position) :], self.position, strict=True))
+        where = ", ".join(f"{axis}={index}" for axis, index in place.items())
         return (
-            f"The image holds NaN or infinity at {self.position}. Replace such values, or give a "
+            f"There is NaN or infinity in {self.name} at {where}. Replace such values, or give a "
             "mask that stays more than half a filter away from them."
         )
 

@@ -132,5 +132,5 @@ def test_nan_is_refused_exactly_where_it_would_change_a_result(make_model, size,
     for voxel in np.argwhere(reached):
         keep = np.zeros((20, 20), bool)
         keep[tuple(voxel)] = True
-        with pytest.raises(sd.InputError, match=r"at \(10, 11\)"):
+        with pytest.raises(sd.InputError, match="at y=10, x=11"):
             model.classify(image, region, probabilities="none", keep=keep)

@@ -1,0 +1,158 @@
+"""What the user's labels say: which classes there are, and which blocks hold them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from distributed import Client
+
+from sepdask.engine.cluster import map_unordered
+from sepdask.engine.progress import progress
+from sepdask.errors import InputError
+from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.source import Source
+from sepdask.models.model import MAX_CLASS_VALUE
+
+ZERO_MEANINGS = ("background", "unlabelled", "instances")
+MAX_CLASSES = 100
+_BLOCK_VOXELS = 2**21
+
+
+@dataclass(frozen=True)
+class Example:
+    """An image with its labels, and perhaps a mask outside which they are ignored."""
+
+    image: Source
+    labels: Source
+    mask: Source | None
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """Cell ``number`` of the grid of blocks over one frame of one example."""
+
+    example: int
+    frame: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """Examples, and what 0 means in their labels (None if the user has not said)."""
+
+    examples: Sequence[Example]
+    zero: str | None
+
+    def grid(self, example: int) -> Grid:
+        source = self.examples[example].image
+        return Grid(source.spatial_shape, _block_shape(source.spatial_shape))
+
+    def region(self, place: Place) -> Region:
+        return self.grid(place.example)[place.number]
+
+    def read(self, place: Place) -> tuple[np.ndarray, np.ndarray]:
+        """The block's class values, and where they count."""
+        example, region = self.examples[place.example], self.region(place)
+        values = example.labels.read(region, frame=place.frame)[0]
+        counts = np.ones(region.shape, bool)
+        if example.mask is not None:
+            counts = example.mask.read(region, frame=place.frame % example.mask.n_frames)[0] != 0
+        if self.zero == "unlabelled":
+            counts &= values != 0
+        if values.dtype.kind not in "bu" or values.dtype.itemsize > 4:
+            _check_values(values[counts], example.labels.name, self.zero)
+        if self.zero == "instances" or values.dtype == bool:
+            values = (values != 0).view(np.uint8)
+        return values, counts
+
+
+@dataclass(frozen=True)
+class Census:
+    """``counts`` is (places, classes). Blocks with nothing labelled are left out."""
+
+    classes: tuple[int, ...]
+    places: list[Place]
+    counts: np.ndarray
+
+
+def take_census(client: Client, labelling: Labelling, *, show: bool) -> Census:
+    """Read all the labels once, and refuse those that cannot be trained on."""
+    places = [
+        Place(index, frame, number)
+        for index, example in enumerate(labelling.examples)
+        for frame in range(example.image.n_frames)
+        for number in range(len(labelling.grid(index)))
+    ]
+    found: dict[Place, Counter[int]] = {}
+    values: set[int] = set()
+    with progress("Reading labels", len(places), show=show) as advance:
+        for place, counts in map_unordered(client, _count, places, labelling):
+            if counts:
+                found[place] = counts
+                values.update(counts)
+                _check_not_too_many(len(values))
+            advance(1)
+    classes = tuple(sorted(values))
+    _check_classes(classes, labelling)
+    ordered = sorted(found)
+    return Census(classes, ordered, np.array([[found[p][c] for c in classes] for p in ordered]))
+
+
+def _block_shape(shape: Shape) -> Shape:
+    """About a cube. It ignores the storage, so that the model does not depend on that."""
+    block = list(shape)
+    while math.prod(block) > _BLOCK_VOXELS:
+        axis = block.index(max(block))
+        block[axis] = 1 << (block[axis] - 1).bit_length() - 1
+    return tuple(block)
+
+
+def _count(place: Place, labelling: Labelling) -> Counter[int]:
+    values, counts = labelling.read(place)
+    kept = values[counts]
+    nonzero, numbers = np.unique(kept[kept != 0], return_counts=True)
+    _check_not_too_many(len(nonzero))
+    found = dict(zip(map(int, nonzero), numbers.tolist(), strict=True))
+    return +Counter({**found, 0: len(kept) - int(numbers.sum())})
+
+
+def _check_values(values: np.ndarray, name: str, zero: str | None) -> None:
+    numbers = values.astype(np.float64)
+    largest = np.finfo(float).max if zero == "instances" else MAX_CLASS_VALUE
+    wrong = ~((numbers >= 0) & (numbers <= largest) & (numbers == np.floor(numbers)))
+    if wrong.any():
+        raise InputError(
+            f"The labels ({name}) hold the value {values[wrong][0]}, but classes are whole "
+            f"numbers from 0 to {MAX_CLASS_VALUE}. Renumber them, or exclude it with a mask."
+        )
+
+
+def _check_not_too_many(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(
+            f"The labels hold more than {MAX_CLASSES} different values, which is the limit for "
+            "classes. If each object has its own number, say zero='instances' (--zero instances). "
+            "Otherwise check that they are not the image, and were not smoothed or saved as JPEG."
+        )
+
+
+def _check_classes(classes: tuple[int, ...], labelling: Labelling) -> None:
+    if len(classes) < 2:
+        masked = any(example.mask is not None for example in labelling.examples)
+        held = f"a single class, {classes[0]}" if classes else "no class"
+        besides = ", besides the unlabelled 0" if labelling.zero == "unlabelled" else ""
+        raise InputError(
+            f"The labels hold {held}{besides}{', inside the mask' if masked else ''}. Training "
+            "needs at least two classes: label some background and some foreground."
+        )
+    if labelling.zero is None and classes[0] == 0 and len(classes) > 2:
+        shown = ", ".join(map(str, classes[1:7])) + (", ..." if len(classes) > 7 else "")
+        raise InputError(
+            f"The labels hold several non-zero values ({shown}), so 0 could mean three things. "
+            "Say which with zero= (--zero): 'unlabelled' for brush strokes, 'background' if every "
+            "voxel has a class, or 'instances' if each object has its own number."
+        )
