@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sepdask._version import __version__
 
 if TYPE_CHECKING:
-    from sepdask.errors import InputError, SepdaskError, SepdaskWarning
+    from sepdask.errors import InputError, SepdaskError, SepdaskWarning, StoppedError
     from sepdask.filters.approximation import approximate
     from sepdask.filters.banks import FilterBank, SeparableBank
     from sepdask.filters.convolution import convolve
@@ -28,6 +28,7 @@ __all__ = [
     "SeparableBank",
     "SepdaskError",
     "SepdaskWarning",
+    "StoppedError",
     "__version__",
     "approximate",
     "convolve",
@@ -47,6 +48,7 @@ _HOMES = {
     "SeparableBank": "filters.banks",
     "SepdaskError": "errors",
     "SepdaskWarning": "errors",
+    "StoppedError": "errors",
     "approximate": "filters.approximation",
     "convolve": "filters.convolution",
     "evaluate": "jobs.evaluate",

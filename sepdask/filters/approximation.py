@@ -9,7 +9,7 @@ from tensorly.decomposition import parafac
 from tensorly.tenalg import khatri_rao, multi_mode_dot
 from threadpoolctl import threadpool_limits
 
-from sepdask.errors import InputError, whole_number
+from sepdask.errors import one_of, whole_number
 from sepdask.filters.banks import FilterBank, SeparableBank
 from sepdask.geometry import Shape
 
@@ -39,8 +39,7 @@ def approximate(
     if isinstance(bank, SeparableBank):
         bank = bank.reconstruct()
     filters = (bank if isinstance(bank, FilterBank) else FilterBank(bank)).filters.astype(float)
-    if method not in METHODS:
-        raise InputError(f"method is {method!r}, but must be one of: {', '.join(METHODS)}.")
+    one_of("method", method, METHODS)
     rank = _default_rank(filters.shape) if rank is None else whole_number("rank", rank)
     rng = np.random.default_rng(whole_number("seed", seed, minimum=0))
 

@@ -76,6 +76,7 @@ def as_companion(
     """Open the labels or mask (``role``) of ``image``: one channel, of the same spatial shape.
 
     ``axes`` and ``level`` are those given for the image, and are used as far as they apply.
+    Only a mask may have a single frame that stands for all.
     """
     found = find_image(item, level)
     if not isinstance(found, Source):
@@ -89,6 +90,11 @@ def as_companion(
         raise InputError(
             f"The {role} ({found.name}) must have one channel, not {found.n_channels}. "
             "Save it as a greyscale or palette image; if those are slices, use axes= or --axes."
+        )
+    if found.n_frames != image.n_frames and (role != "mask" or found.n_frames != 1):
+        raise InputError(
+            f"The {role} ({found.name}) has {found.n_frames} frames, but {image.name} has "
+            f"{image.n_frames}. Give as many frames{', or one for all' if role == 'mask' else ''}."
         )
     return found
 

@@ -151,3 +151,10 @@ class Source:
         )
         data = np.moveaxis(data, [self._position[a] for a in self.axes], range(len(self.axes)))
         return data.reshape(stop - first, *region.shape).astype(self.dtype, copy=False)
+
+
+def read_mask(mask: Source | None, region: Region, frame: int) -> np.ndarray:
+    """Where ``region`` counts: everywhere without a mask. A mask of one frame serves them all."""
+    if mask is None:
+        return np.ones(region.shape, bool)
+    return mask.read(region, frame=frame if mask.n_frames > 1 else 0)[0] != 0

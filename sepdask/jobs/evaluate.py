@@ -15,7 +15,7 @@ from sepdask.errors import InputError, SepdaskWarning, whole_number
 from sepdask.geometry import Grid, Region
 from sepdask.io.images import as_companion, find_image, fitting_axes
 from sepdask.io.lazy import grouped_chunks
-from sepdask.io.source import Source
+from sepdask.io.source import Source, read_mask
 from sepdask.jobs.metrics import ClassScores, Histogram, Scores, area_under_roc, probability_bins
 from sepdask.jobs.predictions import Prediction, open_prediction
 
@@ -94,11 +94,6 @@ def _open(prediction: Any, truth: Any, mask: Any, axes: str | None, level: int |
     image = predicted.sources[0]
     actual = as_companion(found, image, "truth")
     inside = None if mask is None else as_companion(mask, image, "mask", axes=axes, level=level)
-    if actual.n_frames != image.n_frames or (inside and inside.n_frames not in (1, image.n_frames)):
-        raise InputError(
-            f"{image.name} has {image.n_frames} frames. The truth must have as many, "
-            "and a mask as many or one."
-        )
     return _Inputs(predicted, actual, inside)
 
 
@@ -112,7 +107,7 @@ def _tally_block(block: tuple[Region, int], inputs: _Inputs) -> _Tally:
     region, frame = block
     keep: Any = slice(None)
     if inputs.mask is not None:
-        keep = inputs.mask.read(region, frame=frame % inputs.mask.n_frames).ravel() != 0
+        keep = read_mask(inputs.mask, region, frame).ravel()
     truth = inputs.truth.read(region, frame=frame).ravel()[keep]
     if truth.dtype.kind == "f" and not (np.isfinite(truth) & (truth == np.rint(truth))).all():
         raise InputError(

@@ -11,13 +11,13 @@ from distributed import Client
 from sepdask.engine.cluster import check_cluster, connect
 from sepdask.engine.run import Block, Job, JobReport, Stage, input_fingerprint, run_job
 from sepdask.engine.shapes import Request, ShapeLike, Workload
-from sepdask.errors import InputError
+from sepdask.errors import one_of
 from sepdask.geometry import Region
 from sepdask.io.images import as_companion, as_source
 from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes, label_attributes, label_list_attributes
-from sepdask.io.source import Source
+from sepdask.io.source import Source, read_mask
 from sepdask.models.features import NotFiniteError
 from sepdask.models.loading import load_model
 from sepdask.models.model import Model
@@ -72,10 +72,7 @@ def segment(
     progress
         Show a progress bar on stderr.
     """
-    if probabilities not in ("uint8", "float32", "none"):
-        raise InputError(
-            f"probabilities is {probabilities!r}, but must be 'uint8', 'float32' or 'none'."
-        )
+    one_of("probabilities", probabilities, ("uint8", "float32", "none"))
     check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
     folder = OutputFolder.at(out)
     for role, item in {"image": image, "model": model, "mask": mask}.items():
@@ -84,7 +81,7 @@ def segment(
     loaded = load_model(model)
     source = as_source(image, axes=axes, level=level)
     loaded.check_image(source.spatial_axes, source.n_channels, source.name)
-    keep = None if mask is None else _open_mask(mask, source, axes, level)
+    keep = None if mask is None else as_companion(mask, source, "mask", axes=axes, level=level)
     request = Request.parse(source.spatial_axes, source.spatial_shape, chunk, shard, block)
     fingerprint = {
         "kind": "segment",
@@ -102,16 +99,6 @@ def segment(
         overwrite=overwrite,
         show_progress=progress,
     )
-
-
-def _open_mask(item: Any, image: Source, axes: str | None, level: int | None) -> Source:
-    mask = as_companion(item, image, "mask", axes=axes, level=level)
-    if mask.n_frames not in (1, image.n_frames):
-        raise InputError(
-            f"The mask ({mask.name}) has {mask.n_frames} frames, but {image.name} has "
-            f"{image.n_frames}. Give a mask with one frame, or one for each."
-        )
-    return mask
 
 
 @dataclass(frozen=True)
@@ -181,22 +168,17 @@ class _Segmenter:
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
         """Read the block once, and classify it a shard at a time."""
         region = block.region
-        mask = self._read_mask(region, block.frame)
+        mask = None if self.mask is None else read_mask(self.mask, region, block.frame)
         outer = region.grown(self.model.halo, self.image.spatial_shape)
         data = None
         for shard in block.shards.values():
-            keep = None if mask is None else mask[shard.relative_to(region).slices] != 0
+            keep = None if mask is None else mask[shard.relative_to(region).slices]
             if keep is not None and not keep.any():
                 yield [np.zeros((n, *shard.shape), dtype) for n, dtype in self.results]
                 continue
             if data is None:
                 data = self.image.read(outer, channels=self.model.channels, frame=block.frame)
             yield self._classify(data, outer, shard, keep, block.frame)
-
-    def _read_mask(self, region: Region, frame: int) -> np.ndarray | None:
-        if self.mask is None:
-            return None
-        return self.mask.read(region, frame=frame if self.mask.n_frames > 1 else 0)[0]
 
     def _classify(
         self, data: np.ndarray, outer: Region, shard: Region, keep: np.ndarray | None, frame: int
@@ -206,14 +188,6 @@ class _Segmenter:
                 data, shard.relative_to(outer), probabilities=self.probabilities, keep=keep
             )
         except NotFiniteError as error:
-            raise self._not_finite(frame, np.add(error.position, outer.start).tolist()) from None
+            time = frame if "t" in self.image.axes else None
+            raise error.within(self.image.name, outer.start, time) from None
         return [labels[None]] if probabilities is None else [probabilities, labels[None]]
-
-    def _not_finite(self, frame: int, position: list[int]) -> InputError:
-        place = {"t": frame} if "t" in self.image.axes else {}
-        place |= dict(zip(self.image.spatial_axes, position, strict=True))
-        where = ", ".join(f"{axis}={index}" for axis, index in place.items())
-        return InputError(
-            f"There is NaN or infinity in {self.image.name} at {where}. Replace such values, or "
-            f"give a mask that stays more than {max(self.model.halo)} voxels away from them."
-        )

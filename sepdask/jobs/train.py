@@ -155,11 +155,8 @@ def _examples(
                 f"{image.name} has {image.n_channels} channel(s), but {first.name} has "
                 f"{first.n_channels}. One model takes images with the same channels."
             )
-        if label is None or label.n_frames != image.n_frames:
-            raise InputError(
-                f"{image.name} has {image.n_frames} frame(s), and needs labels for each. "
-                "Give them, or train on the frames that have labels."
-            )
+        if label is None:
+            raise InputError(f"{image.name} has no labels. Give them, or leave the image out.")
         examples.append(Example(image, label, mask))
     return examples
 

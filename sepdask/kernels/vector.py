@@ -66,8 +66,8 @@ class Emitter:
         self.builder.call(function, [pointer, _INT32(0), _INT32(2), _INT32(1)])
 
     def copy(self, source: Value, target: Value, floats: Value) -> None:
-        pointers = (self._pointer(address, _FLOAT, 0) for address in (target, source))
-        cgutils.raw_memcpy(self.builder, *pointers, floats, FLOAT_BYTES)
+        to, start = (self._pointer(address, _FLOAT, 0) for address in (target, source))
+        cgutils.raw_memcpy(self.builder, to, start, floats, FLOAT_BYTES)
 
     def accumulator(self, start: Value) -> Value:
         """A running sum, which LLVM keeps in a register."""

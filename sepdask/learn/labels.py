@@ -14,7 +14,7 @@ from sepdask.engine.cluster import map_unordered
 from sepdask.engine.progress import progress
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region, Shape
-from sepdask.io.source import Source
+from sepdask.io.source import Source, read_mask
 from sepdask.models.model import MAX_CLASS_VALUE
 
 ZERO_MEANINGS = ("background", "unlabelled", "instances")
@@ -58,9 +58,7 @@ class Labelling:
         """The block's class values, and where they count."""
         example, region = self.examples[place.example], self.region(place)
         values = example.labels.read(region, frame=place.frame)[0]
-        counts = np.ones(region.shape, bool)
-        if example.mask is not None:
-            counts = example.mask.read(region, frame=place.frame % example.mask.n_frames)[0] != 0
+        counts = read_mask(example.mask, region, place.frame)
         if self.zero == "unlabelled":
             counts &= values != 0
         if values.dtype.kind not in "bu" or values.dtype.itemsize > 4:

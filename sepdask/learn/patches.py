@@ -10,7 +10,7 @@ import numpy as np
 from distributed import Client, Future
 
 from sepdask.geometry import Grid, Region, Shape
-from sepdask.io.source import Source
+from sepdask.io.source import Source, read_mask
 from sepdask.learn.preparation import Patch, prepare
 
 _BLOCK_VOXELS = 2**21
@@ -130,14 +130,10 @@ def _harvest(
     image: _Image, block: _Block, size: Shape, shape: Shape, quota: int, seed: int
 ) -> list[Patch]:
     """Up to ``quota`` random patches of one block, those with structure before any others."""
-    source, mask = image.source, image.mask
-    inside = np.ones(block.region.shape, bool)
-    if mask is not None:
-        frame = block.frame if mask.n_frames > 1 else 0
-        inside = mask.read(block.region, frame=frame)[0] != 0
-        if not inside.any():
-            return []
-    data = source.read(block.region, channels=[block.channel], frame=block.frame)[0]
+    inside = read_mask(image.mask, block.region, block.frame)
+    if not inside.any():
+        return []
+    data = image.source.read(block.region, channels=[block.channel], frame=block.frame)[0]
 
     grid = Grid(block.region.shape, shape)
     structured: list[Patch] = []

@@ -198,8 +198,8 @@ class Model:
             if len(self.classes) > 2:
                 out[:, *tile.slices] = scores
             else:
-                out[1 - background, *tile.slices] = scores[0]
-                np.subtract(np.float32(1), scores[0], out=out[background, *tile.slices])
+                out[1 - background][tile.slices] = scores[0]
+                np.subtract(np.float32(1), scores[0], out=out[background][tile.slices])
 
     def _name_axes(self, shape: Shape, axes: str | None, dims: Sequence[Any]) -> str:
         if axes is None and dims and set(dims) <= set("tczyx"):
