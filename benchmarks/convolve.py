@@ -78,9 +78,10 @@ def compare(shape, rank, size, rounds):
     print(f"\n{rank} filters of {size}^{len(shape)} on {shape}; best (median) of {rounds}")
     ours = seconds["sepdask"]
     for name, values in seconds.items():
+        best, median = values.min() / ours.min(), np.median(values) / np.median(ours)
         print(
             f"  {name:14} {image.size / values.min() / 1e6:6.1f} M voxels/s   sepdask is "
-            f"{values.min() / ours.min():5.1f} ({np.median(values) / np.median(ours):.1f}) times that"
+            f"{best:5.1f} ({median:.1f}) times that"
         )
 
 
