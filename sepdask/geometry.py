@@ -8,6 +8,13 @@ from dataclasses import dataclass
 
 Shape = tuple[int, ...]
 
+_AXIS_SPELLINGS = {"time": "t", "channel": "c", "class": "c"} | {a: a for a in "tczyx"}
+
+
+def axis_letter(name: object) -> str | None:
+    """The letter of ``tczyx`` that an axis called ``name`` stands for, if any."""
+    return _AXIS_SPELLINGS.get(str(name).lower())
+
 
 @dataclass(frozen=True, slots=True)
 class Region:

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from sepdask.errors import InputError, MissingInputError
+from sepdask.errors import InputError, MissingInputError, OutputExistsError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 4 * 2**30
@@ -65,6 +65,11 @@ class Archive:
             raise InputError(f"Cannot save to {target}: it is a folder. Give a file name.")
         if not target.parent.is_dir():
             raise InputError(f"Cannot save to {target}: create the folder {target.parent} first.")
+        if target.exists() and not _may_be_replaced(target):
+            raise OutputExistsError(
+                f"{target} exists and is not a sepdask file, so it is never replaced. "
+                "Choose another name."
+            )
         partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:
@@ -74,6 +79,13 @@ class Archive:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _may_be_replaced(path: Path) -> bool:
+    """Whether it is empty or one of ours, even cut short: our zip starts with meta.json."""
+    with path.open("rb") as file:
+        start = file.read(39)
+    return not start or (start.startswith(b"PK") and start.endswith(b"meta.json"))
 
 
 def _member(name: str) -> zipfile.ZipInfo:

@@ -12,7 +12,7 @@ import numpy as np
 
 from sepdask.errors import InputError, whole_number
 from sepdask.filters.banks import Bank, FilterBank, SeparableBank
-from sepdask.geometry import Region
+from sepdask.geometry import Region, axis_letter
 from sepdask.kernels.borders import gather, parse_mode
 from sepdask.kernels.program import Layer, Program, Workspace, tiles_of
 from sepdask.overlap import Stencil, is_dask, is_xarray, like, real_array
@@ -42,7 +42,7 @@ def convolve(
     )
     data = real_array(array)
     dims = array.dims if is_xarray(array) else ()
-    order = _filtered_axes_last(dims, data.shape, bank)
+    order = _filtered_axes_last([axis_letter(d) or d for d in dims], data.shape, bank)
     moved = (0, *(axis + 1 for axis in order))
     if out is not None:
         _check_out(out, (len(bank), *data.shape), data)

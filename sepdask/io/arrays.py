@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from sepdask.errors import InputError
-from sepdask.geometry import Region, Shape
+from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.io.axes import standard_unit
 from sepdask.io.source import Stored
 
@@ -59,7 +59,7 @@ def read_xarray(array: xr.DataArray) -> Stored:
     """Axes come from the dimensions' names, spacing and origin from even coordinates."""
     scale, origin, units = {}, {}, {}
     for position, dim in enumerate(array.dims):
-        if dim in ("t", "z", "y", "x") and dim in array.coords:
+        if axis_letter(dim) in ("t", "z", "y", "x") and dim in array.coords:
             coordinate = array.coords[dim]
             if (step := _even_step(coordinate)) is not None:
                 scale[position], origin[position] = step, float(coordinate[0])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sepdask.errors import InputError
-from sepdask.geometry import Shape
+from sepdask.geometry import Shape, axis_letter
 
 CANONICAL = "tczyx"
 
@@ -37,7 +37,6 @@ _UNIT_SPELLINGS = {
     "h": "hour",
 }
 _TIME_UNITS = {"nanosecond", "microsecond", "millisecond", "second", "minute", "hour", "day"}
-_AXIS_SPELLINGS = {"time": "t", "channel": "c", "class": "c"} | {a: a for a in CANONICAL}
 _SMALLEST_PHOTOGRAPH = 32
 
 
@@ -60,7 +59,7 @@ def choose_axes(
     if given is not None:
         letters: Sequence[str | None] = _checked(given, shape, name)
     else:
-        letters = [_AXIS_SPELLINGS.get(str(n).lower()) for n in declared or [None] * len(shape)]
+        letters = [axis_letter(n) for n in declared or [None] * len(shape)]
         letters = _completed(letters, shape)
     positions = {letter: i for i, letter in enumerate(letters) if letter is not None}
     unexplained = [n for i, n in enumerate(shape) if i not in positions.values() and n > 1]

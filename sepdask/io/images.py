@@ -15,7 +15,7 @@ import zarr
 from sepdask.errors import InputError, MissingInputError, whole_number
 from sepdask.io.arrays import read_array, read_xarray
 from sepdask.io.lazy import to_xarray, unmodified_source
-from sepdask.io.pictures import read_picture
+from sepdask.io.pictures import PicturePixels, read_picture
 from sepdask.io.source import Source, Stored
 from sepdask.io.tiff import read_tiff
 from sepdask.io.zarr_images import read_zarr, read_zarr_node
@@ -25,6 +25,7 @@ _FILE_READERS: dict[tuple[bytes, ...], Callable[[Path], Stored]] = {
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): read_tiff,
     (b"\x89PNG", b"GIF8", b"\xff\xd8\xff"): read_picture,
 }
+SEGMENTATION = "/labels/segmentation"
 _FORMATS = "zarr, OME-Zarr, TIFF, PNG, GIF and JPEG"
 
 
@@ -78,9 +79,9 @@ def as_companion(
     ``axes`` and ``level`` are those given for the image, and are used as far as they apply.
     Only a mask may have a single frame that stands for all.
     """
-    found = find_image(item, level)
+    found = find_labels(item, level)
     if not isinstance(found, Source):
-        found = Source(found, axes=fitting_axes(found, axes))
+        found = Source(found, axes=fitting_axes(found, axes) or _order_like(image, found, role))
     if found.spatial_shape != image.spatial_shape:
         raise InputError(
             f"The shape of the {role} ({found.name}) is {found.spatial_shape}, but that of "
@@ -117,6 +118,45 @@ def find_image(item: Any, level: int | None) -> Source | Stored:
         f"A value of type {type(item).__name__} is not an image. "
         "Give a path, a URL, or a NumPy, dask, xarray or zarr array."
     )
+
+
+def find_labels(item: Any, level: int | None) -> Source | Stored:
+    """As `find_image`, for what holds classes: of our own output, that is its segmentation."""
+    found = in_one_channel(find_image(item, level))
+    stored = found.stored if isinstance(found, Source) else found
+    if holds_probabilities(stored):
+        return find_image(f"{stored.location}{SEGMENTATION}", level)
+    return found
+
+
+def in_one_channel(found: Source | Stored) -> Source | Stored:
+    """A picture read as labels, which painting programs save in colour and with opacity."""
+    pixels = (found.stored if isinstance(found, Source) else found).pixels
+    is_open_and_grey = isinstance(found, Source) and found.n_channels == 1
+    if isinstance(pixels, PicturePixels) and not is_open_and_grey:
+        return read_picture(pixels.path, as_labels=True)
+    return found
+
+
+def holds_probabilities(stored: Stored) -> bool:
+    """Whether this is the image of a `segment` output that keeps its classes beside it."""
+    kind = (stored.provenance or {}).get("probabilities", "none")
+    return kind != "none" and not str(stored.location).endswith(SEGMENTATION)
+
+
+def _order_like(image: Source, companion: Stored, role: str) -> str | None:
+    """The axes of an array that names none, beside an image that is not stored as zyx."""
+    order = "".join(axis for axis in image.stored_axes if axis in image.spatial_axes)
+    shape = companion.pixels.shape
+    if companion.axis_names or order == image.spatial_axes:
+        return None
+    if shape == image.spatial_shape == tuple(image.sizes[axis] for axis in order):
+        raise InputError(
+            f"{image.name} is stored as {order}, and the {role} ({companion.name}) could be "
+            f"{order} or {image.spatial_axes}. Name its axes, or say axes='{image.stored_axes}' "
+            "(--axes) if it is stored as the image is."
+        )
+    return order if shape == tuple(image.sizes[axis] for axis in order) else None
 
 
 def fitting_axes(stored: Stored, axes: str | None) -> str | None:

@@ -18,39 +18,43 @@ _MOST_LABEL_COLOURS_IN_A_GIF = 32
 
 
 class PicturePixels:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, as_labels: bool) -> None:
+        self.path, self.as_labels = path, as_labels
         self.stamp = file_stamp(path)
-        array, self.axes = _decode(path, self.stamp)
+        array, self.axes = _decode(path, self.stamp, as_labels)
         self.shape: Shape = array.shape
         self.dtype = array.dtype
         self.chunks: Shape = (1,) * array.ndim  # once decoded, it is in memory
 
     def read(self, region: Region) -> np.ndarray:
-        return _decode(self.path, self.stamp)[0][region.slices]
+        return _decode(self.path, self.stamp, self.as_labels)[0][region.slices]
 
     def fingerprint(self) -> dict[str, Any]:
         return {"file": list(self.stamp)}
 
 
-def read_picture(path: Path) -> Stored:
-    pixels = PicturePixels(path)
+def read_picture(path: Path, *, as_labels: bool = False) -> Stored:
+    pixels = PicturePixels(path, as_labels)
     return Stored(pixels, str(path), str(path), pixels.axes)
 
 
 @lru_cache(maxsize=4)
-def _decode(path: Path, stamp: tuple[int, int]) -> tuple[np.ndarray, str]:
+def _decode(path: Path, stamp: tuple[int, int], as_labels: bool) -> tuple[np.ndarray, str]:
     """The pixels and their axes. ``stamp`` keeps a rewritten file out of the cache."""
     try:
         with Image.open(path) as picture:
             array, axes = _frames(picture, path)
+            # An image's channels must not depend on its content, or a blank one would lose two.
+            may_be_grey = as_labels or picture.format == "GIF" or picture.mode in ("P", "L", "LA")
     except Image.DecompressionBombError as error:
         raise InputError(f"{path} is too large to decode whole. Save it as a TIFF.") from error
     except (OSError, SyntaxError, ValueError, imagecodecs.PngError) as error:
         raise damaged(path, error) from error
     if array.ndim > len(axes):
+        if as_labels and array.shape[-1] in (2, 4):
+            array = array * (array[..., -1:] > 0)  # what is transparent was not painted
         array = array[..., : 1 if array.shape[-1] == 2 else 3]  # opacity is not a measurement
-        is_grey = bool((array == array[..., :1]).all())
+        is_grey = (may_be_grey or array.shape[-1] == 1) and bool((array == array[..., :1]).all())
         array, axes = (array[..., 0], axes) if is_grey else (array, axes + "c")
     array.flags.writeable = False
     return array, axes

@@ -60,6 +60,7 @@ class Source:
         if axes is None and self._is_a_padded_plane():
             del self._position["z"]
         self.axes = "".join(axis for axis in CANONICAL if axis in self._position)
+        self.stored_axes = "".join(sorted(self.axes, key=self._position.__getitem__))
         self.sizes = {axis: shape[self._position[axis]] for axis in self.axes}
         self.spatial_axes = "zyx" if "z" in self.axes else "yx"
         self.spatial_shape: Shape = tuple(self.sizes[axis] for axis in self.spatial_axes)
@@ -157,4 +158,8 @@ def read_mask(mask: Source | None, region: Region, frame: int) -> np.ndarray:
     """Where ``region`` counts: everywhere without a mask. A mask of one frame serves them all."""
     if mask is None:
         return np.ones(region.shape, bool)
-    return mask.read(region, frame=frame if mask.n_frames > 1 else 0)[0] != 0
+    values = mask.read(region, frame=frame if mask.n_frames > 1 else 0)[0]
+    legend = mask.stored.provenance or {}
+    if legend.get("background"):  # our own segmentation, whose background need not be 0
+        return (values != legend["background"]) & ((values != 0) | (0 in legend["classes"]))
+    return values != 0

@@ -176,16 +176,20 @@ def _multiscale(group: zarr.Group) -> Mapping[str, Any] | None:
 
 
 def _finished_provenance(nodes: list[zarr.Array | zarr.Group]) -> dict[str, Any] | None:
-    for node in nodes:
-        provenance = node.attrs.get("sepdask")
-        if isinstance(provenance, dict):
-            if provenance.get("complete") is False:
+    """What our output says of an image or array in it; its root holds the legend."""
+    records = [node.attrs.get("sepdask") for node in nodes]
+    merged: dict[str, Any] = {}
+    for node, record in zip(nodes, records, strict=True):
+        if isinstance(record, dict):
+            if record.get("complete") is False:
                 raise InputError(
                     f"{_location(node)} is an output that sepdask has not finished, so parts of "
                     "it would read as zeros. Rerun the job that writes it."
                 )
-            return provenance
-    return None
+            merged = record | merged
+    # Viewers save users' own labels inside an image, and the legend is not about those.
+    image = records[0] if isinstance(nodes[0], zarr.Group) else next(iter(records[1:]), None)
+    return merged if isinstance(image, dict) else None
 
 
 def _ancestors(node: zarr.Array | zarr.Group) -> list[zarr.Group]:

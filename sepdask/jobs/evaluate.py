@@ -13,7 +13,7 @@ from sepdask.engine.cluster import connect, map_unordered
 from sepdask.engine.progress import progress as progress_bar
 from sepdask.errors import InputError, SepdaskWarning, whole_number
 from sepdask.geometry import Grid, Region
-from sepdask.io.images import as_companion, find_image, fitting_axes
+from sepdask.io.images import as_companion, find_labels, fitting_axes
 from sepdask.io.lazy import grouped_chunks
 from sepdask.io.source import Source, read_mask
 from sepdask.jobs.metrics import ClassScores, Histogram, Scores, area_under_roc, probability_bins
@@ -87,7 +87,7 @@ def evaluate(
 
 
 def _open(prediction: Any, truth: Any, mask: Any, axes: str | None, level: int | None) -> _Inputs:
-    found = find_image(truth, level)
+    found = find_labels(truth, level)
     if not isinstance(found, Source):
         found = Source(found, axes=fitting_axes(found, axes) or axes)
     predicted = open_prediction(prediction, found, axes, level)

@@ -10,10 +10,15 @@ import xarray as xr
 
 from sepdask.errors import InputError
 from sepdask.geometry import Region
-from sepdask.io.images import as_source, find_image, fitting_axes
+from sepdask.io.images import (
+    SEGMENTATION,
+    as_source,
+    find_image,
+    fitting_axes,
+    holds_probabilities,
+    in_one_channel,
+)
 from sepdask.io.source import Source, Stored
-
-_SEGMENTATION = "/labels/segmentation"
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Prediction:
 
 def open_prediction(item: Any, truth: Source, axes: str | None, level: int | None) -> Prediction:
     """``axes`` and ``level`` are the truth's. They do not apply to our own outputs."""
-    found = find_image(item, None)
+    found = in_one_channel(find_image(item, None))
     stored = found.stored if isinstance(found, Source) else found
     if stored.provenance and "classes" in stored.provenance:
         return _our_output(found if isinstance(found, Source) else Source(found))
@@ -96,7 +101,7 @@ def _axes_of(stored: Stored, truth: Source, axes: str | None) -> str | None:
 def _our_output(image: Source) -> Prediction:
     record: Any = image.stored.provenance
     classes, background = tuple(record["classes"]), record["background"]
-    if record["probabilities"] == "none" or str(image.location).endswith(_SEGMENTATION):
+    if not holds_probabilities(image.stored):
         return Prediction(image, None, classes, background)
-    labels = as_source(f"{image.location}{_SEGMENTATION}")
+    labels = as_source(f"{image.location}{SEGMENTATION}")
     return Prediction(labels, image, classes, background, tuple(record["probability_classes"]))

@@ -11,7 +11,7 @@ from distributed import Client
 from sepdask.engine.cluster import check_cluster, connect
 from sepdask.engine.run import Block, Job, JobReport, Stage, input_fingerprint, run_job
 from sepdask.engine.shapes import Request, ShapeLike, Workload
-from sepdask.errors import one_of
+from sepdask.errors import InputError, one_of
 from sepdask.geometry import Region
 from sepdask.io.images import as_companion, as_source
 from sepdask.io.output_arrays import OutputArray, Tiling
@@ -82,6 +82,11 @@ def segment(
     source = as_source(image, axes=axes, level=level)
     loaded.check_image(source.spatial_axes, source.n_channels, source.name)
     keep = None if mask is None else as_companion(mask, source, "mask", axes=axes, level=level)
+    if keep is not None and 0 in loaded.classes and loaded.background != 0:
+        raise InputError(
+            "Voxels outside a mask get 0, but to this model 0 is an object and the background is "
+            f"{loaded.background}. Leave the mask out, or train with another number for that class."
+        )
     request = Request.parse(source.spatial_axes, source.spatial_shape, chunk, shard, block)
     fingerprint = {
         "kind": "segment",

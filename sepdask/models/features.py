@@ -34,7 +34,8 @@ class NotFiniteError(InputError):
         where = ", ".join(f"{axis}={index}" for axis, index in place.items())
         return (
             f"There is NaN or infinity in {self.name} at {where}. Replace such values, or give a "
-            "mask that stays more than half a filter away from them."
+            "mask that stays more than half a filter away from them. A job that has begun "
+            "must then start again (--overwrite)."
         )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from sepdask.errors import InputError, whole_number
 from sepdask.filters.archive import Archive, StrPath
-from sepdask.geometry import Region, Shape
+from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.kernels.pointwise import decide, to_bytes
 from sepdask.kernels.program import NUMERICS_VERSION
 from sepdask.models.features import Features
@@ -202,8 +202,10 @@ class Model:
                 np.subtract(np.float32(1), scores[0], out=out[background][tile.slices])
 
     def _name_axes(self, shape: Shape, axes: str | None, dims: Sequence[Any]) -> str:
-        if axes is None and dims and set(dims) <= set("tczyx"):
-            axes = "".join(dims)
+        known = [axis_letter(dim) or "?" for dim in dims]
+        if axes is None and {*known} & {*"zyx"}:
+            missing = "z" if self.axes == "zyx" and "z" not in known else "c"
+            axes = "".join(known).replace("?", missing, 1)
         if axes is not None:
             named = str(axes).lower()
             letters = set(named)

@@ -43,9 +43,18 @@ def test_colour_keeps_sixteen_bits_and_loses_opacity(tmp_path):
     np.testing.assert_array_equal(image, RANDOM[..., :3])
 
 
-def test_grey_saved_as_colour_is_one_channel(tmp_path):
+def test_paint_on_a_transparent_layer_is_a_mask(tmp_path):
+    layer = np.full((*MASK.shape, 4), 255, np.uint8)
+    layer[..., 3] *= MASK
+    Image.fromarray(layer).save(tmp_path / "a.png")
+    assert sd.evaluate(MASK, MASK, mask=tmp_path / "a.png").voxels == MASK.sum()
+
+
+def test_grey_saved_as_colour_is_one_channel_of_labels_but_three_of_an_image(tmp_path):
     Image.fromarray(MASK).convert("RGB").save(tmp_path / "a.png")
-    np.testing.assert_array_equal(sd.open_image(tmp_path / "a.png"), MASK * 255)
+    assert sd.open_image(tmp_path / "a.png").sizes["c"] == 3
+    assert sd.evaluate(tmp_path / "a.png", MASK).f1 == 1
+    assert sd.evaluate(MASK, tmp_path / "a.png").f1 == 1
 
 
 def test_jpeg(tmp_path):
