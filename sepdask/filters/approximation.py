@@ -1,111 +1,157 @@
 """Replace a bank of J filters by weighted sums of K separable ones."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Real
 
 import numpy as np
-import tensorly
 from numpy.typing import ArrayLike
-from tensorly.decomposition import parafac
-from tensorly.tenalg import khatri_rao, multi_mode_dot
 from threadpoolctl import threadpool_limits
 
-from sepdask.errors import one_of, whole_number
-from sepdask.filters.banks import FilterBank, SeparableBank
+from sepdask.errors import InputError, one_of, whole_number
+from sepdask.filters.banks import Bank, SeparableBank, full_filters
+from sepdask.filters.decompositions import nuclear_norm_descent, tensor_decomposition, unit_rows
+from sepdask.filters.low_rank import outer_products, rank_one_factors
 from sepdask.geometry import Shape
 
-METHODS = ("td",)
+SEARCHES = {"td": tensor_decomposition, "comb": nuclear_norm_descent}
+METHODS = (*SEARCHES, "svd")
 
-# The bank is scaled to norm 1. A strong ridge first steers the fit away from large components
-# that cancel; weaker ones then remove its bias. Divided by the rank, to suit components' norms.
-_RIDGES = np.geomspace(3e-2, 3e-6, 9)
-_SWEEPS_PER_RIDGE = 80
 # Directions of the basis that are weaker than this would need weights that float32 cannot apply.
 _WEAKEST_DIRECTION = 1e-3
-_ENERGY_DROPPED = 1e-6  # along each axis, before the decomposition
-_NEGLIGIBLE = 1e-6
+_LEAST_TOLERANCE = 1e-3  # the searches drop about this much before they start
 
 
 def approximate(
-    bank: FilterBank | ArrayLike, *, rank: int | None = None, method: str = "td", seed: int = 0
+    bank: Bank | ArrayLike,
+    *,
+    rank: int | None = None,
+    method: str = "td",
+    tolerance: float | None = None,
+    basis: SeparableBank | None = None,
+    seed: int = 0,
 ) -> SeparableBank:
-    """Approximate ``bank``, a FilterBank or a (J, *size) array, with ``rank`` separable filters.
+    """Approximate ``bank``, or a (J, *size) array, with separable filters.
 
-    ``method="td"`` is a regularised CP decomposition of the stacked filters. The default rank
-    is 25 in 2D and 16 in 3D, or less if that is enough for any bank of this shape.
+    ``method="td"`` (a CP decomposition of the stacked filters) and ``"comb"`` (a nuclear-norm
+    penalty) find K shared filters with factors of norm 1, and least-squares weights. ``"svd"``
+    replaces each filter by the nearest separable one, and needs no weights.
 
-    The result's factors have norm 1, its weights are least squares, and its ``error`` is the
-    Frobenius norm of what is lost, relative to the bank's.
+    Give at most one of ``rank``, which is K; ``tolerance``, the error for which the least K is
+    sought; and ``basis``, separable filters to keep while only the weights are fitted. The default
+    rank is 25 in 2D and 16 in 3D, or less if that is enough for any bank of this shape.
+
+    The result's ``error`` is the Frobenius norm of what is lost, relative to the bank's.
     """
-    if isinstance(bank, SeparableBank):
-        bank = bank.reconstruct()
-    filters = (bank if isinstance(bank, FilterBank) else FilterBank(bank)).filters.astype(float)
+    filters = full_filters(bank).astype(float)
     one_of("method", method, METHODS)
-    rank = _default_rank(filters.shape) if rank is None else whole_number("rank", rank)
-    rng = np.random.default_rng(whole_number("seed", seed, minimum=0))
+    seed = whole_number("seed", seed, minimum=0)
+    _check_one_choice(method, rank=rank, tolerance=tolerance, basis=basis)
 
     # The matrices are too small to gain from threads, and one thread gives one answer.
-    with threadpool_limits(1), tensorly.backend_context("numpy", local_threadsafe=True):
-        factors = _decompose(filters, rank, rng)
-        weights, error = _fit_weights(filters, factors)
-    strongest_first = np.argsort(-np.linalg.norm(weights, axis=0), kind="stable")
-    return SeparableBank(
-        [factor.T[strongest_first] for factor in factors], weights[:, strongest_first], error=error
-    )
+    with threadpool_limits(1):
+        if method == "svd":
+            factors = rank_one_factors(filters)
+            return SeparableBank(factors, error=_relative_error(filters, outer_products(factors)))
+        if basis is not None:
+            _check_basis(basis, filters.shape[1:])
+            weights, error = fit_weights(filters, basis.factors)
+            return SeparableBank(basis.factors, weights, error=error)
+        at_rank = partial(_at_rank, filters, method, seed)
+        if tolerance is not None:
+            return _least_rank(filters, at_rank, tolerance)
+        return at_rank(_default_rank(filters.shape) if rank is None else whole_number("rank", rank))
+
+
+def fit_weights(filters: np.ndarray, factors: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
+    """The (J, K) weights that best rebuild ``filters`` from ``factors``, and the relative error."""
+    basis = outer_products(factors).reshape(len(factors[0]), -1).T
+    norms = np.linalg.norm(basis, axis=0)
+    norms[norms == 0] = 1
+    targets = filters.reshape(len(filters), -1).T
+    weights = np.linalg.lstsq(basis / norms, targets, rcond=_WEAKEST_DIRECTION)[0].T / norms
+    return weights, _relative_error(targets, basis @ weights.T)
+
+
+def _relative_error(filters: np.ndarray, rebuilt: np.ndarray) -> float:
+    whole = np.linalg.norm(filters)
+    return float(np.linalg.norm(filters - rebuilt) / whole) if whole else 0.0
+
+
+def _check_one_choice(method: str, **choices: object) -> None:
+    given = [name for name, value in choices.items() if value is not None]
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(given)} each set the number of filters. Give only one.")
+    if given and method == "svd":
+        raise InputError(
+            f"method 'svd' gives one separable filter for each filter, so it takes no {given[0]}. "
+            "Leave that out, or use method 'td'."
+        )
+
+
+def _check_basis(basis: object, size: Shape) -> None:
+    if not isinstance(basis, SeparableBank):
+        raise InputError(
+            f"basis is a {type(basis).__name__}, but must be a SeparableBank, such as an earlier "
+            "result of approximate."
+        )
+    if basis.size != size:
+        raise InputError(f"basis has filters of size {basis.size}, but needs the bank's, {size}.")
+
+
+def _always_enough(shape: Shape) -> int:
+    return math.prod(shape) // max(shape)
 
 
 def _default_rank(shape: Shape) -> int:
-    always_exact = math.prod(shape) // max(shape)
-    return min(25 if len(shape) <= 3 else 16, always_exact)
+    return min(25 if len(shape) <= 3 else 16, _always_enough(shape))
 
 
-def _decompose(filters: np.ndarray, rank: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """One (size_i, K) matrix of unit columns for each axis of the (J, *size) ``filters``."""
-    if not filters.any():
-        return [_unit_columns(rng.standard_normal((taps, rank))) for taps in filters.shape[1:]]
-    core, bases = _compressed(filters / np.linalg.norm(filters), 2 * rank)
-    factors = [np.zeros((length, rank)) for length in core.shape]
-    for ridge in _RIDGES:
-        start = (np.ones(rank), _revived(factors, rng))
-        _, factors = parafac(
-            core,
-            rank,
-            init=start,
-            n_iter_max=_SWEEPS_PER_RIDGE,
-            l2_reg=ridge / rank,
-            linesearch=True,
+def _at_rank(filters: np.ndarray, method: str, seed: int, rank: int) -> SeparableBank:
+    rng = np.random.default_rng(seed)
+    if filters.any():
+        *_, factors = SEARCHES[method](filters / np.linalg.norm(filters), rank, rng)
+    else:
+        factors = [unit_rows(rng.standard_normal((taps, rank)).T) for taps in filters.shape[1:]]
+    weights, error = fit_weights(filters, factors)
+    strongest_first = np.argsort(-np.linalg.norm(weights, axis=0), kind="stable")
+    return SeparableBank(
+        [factor[strongest_first] for factor in factors], weights[:, strongest_first], error=error
+    )
+
+
+def error_floors(filters: np.ndarray) -> np.ndarray:
+    """For K = 0, 1, …, the error below which no K filters can go, separable or not."""
+    energies = np.linalg.svd(filters.reshape(len(filters), -1), compute_uv=False) ** 2
+    lost = np.append(np.cumsum(energies[::-1])[::-1], 0)
+    return np.sqrt(lost / (lost[0] or 1))
+
+
+def _least_rank(
+    filters: np.ndarray, at_rank: Callable[[int], SeparableBank], tolerance: object
+) -> SeparableBank:
+    """Double the rank until the error is within ``tolerance``, then bisect."""
+    if not isinstance(tolerance, Real) or not _LEAST_TOLERANCE <= float(tolerance) < 1:
+        raise InputError(
+            f"tolerance is {tolerance!r}, but must be a relative error of at least "
+            f"{_LEAST_TOLERANCE} and below 1. For 5%, give 0.05."
         )
-    pairs = zip(bases[1:], _revived(factors, rng)[1:], strict=True)
-    return [_unit_columns(basis @ factor) for basis, factor in pairs]
-
-
-def _compressed(tensor: np.ndarray, most: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    """A smaller tensor to decompose, and for each axis the orthonormal columns that expand it."""
-    bases = []
-    for axis in range(tensor.ndim):
-        rows = tensorly.unfold(tensor, axis)
-        energies, directions = np.linalg.eigh(rows @ rows.T)
-        bases.append(directions[:, np.cumsum(energies) > _ENERGY_DROPPED][:, -most:])
-    return multi_mode_dot(tensor, bases, transpose=True), bases
-
-
-def _revived(factors: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
-    """Restart the components that the ridge has taken to zero, where they would stay."""
-    dead = np.prod([np.linalg.norm(factor, axis=0) for factor in factors], axis=0) < _NEGLIGIBLE
-    scale = len(dead) ** (-0.5 / len(factors))
-    return [
-        np.where(dead, scale * _unit_columns(rng.standard_normal(factor.shape)), factor)
-        for factor in factors
-    ]
-
-
-def _unit_columns(matrix: np.ndarray) -> np.ndarray:
-    return matrix / np.linalg.norm(matrix, axis=0)
-
-
-def _fit_weights(filters: np.ndarray, factors: list[np.ndarray]) -> tuple[np.ndarray, float]:
-    """The (J, K) weights that best rebuild ``filters`` from ``factors``, and the relative error."""
-    basis = khatri_rao(factors)
-    targets = filters.reshape(len(filters), -1).T
-    weights = np.linalg.lstsq(basis, targets, rcond=_WEAKEST_DIRECTION)[0]
-    lost, whole = np.linalg.norm(targets - basis @ weights), np.linalg.norm(targets)
-    return weights.T, float(lost / whole) if whole else 0.0
+    allowed, most = float(tolerance), _always_enough(filters.shape)
+    too_few = max(int((error_floors(filters) > allowed).sum()) - 1, 0)
+    best, earlier_error = at_rank(too_few + 1), math.inf
+    while (error := best.error or 0.0) > allowed:
+        if best.rank >= 2 * most or error >= earlier_error:
+            raise InputError(
+                f"tolerance is {allowed}, but the error stops falling: it is {error:.2g} at rank "
+                f"{best.rank}. Give a larger tolerance, or use the bank as it is."
+            )
+        too_few, earlier_error = best.rank, error
+        best = at_rank(min(2 * too_few, most) if too_few < most else 2 * most)
+    while best.rank - too_few > 1:
+        trial = at_rank((too_few + best.rank) // 2)
+        if (trial.error or 0.0) <= allowed:
+            best = trial
+        else:
+            too_few = trial.rank
+    return best

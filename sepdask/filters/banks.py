@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, StrPath, frozen_array
+from sepdask.filters.low_rank import outer_products
 from sepdask.geometry import Shape
 
 
@@ -106,9 +107,7 @@ class SeparableBank:
 
     def reconstruct(self) -> FilterBank:
         """The J filters written out in full (K, without weights)."""
-        filters = np.ones(self.rank)
-        for factor in self.factors:
-            filters = np.einsum("k...,ki->k...i", filters, factor)
+        filters = outer_products(self.factors)
         if self.weights is not None:
             filters = np.tensordot(self.weights, filters, axes=1)
         return FilterBank(filters)
@@ -127,6 +126,13 @@ class SeparableBank:
 
 
 Bank = FilterBank | SeparableBank
+
+
+def full_filters(bank: Bank | ArrayLike) -> np.ndarray:
+    """The (J, *size) filters of either kind of bank, or of an array, which is checked."""
+    if isinstance(bank, SeparableBank):
+        bank = bank.reconstruct()
+    return (bank if isinstance(bank, FilterBank) else FilterBank(bank)).filters
 
 
 def _times(size: Shape) -> str:
