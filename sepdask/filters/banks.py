@@ -59,11 +59,13 @@ class SeparableBank:
 
     ``factors`` holds one ``(K, size_i)`` array per axis, and ``weights`` is ``(J, K)``.
     ``error`` is the relative Frobenius error, for a bank that approximates another.
+    ``history`` is the objective at each iteration, for a bank that was learned.
     """
 
     factors: tuple[np.ndarray, ...]
     weights: np.ndarray | None
     error: float | None
+    history: tuple[float, ...]
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class SeparableBank:
         weights: ArrayLike | None = None,
         *,
         error: float | None = None,
+        history: Sequence[float] = (),
     ) -> None:
         arrays = tuple(frozen_array(f"factors[{i}]", f, ndim=2) for i, f in enumerate(factors))
         if len({len(array) for array in arrays}) != 1:
@@ -87,6 +90,7 @@ class SeparableBank:
         object.__setattr__(self, "factors", arrays)
         object.__setattr__(self, "weights", mixing)
         object.__setattr__(self, "error", None if error is None else float(error))
+        object.__setattr__(self, "history", tuple(float(value) for value in history))
 
     @property
     def rank(self) -> int:
@@ -145,7 +149,8 @@ def bank_to_archive(bank: Bank) -> Archive:
     arrays = {f"factor{axis}": factor for axis, factor in enumerate(bank.factors)}
     if bank.weights is not None:
         arrays["weights"] = bank.weights
-    meta = {"ndim": bank.ndim, "combined": bank.weights is not None, "error": bank.error}
+    meta: dict[str, object] = {"history": bank.history} if bank.history else {}
+    meta |= {"ndim": bank.ndim, "combined": bank.weights is not None, "error": bank.error}
     return Archive("separable_bank", meta, arrays)
 
 
@@ -156,5 +161,5 @@ def bank_from_archive(archive: Archive) -> Bank:
     if archive.kind == "separable_bank":
         factors = [arrays[f"factor{axis}"] for axis in range(meta["ndim"])]
         weights = arrays["weights"] if meta["combined"] else None
-        return SeparableBank(factors, weights, error=meta["error"])
+        return SeparableBank(factors, weights, error=meta["error"], history=meta.get("history", ()))
     raise InputError(f"it holds a {archive.kind!r}, which this sepdask does not know")

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from distributed import Client
 
 from sepdask.engine.cluster import connect
-from sepdask.errors import whole_number
-from sepdask.filters.banks import FilterBank
+from sepdask.errors import InputError, whole_number
+from sepdask.filters.archive import StrPath
+from sepdask.filters.banks import Bank, SeparableBank
+from sepdask.filters.low_rank import rank_one_factors
 from sepdask.jobs.training_inputs import TrainingImages
 from sepdask.learn.filter_learning import learn_bank
 
@@ -19,17 +22,19 @@ def learn_filters(
     *,
     n_filters: int | None = None,
     size: int | Sequence[int] | None = None,
+    separable: bool = False,
     masks: Any = None,
     channel: int | Sequence[int] | None = None,
     axes: str | None = None,
     level: int | None = None,
     seed: int = 0,
+    checkpoint: StrPath | None = None,
     client: Client | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     memory: str | int | None = None,
     progress: bool = False,
-) -> FilterBank:
+) -> Bank:
     """Learn filters by convolutional sparse coding of patches sampled from ``images``.
 
     ``images`` and ``masks`` are one item or a list, paired in order; an item is a path, a URL or
@@ -38,13 +43,18 @@ def learn_filters(
     Every ``channel`` (by default all) gives patches to the same bank.
 
     The filters are centred, have norm 1 and come most used first. The bank's ``history`` is the
-    objective at each iteration.
+    objective at each iteration. The result is a `FilterBank`, or with ``separable`` a
+    `SeparableBank` whose filters were driven to rank one while they were learned.
+
+    ``checkpoint`` is a file in which progress is kept. The same call resumes from it.
     """
     inputs = TrainingImages.open(images, masks, channel=channel, axes=axes, level=level)
     count, taps = inputs.bank_shape("n_filters", n_filters, size)
     seed = whole_number("seed", seed, minimum=0)
+    if not isinstance(separable, bool | np.bool_):
+        raise InputError(f"separable is {separable!r}, but must be True or False.")
     with connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster:
-        return learn_bank(
+        bank = learn_bank(
             cluster,
             inputs.sources,
             inputs.masks,
@@ -52,5 +62,10 @@ def learn_filters(
             n_filters=count,
             size=taps,
             seed=seed,
+            separable=bool(separable),
+            checkpoint=checkpoint,
             progress=progress,
         )
+    if separable:
+        return SeparableBank(rank_one_factors(bank.filters), history=bank.history)
+    return bank
