@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from sepdask.errors import InputError, SepdaskError, SepdaskWarning, StoppedError
     from sepdask.filters.approximation import approximate
     from sepdask.filters.banks import FilterBank, SeparableBank
-    from sepdask.filters.convolution import convolve
+    from sepdask.filters.convolution import convolve, count_multiplications
+    from sepdask.filters.designed import flux_bank, gabor_bank, gaussian_bank
+    from sepdask.filters.flux import oriented_flux
+    from sepdask.filters.transformer import BankTransformer
     from sepdask.io.images import open_image
     from sepdask.jobs.evaluate import evaluate
     from sepdask.jobs.learn_filters import learn_filters
@@ -20,8 +23,11 @@ if TYPE_CHECKING:
     from sepdask.jobs.train import train
     from sepdask.models.loading import load
     from sepdask.models.model import Model
+    from sepdask.report.banks import plot_bank, plot_error_by_rank
+    from sepdask.report.curves import plot_curves
 
 __all__ = [
+    "BankTransformer",
     "FilterBank",
     "InputError",
     "Model",
@@ -32,16 +38,25 @@ __all__ = [
     "__version__",
     "approximate",
     "convolve",
+    "count_multiplications",
     "evaluate",
+    "flux_bank",
+    "gabor_bank",
+    "gaussian_bank",
     "learn_filters",
     "load",
     "open_image",
+    "oriented_flux",
+    "plot_bank",
+    "plot_curves",
+    "plot_error_by_rank",
     "segment",
     "train",
 ]
 
 # Imported on first use, so that the command line starts without numba, dask or zarr.
 _HOMES = {
+    "BankTransformer": "filters.transformer",
     "FilterBank": "filters.banks",
     "InputError": "errors",
     "Model": "models.model",
@@ -51,10 +66,18 @@ _HOMES = {
     "StoppedError": "errors",
     "approximate": "filters.approximation",
     "convolve": "filters.convolution",
+    "count_multiplications": "filters.convolution",
     "evaluate": "jobs.evaluate",
+    "flux_bank": "filters.designed",
+    "gabor_bank": "filters.designed",
+    "gaussian_bank": "filters.designed",
     "learn_filters": "jobs.learn_filters",
     "load": "models.loading",
     "open_image": "io.images",
+    "oriented_flux": "filters.flux",
+    "plot_bank": "report.banks",
+    "plot_curves": "report.curves",
+    "plot_error_by_rank": "report.banks",
     "segment": "jobs.segment",
     "train": "jobs.train",
 }

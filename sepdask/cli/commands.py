@@ -10,7 +10,7 @@ from typer import Argument, Option
 import sepdask as sd
 from sepdask.cli.destination import check_model_destination
 from sepdask.cli.options import Axes, Json, Level, Memory, Scheduler, Workers, parse_size
-from sepdask.cli.results import say, score_lines, show, throughput
+from sepdask.cli.results import check_curves_destination, say, score_lines, show, throughput
 
 app = typer.Typer(
     help="Segment very large microscopy images with learned separable filters.",
@@ -69,7 +69,7 @@ def train(
         list[str] | None,
         Option(metavar="PATH", help="Learn only where this is not zero; one for each image."),
     ] = None,
-    classifier: Annotated[str, Option(metavar="mlp|logistic", help="The classifier.")] = "mlp",
+    classifier: Annotated[str, Option(metavar="mlp|logistic|forest", help="The classifier.")] = "mlp",
     filters: Annotated[int | None, Option(metavar="J", help="Filters to learn.")] = None,
     size: Annotated[
         str | None, Option(metavar="D", help="Filter size: one number, or Z,Y,X.")
@@ -77,6 +77,10 @@ def train(
     rank: Annotated[
         int | None, Option(metavar="K", help="Separable filters that replace them.")
     ] = None,
+    bank: Annotated[
+        Path | None, Option(metavar="FILE", help="A saved bank to use instead of learning one.")
+    ] = None,
+    samples: Annotated[int | None, Option(metavar="N", help="Labelled voxels to fit to.")] = None,
     channel: Annotated[
         list[int] | None, Option(metavar="C", help="A channel to use, from 0. Repeat for more.")
     ] = None,
@@ -107,6 +111,8 @@ def train(
         filters=filters,
         size=parse_size("--size", size),
         rank=rank,
+        bank=bank,
+        samples=samples,
         channel=channel or None,
         zero=zero,
         background=background,
@@ -186,6 +192,13 @@ def evaluate(
     label: Annotated[
         int | None, Option(metavar="V", help="Score only this class, against the rest.")
     ] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="P", help="Score the probabilities cut here, from 0 to 1.")
+    ] = None,
+    cl_dice: Annotated[bool, Option("--cl-dice", help="Also score connectivity (slow).")] = False,
+    curves: Annotated[
+        Path | None, Option(metavar="FILE.png", help="Draw ROC and precision-recall curves.")
+    ] = None,
     axes: Axes = None,
     level: Level = None,
     workers: Workers = None,
@@ -194,11 +207,16 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a prediction against true labels."""
+    if curves is not None:
+        curves = curves.expanduser()
+        check_curves_destination(curves)
     scores = sd.evaluate(
         prediction,
         truth,
         mask=mask,
         label=label,
+        threshold=threshold,
+        cl_dice=cl_dice,
         axes=axes,
         level=level,
         workers=workers,
@@ -207,3 +225,5 @@ def evaluate(
         progress=True,
     )
     show(asdict(scores), score_lines(scores), as_json=as_json)
+    if curves is not None:
+        sd.plot_curves(scores).savefig(curves, dpi=110)

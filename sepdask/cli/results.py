@@ -1,9 +1,13 @@
 """What the commands print."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from sepdask.errors import InputError, OutputExistsError
 
 if TYPE_CHECKING:
     from sepdask.jobs.metrics import ClassScores, Scores
@@ -18,15 +22,39 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def check_curves_destination(path: Path) -> None:
+    """Refuse before scoring. No file is replaced, since inputs are often PNG files too."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--curves is {path}, but must end in .png, .svg or .pdf.")
+    if path.exists():
+        raise OutputExistsError(f"--curves is {path}, which exists. Delete it or use another name.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
+        raise InputError(f"--curves is {path}, but {path.parent} is not a writable folder.")
+
+
 def score_lines(scores: "Scores") -> list[str]:
-    lines = [f"{_score_line(scores)}  ({scores.voxels:,} voxels)"]
+    lines = [f"{_score_line(scores)}  ({scores.voxels:,} voxels)", *_further_lines(scores)]
     if len(scores.classes) > 1:
-        lines += [f"  class {value}: {_score_line(s)}" for value, s in scores.classes.items()]
-    return lines
+        for value, own in scores.classes.items():
+            lines.append(f"  class {value}: {_score_line(own)}")
+            lines += [f"    {line}" for line in _further_lines(own)]
+    information, rand_index = scores.variation_of_information, scores.rand_index
+    return [*lines, f"Variation of information {information:.4f} bits  Rand index {rand_index:.4f}"]
 
 
 def throughput(voxels_per_second: float) -> str:
     return f"{voxels_per_second / 1e6:.1f} million voxels a second"
+
+
+def _further_lines(scores: "Scores | ClassScores") -> list[str]:
+    lines = []
+    if scores.pr_auc is not None:
+        # Every digit, so that --threshold gives this F1 again.
+        where = "" if scores.best_threshold is None else f" at threshold {scores.best_threshold!r}"
+        lines.append(f"PR-AUC {scores.pr_auc:.4f}  best F1 {scores.best_f1:.4f}{where}")
+    if scores.cl_dice is not None:
+        lines.append(f"clDice {scores.cl_dice:.4f}")
+    return lines
 
 
 def _score_line(scores: "Scores | ClassScores") -> str:

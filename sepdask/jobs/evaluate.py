@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,28 +11,37 @@ from distributed import Client
 
 from sepdask.engine.cluster import connect, map_unordered
 from sepdask.engine.progress import progress as progress_bar
-from sepdask.errors import InputError, SepdaskWarning, whole_number
+from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Grid, Region
 from sepdask.io.images import as_companion, find_labels, fitting_axes
 from sepdask.io.lazy import grouped_chunks
 from sepdask.io.source import Source, read_mask
-from sepdask.jobs.metrics import ClassScores, Histogram, Scores, area_under_roc, probability_bins
-from sepdask.jobs.predictions import Prediction, open_prediction
+from sepdask.jobs.class_pairs import pair_classes
+from sepdask.jobs.connectivity import centreline_dice
+from sepdask.jobs.metrics import (
+    ClassScores,
+    Histogram,
+    Scores,
+    contingency,
+    probability_bins,
+    reaches,
+    threshold_scores,
+)
+from sepdask.jobs.predictions import Comparison, Prediction, open_prediction
 
 _BLOCK_VALUES = 2**22
 _MOST_CLASSES = 256
 _MOST_LABELS_AGAINST_A_MASK = 16
 _UINT8_HALF = 128
+_NOTHING_TO_CUT = (
+    "A threshold was given, but the prediction has no probabilities of the class that is scored. "
+    "Leave the threshold out to score its labels."
+)
+_ONE_CLASS_TO_CUT = "A threshold cuts one class from the rest. Say which with label= or --label."
 
-# By truth value: the histogram of predicted labels, then one for each probability channel.
+# By truth value: the histogram of predicted labels, then one for each probability channel,
+# then, with a threshold, one for each channel cut there.
 _Tally = dict[int, list[Histogram]]
-
-
-@dataclass(frozen=True)
-class _Inputs:
-    prediction: Prediction
-    truth: Source
-    mask: Source | None
 
 
 def evaluate(
@@ -41,6 +50,8 @@ def evaluate(
     *,
     mask: Any = None,
     label: int | None = None,
+    threshold: float | None = None,
+    cl_dice: bool = False,
     axes: str | None = None,
     level: int | None = None,
     client: Client | None = None,
@@ -49,7 +60,7 @@ def evaluate(
     memory: str | int | None = None,
     progress: bool = False,
 ) -> Scores:
-    """Return the AUC, F1, precision and recall of ``prediction``, without loading it whole.
+    """Score ``prediction`` against ``truth`` (F1, AUC and more), without loading either whole.
 
     Parameters
     ----------
@@ -62,6 +73,10 @@ def evaluate(
         Only voxels where this is not zero are compared.
     label
         Score only this class, against all the others.
+    threshold
+        Score the voxels whose probability is at least this (0 to 1), instead of the labels.
+    cl_dice
+        Also score connectivity. This takes a second, much slower pass to find skeletons.
     axes, level
         As for `open_image`, for the inputs that they fit.
     client, workers, scheduler, memory, progress
@@ -70,23 +85,28 @@ def evaluate(
     if label is not None:
         label = whole_number("label", label, minimum=0)
     inputs = _open(prediction, truth, mask, axes, level)
-    grid = _blocks(inputs)
-    frames = range(inputs.truth.n_frames)
-    blocks = ((region, frame) for frame in frames for region in grid)
-    tally: _Tally = {}
-    with (
-        connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster,
-        progress_bar("Scoring", len(grid) * len(frames), show=progress) as advance,
-    ):
-        for _, part in map_unordered(cluster, _tally_block, blocks, inputs):
-            _add(tally, part, inputs.truth)
-            advance(1)
-    if not tally:
-        raise InputError("The mask is zero everywhere, so there is nothing to compare.")
-    return _score(*_name_classes(tally, inputs.prediction), label)
+    if threshold is not None:
+        inputs = replace(inputs, threshold=_check_threshold(threshold))
+        image = inputs.prediction.sources[0]
+        if image.dtype.kind != "f" and image.dtype != np.uint8:
+            raise InputError(_NOTHING_TO_CUT)
+        if image.n_channels > 2 and label is None:
+            raise InputError(_ONE_CLASS_TO_CUT)
+    with connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster:
+        tally, named = _name_classes(_tally(cluster, inputs, progress), inputs)
+        inputs = replace(inputs, prediction=named)
+        pairs = pair_classes(set(tally), named, label)
+        if threshold is not None:
+            _check_cut(named, pairs)
+        connectivity = {}
+        if cl_dice and pairs:
+            connectivity = centreline_dice(cluster, inputs, pairs, progress=progress)
+    return _score(tally, inputs, pairs, connectivity)
 
 
-def _open(prediction: Any, truth: Any, mask: Any, axes: str | None, level: int | None) -> _Inputs:
+def _open(
+    prediction: Any, truth: Any, mask: Any, axes: str | None, level: int | None
+) -> Comparison:
     found = find_labels(truth, level)
     if not isinstance(found, Source):
         found = Source(found, axes=fitting_axes(found, axes) or axes)
@@ -94,16 +114,30 @@ def _open(prediction: Any, truth: Any, mask: Any, axes: str | None, level: int |
     image = predicted.sources[0]
     actual = as_companion(found, image, "truth")
     inside = None if mask is None else as_companion(mask, image, "mask", axes=axes, level=level)
-    return _Inputs(predicted, actual, inside)
+    return Comparison(predicted, actual, inside, None)
 
 
-def _blocks(inputs: _Inputs) -> Grid:
+def _blocks(inputs: Comparison) -> Grid:
     sources = [*inputs.prediction.sources, inputs.truth, *filter(None, [inputs.mask])]
     block = grouped_chunks(sources, _BLOCK_VALUES // sources[0].n_channels)
     return Grid(inputs.truth.spatial_shape, block)
 
 
-def _tally_block(block: tuple[Region, int], inputs: _Inputs) -> _Tally:
+def _tally(cluster: Client, inputs: Comparison, progress: bool) -> _Tally:
+    grid = _blocks(inputs)
+    frames = range(inputs.truth.n_frames)
+    blocks = ((region, frame) for frame in frames for region in grid)
+    tally: _Tally = {}
+    with progress_bar("Scoring", len(grid) * len(frames), show=progress) as advance:
+        for _, part in map_unordered(cluster, _tally_block, blocks, inputs):
+            _add(tally, part, inputs.truth)
+            advance(1)
+    if not tally:
+        raise InputError("The mask is zero everywhere, so there is nothing to compare.")
+    return tally
+
+
+def _tally_block(block: tuple[Region, int], inputs: Comparison) -> _Tally:
     region, frame = block
     keep: Any = slice(None)
     if inputs.mask is not None:
@@ -118,6 +152,8 @@ def _tally_block(block: tuple[Region, int], inputs: _Inputs) -> _Tally:
     _check_class_count(len(values), inputs.truth)
     labels, probabilities = inputs.prediction.read(region, frame, keep)
     layers = [labels, *probability_bins(probabilities)]
+    if inputs.threshold is not None:
+        layers.extend(reaches(probabilities, inputs.threshold))
     members = ((value, truth == value) for value in values)
     return {value: [Histogram.of(layer[chosen]) for layer in layers] for value, chosen in members}
 
@@ -137,8 +173,9 @@ def _check_class_count(count: int, truth: Source) -> None:
         )
 
 
-def _name_classes(tally: _Tally, prediction: Prediction) -> tuple[_Tally, Prediction]:
+def _name_classes(tally: _Tally, inputs: Comparison) -> tuple[_Tally, Prediction]:
     """Settle what the predicted values stand for, now that all of them have been seen."""
+    prediction = inputs.prediction
     seen = tuple(Histogram.merged(layers[0] for layers in tally.values()).values.tolist())
     if prediction.labels is None:
         classes = prediction.classes or _channel_classes(tally, prediction.sources[0])
@@ -152,10 +189,11 @@ def _name_classes(tally: _Tally, prediction: Prediction) -> tuple[_Tally, Predic
         return tally, prediction
     is_graded = len(seen) > _MOST_LABELS_AGAINST_A_MASK and seen[-1] >= _UINT8_HALF
     if is_graded and prediction.labels.dtype == np.uint8 and len(tally) <= 2:
-        thresholded = {
-            value: [replace(levels, values=levels.values // _UINT8_HALF), levels]
-            for value, (levels,) in tally.items()
-        }
+        cut = 0.5 if inputs.threshold is None else inputs.threshold
+        thresholded = {}
+        for value, (levels,) in tally.items():
+            labels = replace(levels, values=reaches(levels.values, cut).astype(np.int64))
+            thresholded[value] = [labels, levels, labels]
         return thresholded, Prediction.of_foreground(prediction.labels)
     return tally, replace(prediction, classes=seen)
 
@@ -172,69 +210,54 @@ def _channel_classes(tally: _Tally, probabilities: Source) -> tuple[int, ...]:
     )
 
 
-def _score(tally: _Tally, prediction: Prediction, label: int | None) -> Scores:
-    pairs = _pair_classes(set(tally), prediction, label)
-    channels = prediction.channel_classes or ()
+def _check_threshold(threshold: object) -> float:
+    if (
+        isinstance(threshold, bool)
+        or not isinstance(threshold, Real)
+        or not 0 <= float(threshold) <= 1
+    ):
+        raise InputError(
+            f"threshold is {threshold!r}, but must be a probability from 0 to 1, "
+            "even for uint8 images, where 1 stands for 255."
+        )
+    return float(threshold)
+
+
+def _check_cut(prediction: Prediction, pairs: dict[int, int]) -> None:
+    if len(pairs) > 1:
+        raise InputError(_ONE_CLASS_TO_CUT)
+    if any(prediction.channel(value) is None for value in pairs.values()):
+        raise InputError(_NOTHING_TO_CUT)
+
+
+def _score(
+    tally: _Tally, inputs: Comparison, pairs: dict[int, int], cl_dice: dict[int, float | None]
+) -> Scores:
+    prediction = inputs.prediction
     scores = {}
     for actual, predicted in pairs.items():
         inside = [layers for value, layers in tally.items() if value == actual]
         outside = [layers for value, layers in tally.items() if value != actual]
-        auc = None
-        if predicted in channels:
-            layer = 1 + channels.index(predicted)
-            auc = area_under_roc(
-                Histogram.merged(layers[layer] for layers in inside),
-                Histogram.merged(layers[layer] for layers in outside),
+        decision, chosen, ranking = 0, predicted, {}
+        if (channel := prediction.channel(predicted)) is not None:
+            ranking = threshold_scores(
+                Histogram.merged(layers[1 + channel] for layers in inside),
+                Histogram.merged(layers[1 + channel] for layers in outside),
+                prediction.sources[0].dtype,
             )
-        hits = sum(layers[0].count(predicted) for layers in inside)
-        false_alarms = sum(layers[0].count(predicted) for layers in outside)
+            if inputs.threshold is not None:
+                decision, chosen = 1 + prediction.sources[0].n_channels + channel, 1
+        hits = sum(layers[decision].count(chosen) for layers in inside)
+        false_alarms = sum(layers[decision].count(chosen) for layers in outside)
         size = sum(layers[0].total for layers in inside)
+        others = sum(layers[0].total for layers in outside)
         if size or false_alarms or len(pairs) == 1:  # a class that is nowhere is not a failure
-            scores[actual] = ClassScores.from_counts(hits, hits + false_alarms, size, auc)
+            scores[actual] = ClassScores.from_counts(
+                hits, false_alarms, size, others, cl_dice=cl_dice.get(actual), **ranking
+            )
     if not scores:
         raise InputError("Both the truth and the prediction are all background: nothing to score.")
-    return Scores.from_classes(scores, sum(layers[0].total for layers in tally.values()))
-
-
-def _foreground(actual: set[int]) -> int:
-    if len(actual) > 2:
-        raise InputError(
-            f"The prediction is of one class, but the truth has the values {sorted(actual)[:20]}. "
-            "Say which class it is with label= or --label."
-        )
-    return max(actual - {0}, default=1)
-
-
-def _pair_classes(actual: set[int], prediction: Prediction, label: int | None) -> dict[int, int]:
-    """For each class to score, its value in the truth and in the prediction."""
-    predicted = set(prediction.classes or ())
-    everything = actual | predicted
-    background = prediction.background
-    if background is None:
-        background = min(everything) if len(everything) > 1 and 0 not in everything else 0
-    if label is not None and label not in everything:
-        raise InputError(f"label is {label}, but the classes are {sorted(everything)}.")
-    if prediction.is_foreground_only:
-        return {label if label is not None and label in actual else _foreground(actual): 1}
-    marked, found = actual - {0}, predicted - {background}
-    if not actual <= predicted and len(marked) == 1:  # the truth is a mask, with its own value
-        if len(found) == 1 and label in (None, *marked, *found):
-            return {min(marked): min(found)}
-        if label in found and not marked & found:
-            return {min(marked): label}
-    if label is not None:
-        return {label: label}
-    if found and actual - {background} and not found & actual:
-        raise InputError(
-            f"The prediction has the classes {sorted(predicted)[:20]} and the truth "
-            f"{sorted(actual)[:20]}. Give them the same values; or, against a mask, "
-            "choose the predicted class with label= or --label."
-        )
-    if prediction.background is not None and actual - predicted:
-        warnings.warn(
-            f"The truth has the values {sorted(actual - predicted)}, which the model does not "
-            "know. If they mean unlabelled, leave them out with a mask.",
-            SepdaskWarning,
-            stacklevel=4,
-        )
-    return {value: value for value in sorted(everything - {background})}
+    if len(pairs) > 1:
+        return Scores.from_classes(scores, contingency(layers[0] for layers in tally.values()))
+    counts = [hits, size - hits, false_alarms, others - false_alarms]
+    return Scores.from_classes(scores, np.array([[1, 1, 0, 0], [1, 0, 1, 0], counts]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from sepdask.io.images import (
     in_one_channel,
 )
 from sepdask.io.source import Source, Stored
+from sepdask.jobs.metrics import reaches
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,36 @@ class Prediction:
         if self.labels is not None:
             return self.labels.read(region, frame=frame).ravel()[keep], scores
         if len(scores) == 1:
-            return scores[0] >= 0.5, scores
+            return reaches(scores[0], 0.5), scores
         return scores.argmax(axis=0).astype(np.uint16), scores
+
+    def members(
+        self, region: Region, frame: int, values: Iterable[int], threshold: float | None
+    ) -> Iterator[np.ndarray]:
+        """Where each class of ``values`` is predicted. The classes must have been settled."""
+        labels, probabilities = self.read(region, frame, slice(None))
+        if self.labels is None:
+            labels = np.take(self.classes or (), labels)
+        for value in values:
+            if threshold is None:
+                yield (labels == value).reshape(region.shape)
+            else:
+                yield reaches(probabilities[self.channel(value)], threshold).reshape(region.shape)
+
+    def channel(self, value: int) -> int | None:
+        """Which channel holds the probability of the class ``value``, if any does."""
+        channels = self.channel_classes or ()
+        return channels.index(value) if value in channels else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What is scored. With a ``threshold``, the probabilities cut there replace the labels."""
+
+    prediction: Prediction
+    truth: Source
+    mask: Source | None
+    threshold: float | None
 
 
 def open_prediction(item: Any, truth: Source, axes: str | None, level: int | None) -> Prediction:
