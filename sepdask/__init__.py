@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sepdask.jobs.evaluate import evaluate
     from sepdask.jobs.learn_filters import learn_filters
     from sepdask.jobs.segment import segment
+    from sepdask.jobs.separate_network import separate_network
     from sepdask.jobs.train import train
     from sepdask.models.loading import load
     from sepdask.models.model import Model
@@ -51,6 +52,7 @@ __all__ = [
     "plot_curves",
     "plot_error_by_rank",
     "segment",
+    "separate_network",
     "train",
 ]
 
@@ -79,6 +81,7 @@ _HOMES = {
     "plot_curves": "report.curves",
     "plot_error_by_rank": "report.banks",
     "segment": "jobs.segment",
+    "separate_network": "jobs.separate_network",
     "train": "jobs.train",
 }
 

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from sepdask.errors import InputError, whole_number
-from sepdask.filters.banks import Bank, FilterBank, SeparableBank
-from sepdask.geometry import Region, axis_letter
-from sepdask.kernels.borders import gather, parse_mode
-from sepdask.kernels.program import Layer, Program, Workspace, tiles_of
+from sepdask.errors import InputError, one_of, whole_number
+from sepdask.filters.banks import Bank, FilterBank, SeparableBank, full_filters
+from sepdask.filters.fourier import FourierConvolution
+from sepdask.filters.sweeps import DirectConvolution
+from sepdask.geometry import axis_letter
+from sepdask.kernels.borders import parse_mode
+from sepdask.kernels.program import Layer, Program
 from sepdask.overlap import Stencil, is_dask, is_xarray, like, real_array
+
+METHODS = ("direct", "fft")
 
 
 def convolve(
     array: Any,
     bank: Bank,
     *,
+    method: str = "direct",
     mode: str = "reflect",
     cval: float = 0.0,
     out: np.ndarray | None = None,
@@ -32,25 +36,52 @@ def convolve(
     Returns float32 ``(len(bank), *array.shape)`` of the same kind as ``array``: NumPy, lazy dask
     or xarray. A DataArray with dims named ``z``, ``y`` and ``x`` is filtered along the bank's
     axes, for each index of its other dims. ``mode`` and ``cval`` are SciPy's. ``out`` is a
-    float32 NumPy array to write to.
+    float32 NumPy array to write to. ``method="fft"`` applies the full filters in the frequency
+    domain, which is quicker for large ones that are not separable.
     """
     check_bank(bank)
-    if not isinstance(cval, Real):
-        raise InputError(f"cval is {cval!r}, but must be a number.")
-    job = _Convolution(
-        program_for([bank]), parse_mode(mode), float(cval), whole_number("threads", threads)
-    )
+    one_of("method", method, METHODS)
+    direct = direct_convolution(bank, mode, cval, threads)
     data = real_array(array)
     dims = array.dims if is_xarray(array) else ()
-    order = _filtered_axes_last([axis_letter(d) or d for d in dims], data.shape, bank)
+    order = filtered_axes_last(dims, data.shape, bank.ndim)
     moved = (0, *(axis + 1 for axis in order))
     if out is not None:
         _check_out(out, (len(bank), *data.shape), data)
     halo = tuple(n // 2 for n in bank.size)
-    stencil = Stencil("convolve", job, halo, len(bank), periodic=job.mode == "wrap")
+    job = direct if method == "direct" else FourierConvolution(full_filters(bank), direct)
+    stencil = Stencil("convolve", job, halo, len(bank), periodic=direct.mode == "wrap")
     result = stencil(data.transpose(order)[None], out=None if out is None else out.transpose(moved))
     result = result.transpose(np.argsort(moved).tolist()) if out is None else out
     return like(array, result, "filter", range(len(bank)), dims)
+
+
+def count_multiplications(bank: Bank, shape: Sequence[int], *, method: str = "direct") -> int:
+    """What the filter paper counts for applying ``bank`` to an image of ``shape``.
+
+    This is Eq. 10 for a FilterBank, Eq. 12 for a SeparableBank without weights, Eq. 13 for one
+    with weights, and Eq. 11 (one transform of the whole image, c = 2) for ``method="fft"``.
+    """
+    check_bank(bank)
+    if not isinstance(shape, Sequence) or len(shape) != bank.ndim:
+        raise InputError(f"shape is {shape!r}, but must be {bank.ndim} lengths, as the bank has.")
+    lengths = [whole_number("a length in shape", n) for n in shape]
+    if one_of("method", method, METHODS) == "fft":
+        bits = sum((n + taps - 2).bit_length() for n, taps in zip(lengths, bank.size, strict=True))
+        transform = 2 * bits * 2**bits
+        return 3 * (transform + len(bank) * (2**bits + transform))
+    if isinstance(bank, FilterBank):
+        return math.prod(lengths) * bank.filters.size
+    combining = 0 if bank.weights is None else bank.weights.size
+    return math.prod(lengths) * (bank.rank * sum(bank.size) + combining)
+
+
+def direct_convolution(bank: Bank, mode: str, cval: float, threads: int) -> DirectConvolution:
+    if not isinstance(cval, Real):
+        raise InputError(f"cval is {cval!r}, but must be a number.")
+    return DirectConvolution(
+        program_for([bank]), parse_mode(mode), float(cval), whole_number("threads", threads)
+    )
 
 
 def check_bank(bank: object) -> None:
@@ -84,42 +115,18 @@ def program_for(banks: Sequence[Bank], layers: Sequence[Layer] = ()) -> Program:
     return Program.separable(factors, [combine, *layers])
 
 
-@dataclass(frozen=True)
-class _Convolution:
-    program: Program
-    mode: str
-    constant: float
-    threads: int
-
-    def __call__(self, data: np.ndarray, region: Region, out: np.ndarray) -> None:
-        tiles = tiles_of(region.shape)
-        waiting = iter(list(tiles))  # a list's iterator can be shared between threads
-
-        def sweep(waiting: Iterable[Region]) -> None:
-            workspace = Workspace(self.program, tiles.cell)
-            for tile in waiting:
-                context = self.program.context(tile.shifted(region.start))
-                gather(data, context, workspace.padded(tile.shape), self.mode, self.constant)
-                workspace.run(out[:, *tile.slices])
-
-        if self.threads == 1:
-            sweep(waiting)
-        else:
-            with ThreadPoolExecutor(self.threads) as pool:
-                list(pool.map(sweep, [waiting] * min(self.threads, len(tiles))))
-
-
-def _filtered_axes_last(dims: Sequence[Any], shape: Sequence[int], bank: Bank) -> list[int]:
-    names = list("zyx"[-bank.ndim :])
+def filtered_axes_last(dims: Sequence[Any], shape: Sequence[int], ndim: int) -> list[int]:
+    dims = [axis_letter(d) or d for d in dims]
+    names = list("zyx"[-ndim:])
     if set(names) <= set(dims):
         return [i for i, d in enumerate(dims) if d not in names] + [dims.index(n) for n in names]
-    if len(shape) != bank.ndim or {"t", "c"} & set(dims):
+    if len(shape) != ndim or {"t", "c"} & set(dims):
         described = f"dims {tuple(dims)}" if dims else f"shape {tuple(shape)}"
         raise InputError(
-            f"The bank is {bank.ndim}D, but the array has {described}. Pass a {bank.ndim}D array, "
+            f"The bank is {ndim}D, but the array has {described}. Pass a {ndim}D array, "
             f"or an xarray.DataArray whose dims include {', '.join(names)}."
         )
-    return list(range(bank.ndim))
+    return list(range(ndim))
 
 
 def _check_out(out: object, shape: tuple[int, ...], data: Any) -> None:

@@ -1,0 +1,41 @@
+"""Runs the compiled kernel over a region, tile by tile."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from sepdask.geometry import Grid, Region
+from sepdask.kernels.borders import gather
+from sepdask.kernels.program import Program, Workspace, tiles_of
+
+
+@dataclass(frozen=True)
+class DirectConvolution:
+    program: Program
+    mode: str
+    constant: float
+    threads: int
+
+    def __call__(self, data: np.ndarray, region: Region, out: np.ndarray) -> None:
+        tiles = tiles_of(region.shape)
+
+        def sweep(waiting: Iterable[Region]) -> None:
+            workspace = Workspace(self.program, tiles.cell)
+            for tile in waiting:
+                context = self.program.context(tile.shifted(region.start))
+                gather(data, context, workspace.padded(tile.shape), self.mode, self.constant)
+                workspace.run(out[:, *tile.slices])
+
+        share(sweep, tiles, self.threads)
+
+
+def share(sweep: Callable[[Iterable[Region]], None], tiles: Grid, threads: int) -> None:
+    """Run ``sweep`` on each thread, all taking from one queue of ``tiles``."""
+    waiting = iter(list(tiles))  # a list's iterator can be shared between threads
+    if threads == 1:
+        sweep(waiting)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(sweep, [waiting] * min(threads, len(tiles))))

@@ -1,0 +1,100 @@
+"""Pictures of banks, and of how well they are approximated."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import ArrayLike
+
+from sepdask.errors import InputError, one_of, whole_number
+from sepdask.filters.approximation import SEARCHES, approximate, error_floors
+from sepdask.filters.banks import Bank, SeparableBank, full_filters
+
+_COLOURS = colormaps["RdBu_r"].with_extremes(bad="#555555")
+
+
+def plot_bank(bank: Bank | ArrayLike, approximation: SeparableBank | None = None) -> Figure:
+    """Draw a 2D or 3D bank, beside the separable filters and the rebuilt ones of ``approximation``.
+
+    Red is positive and blue negative. A filter and its rebuilt form share a scale. A 3D filter is
+    shown by its middle yx, zx and zy planes, from top to bottom.
+    """
+    filters = full_filters(bank)
+    if filters.ndim not in (3, 4):
+        raise InputError(f"The filters are {filters.ndim - 1}D, but must be 2D or 3D to be drawn.")
+    panels = {f"{len(filters)} filters": _mosaic(filters, filters)}
+    if approximation is not None:
+        if not isinstance(approximation, SeparableBank) or (
+            (len(approximation), *approximation.size) != filters.shape
+        ):
+            raise InputError(
+                f"approximation is {approximation!r}, but must be a SeparableBank that rebuilds "
+                f"{len(filters)} filters of size {filters.shape[1:]}. Pass approximate(bank)."
+            )
+        if approximation.weights is not None:
+            basis = full_filters(approximation.basis)
+            panels[f"{len(basis)} separable filters"] = _mosaic(basis, basis)
+        rebuilt = full_filters(approximation)
+        whole = np.linalg.norm(filters.astype(float)) or 1
+        error = np.linalg.norm(filters.astype(float) - rebuilt) / whole
+        panels[f"Rebuilt, with an error of {error:.1%}"] = _mosaic(rebuilt, filters)
+
+    figure = Figure(figsize=(5 * len(panels), 5.4), layout="constrained")
+    for number, (title, mosaic) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(1, len(panels), number, title=title, anchor="N")
+        axes.imshow(mosaic, cmap=_COLOURS, vmin=-1, vmax=1, interpolation="nearest")
+        axes.set_axis_off()
+    if filters.ndim == 4:
+        figure.supxlabel("Each filter's middle yx, zx and zy planes, top to bottom", fontsize=10)
+    return figure
+
+
+def plot_error_by_rank(
+    bank: Bank | ArrayLike,
+    ranks: Iterable[int],
+    *,
+    methods: str | Sequence[str] = "td",
+    seed: int = 0,
+) -> Figure:
+    """Approximate ``bank`` at each of ``ranks``, and draw the errors above their lower bound."""
+    filters = full_filters(bank)
+    given = ranks if isinstance(ranks, Iterable) else [ranks]
+    counts = sorted({whole_number("a rank in ranks", rank) for rank in given})
+    names = [methods] if isinstance(methods, str) else list(methods)
+    if not counts or not names:
+        raise InputError("ranks or methods is empty. Give at least one of each.")
+    for name in names:
+        one_of("method", name, tuple(SEARCHES))
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="Separable filters (rank)", ylabel="Relative error")
+    for name in names:
+        fits = [approximate(filters, rank=rank, method=name, seed=seed) for rank in counts]
+        axes.plot(counts, np.array([fit.error for fit in fits]), marker="o", label=name)
+    floors = error_floors(filters.astype(float)).take(counts, mode="clip")
+    axes.plot(counts, floors, "--", color="gray", label="as many filters of any kind")
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    return figure
+
+
+def _mosaic(filters: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """A roughly square grid of filters, each over its reference's peak, with NaN between them."""
+    pairs = zip(filters, reference, strict=True)
+    cells = [_cell(taps / (np.abs(scale).max() or 1)) for taps, scale in pairs]
+    height, width = cells[0].shape
+    columns = min(math.ceil(math.sqrt(len(cells) * height / width)), len(cells))
+    cells += [np.full_like(cells[0], np.nan)] * (-len(cells) % columns)
+    return np.block([cells[at : at + columns] for at in range(0, len(cells), columns)])
+
+
+def _cell(taps: np.ndarray) -> np.ndarray:
+    planes = [taps] if taps.ndim == 2 else [taps.take(n // 2, a) for a, n in enumerate(taps.shape)]
+    width = max(plane.shape[1] for plane in planes)
+    padded = [np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=np.nan) for p in planes]
+    return np.pad(np.vstack(padded), 1, constant_values=np.nan)
