@@ -12,7 +12,7 @@ import tensorly
 from tensorly.decomposition import parafac
 from tensorly.tenalg import multi_mode_dot
 
-from sepdask.filters.low_rank import rank_one_factors, shrink
+from sepdask.filters.low_rank import outer_products, rank_one_factors, shrink
 
 Stages = Iterator[list[np.ndarray]]
 
@@ -28,7 +28,7 @@ _NEGLIGIBLE = 1e-6
 _SHRINKAGES = np.geomspace(1e-3, 1e-1, 9)
 _WEIGHT_RIDGES = np.geomspace(1e-1, 1e-4, 9)
 _STEPS_PER_SHRINKAGE = 80
-_MOMENTUM = 0.9
+_MOMENTUM = 0.97
 
 
 def tensor_decomposition(filters: np.ndarray, rank: int, rng: np.random.Generator) -> Stages:
@@ -53,8 +53,9 @@ def nuclear_norm_descent(filters: np.ndarray, rank: int, rng: np.random.Generato
     """SEP-COMB, Eq. 7: proximal gradient steps on full filters, as the penalty rises."""
     shape = (rank, *filters.shape[1:])
     targets = filters.reshape(len(filters), -1)
-    basis = previous = unit_rows(rng.standard_normal((rank, targets.shape[1])))
+    basis = unit_rows(rng.standard_normal((rank, targets.shape[1])))
     for shrinkage, ridge in zip(_SHRINKAGES, _WEIGHT_RIDGES, strict=True):
+        basis = previous = _without_idle(basis, filters)
         for _ in range(_STEPS_PER_SHRINKAGE):
             ahead = unit_rows(basis + _MOMENTUM * (basis - previous))
             weights = np.linalg.solve(ahead @ ahead.T + ridge * np.eye(rank), ahead @ targets.T)
@@ -75,6 +76,22 @@ def _descent(basis: np.ndarray, weights: np.ndarray, targets: np.ndarray) -> np.
     usage = np.sqrt(gram.diagonal()[:, None]) + _NEGLIGIBLE**2
     coupling = max(np.linalg.eigvalsh(gram / usage / usage.T)[-1], 1)
     return (weights @ targets - gram @ basis) / (coupling * usage**2)
+
+
+def _without_idle(basis: np.ndarray, filters: np.ndarray) -> np.ndarray:
+    """Swap the least useful filters for separable terms of the residual that explain more."""
+    targets, basis = filters.reshape(len(filters), -1), basis.copy()
+    for _ in range(len(basis) // 4 + 1):
+        inverse = np.linalg.inv(basis @ basis.T + _NEGLIGIBLE * np.eye(len(basis)))
+        weights = inverse @ (basis @ targets.T)
+        losses = (weights**2).sum(axis=1) / inverse.diagonal()
+        residual = targets - weights.T @ basis
+        worst = residual[[np.linalg.norm(residual, axis=1).argmax()]]
+        term = outer_products(rank_one_factors(worst.reshape(1, *filters.shape[1:]))).ravel()
+        if ((residual @ term) ** 2).sum() <= max(losses.min(), _NEGLIGIBLE**2) * (term @ term):
+            break
+        basis[losses.argmin()] = term / np.linalg.norm(term)
+    return basis
 
 
 def _compressed(tensor: np.ndarray, most: int) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sepdask as sd
+from sepdask.filters import fourier
 
 PADDING = {
     "reflect": "symmetric",
@@ -99,12 +100,13 @@ def test_two_slices_in_chunks_smaller_than_the_halo(mode):
 
 
 @pytest.mark.parametrize("shape", [(300, 1100), (35, 131, 270)])
-def test_several_tiles_on_any_number_of_threads(shape):
+@pytest.mark.parametrize("method", ["direct", "fft"])
+def test_several_tiles_on_any_number_of_threads(shape, method):
     image = np.random.default_rng(0).random(shape, np.float32)
     bank = random_bank((3, 4, 5)[: len(shape)], rank=2)
-    result = sd.convolve(image, bank)
+    result = sd.convolve(image, bank, method=method)
     assert_matches_scipy(result, image, bank)
-    np.testing.assert_array_equal(sd.convolve(image, bank, threads=3), result)
+    np.testing.assert_array_equal(sd.convolve(image, bank, method=method, threads=3), result)
 
 
 def test_unsigned_step_does_not_wrap():
@@ -113,33 +115,36 @@ def test_unsigned_step_does_not_wrap():
     assert result[0, 0].tolist() == [0, 0, 0, -65535, -65535, 0, 0, 0]
 
 
-def test_nan_spreads_only_as_far_as_the_filter():
+@pytest.mark.parametrize("method", ["direct", "fft"])
+def test_nan_spreads_only_as_far_as_the_filter(method):
     image = np.ones((20, 20, 90))
     image[10, 10, 70] = np.nan
-    spread = np.isnan(sd.convolve(image, random_bank((3, 5, 7))))
+    spread = np.isnan(sd.convolve(image, random_bank((3, 5, 7)), method=method))
     assert spread[:, 9:12, 8:13, 67:74].all()
     assert spread.sum() == 3 * 3 * 5 * 7
 
 
 @pytest.mark.parametrize("combined", [None, 5])
 @pytest.mark.parametrize("view", [np.s_[:, 1:-1, 3:73], np.s_[::-1, -2:0:-1, ::2]])
-def test_out_is_filled_and_nothing_around_it(view, combined):
+@pytest.mark.parametrize("method", ["direct", "fft"])
+def test_out_is_filled_and_nothing_around_it(view, combined, method):
     image = np.random.default_rng(0).random((70, 9)).T
     bank = random_bank((3, 5), combined=combined)
     memory = np.full((len(bank), 11, 140), 7, np.float32)
     out = memory[view]
-    assert sd.convolve(image, bank, out=out) is out
+    assert sd.convolve(image, bank, method=method, out=out) is out
     assert_matches_scipy(out, image, bank)
     out[...] = 7
     assert (memory == 7).all()
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_xarray_is_filtered_along_its_named_axes(lazy):
+@pytest.mark.parametrize("method", ["direct", "fft"])
+def test_xarray_is_filtered_along_its_named_axes(lazy, method):
     values = np.random.default_rng(0).random((12, 2, 10))
     image = xr.DataArray(values, dims=("x", "c", "y"), coords={"x": np.arange(12) * 0.5})
     bank = random_bank((3, 5))
-    result = sd.convolve(image.chunk(5) if lazy else image, bank)
+    result = sd.convolve(image.chunk(5) if lazy else image, bank, method=method)
     assert result.dims == ("filter", "x", "c", "y")
     assert isinstance(result.data, da.Array) == lazy
     np.testing.assert_array_equal(result.x, image.x)
@@ -170,6 +175,7 @@ def test_empty_array():
         ({"array": np.ma.zeros((4, 4))}, "masked"),
         ({"bank": np.ones((1, 3, 3))}, "FilterBank"),
         ({"mode": "edge"}, "reflect, constant"),
+        ({"method": "fast"}, "direct, fft"),
         ({"threads": 0}, "threads"),
         ({"out": np.zeros((3, 4, 4))}, "float32"),
         ({"out": np.zeros((3, 4, 5), np.float32)}, r"\(3, 4, 4\)"),
@@ -185,3 +191,34 @@ def test_out_may_not_hold_the_input():
     out = np.zeros((3, 4, 4), np.float32)
     with pytest.raises(sd.InputError, match="shares memory"):
         sd.convolve(out[0], random_bank((3, 3)), out=out)
+
+
+@given(cases(), st.data())
+def test_fft_equals_scipy_in_any_chunks(case, drawn):
+    image, bank, mode = case
+    chunks = [drawn.draw(st.integers(max(n // 3, 1), n)) for n in image.shape]
+    for array in (image, da.from_array(image, chunks)):
+        result = sd.convolve(array, bank, method="fft", mode=mode, cval=3)
+        assert_matches_scipy(np.asarray(result), image, bank, mode, 3)
+
+
+def test_fft_remakes_the_spectra_that_it_has_no_room_for(monkeypatch):
+    image, bank = np.random.default_rng(0).random((9, 700)), random_bank((3, 5))
+    monkeypatch.setattr(fourier, "_SPECTRA_BYTES", 12_000)
+    assert_matches_scipy(sd.convolve(image, bank, method="fft"), image, bank)
+
+
+def test_fft_of_huge_values_does_not_overflow():
+    image, bank = np.full((60, 60), 1e36), random_bank((3, 3))
+    assert_matches_scipy(sd.convolve(image, bank, method="fft"), image, bank)
+
+
+def test_multiplications_are_the_papers():
+    bank, shape, n = random_bank((25, 25), rank=25, combined=121), (488, 488), 488**2
+    assert sd.count_multiplications(bank.reconstruct(), shape) == 121 * n * 625
+    assert sd.count_multiplications(bank.basis, shape) == 25 * n * 50
+    assert sd.count_multiplications(bank, shape) == 25 * n * (121 + 50)
+    assert sd.count_multiplications(bank, shape, method="fft") == 512**2 * (108 + 363 + 121 * 108)
+    assert sd.count_multiplications(bank, (489, 488), method="fft") == 2**19 * (122 * 114 + 363)
+    with pytest.raises(sd.InputError, match="2 lengths"):
+        sd.count_multiplications(bank, (4, 4, 4))
