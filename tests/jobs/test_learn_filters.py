@@ -1,3 +1,5 @@
+import pickle
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from scipy import ndimage, signal
 
 import sepdask as sd
 from sepdask.engine.cluster import connect
+from sepdask.learn import filter_learning
+from sepdask.learn.coders import Coders
 from sepdask.learn.filter_learning import focused
 
 
@@ -62,6 +66,75 @@ def test_planted_filters_are_recovered(client, planted, shape, density):
         assert max(np.abs(signal.correlate(taps, found)).max() for found in bank.filters) > 0.97
 
 
+@pytest.mark.parametrize(
+    ("planted", "shape", "density"),
+    [
+        (gabors((9, 9), [(1.3, 0), (0, 1.3), (0, 2.5)]), (160, 160), 2e-3),
+        (gabors((5, 7, 7), [(1.5, 0, 0), (0, 1.3, 0), (0, 0, 1.3)]), (32, 48, 48), 4e-4),
+    ],
+    ids=["2D", "3D"],
+)
+def test_planted_separable_filters_are_recovered(client, planted, shape, density, tmp_path):
+    count, size = len(planted) + 2, planted.shape[1:]
+    image = 100 + scattered(planted, shape, density)
+    bank = sd.learn_filters(
+        image, n_filters=count, size=size, separable=True, axes="zyx"[-len(shape) :], client=client
+    )
+    assert isinstance(bank, sd.SeparableBank)
+    assert bank.weights is None
+    full = bank.reconstruct()
+    check_bank(full, count, size)
+    for taps in planted:
+        assert max(np.abs(signal.correlate(taps, found)).max() for found in full.filters) > 0.95
+    assert bank.history[-1] < 0.9 * bank.history[0]
+    bank.save(tmp_path / "direct.bank")
+    assert sd.load(tmp_path / "direct.bank").history == bank.history
+
+
+def test_filters_are_near_rank_one_before_they_are_cut(client, monkeypatch):
+    shares, improve = [], Coders.improve
+
+    def watched(coders, step):
+        shares.append(np.linalg.svd(step.filters, compute_uv=False)[:, 0] ** 2)
+        return improve(coders, step)
+
+    monkeypatch.setattr(Coders, "improve", watched)
+    oblique = scattered(gabors((9, 9), [(1, 1), (1, -1)]), (96, 96), 2e-3)
+    sd.learn_filters(oblique, n_filters=4, size=9, separable=True, client=client)
+    assert np.median(shares[8]) < 0.7
+    assert np.median(shares[35]) > 0.95
+    np.testing.assert_allclose(shares[-1], 1, rtol=1e-5)
+
+
+def test_only_arrays_the_size_of_the_bank_reach_the_client(client, monkeypatch):
+    gathered, gather = [], client.gather
+
+    def weighed(futures):
+        results = gather(futures)
+        gathered.extend(len(pickle.dumps(result)) for result in results)
+        return results
+
+    monkeypatch.setattr(client, "gather", weighed)
+    bank = sd.learn_filters(texture((200, 200)), n_filters=3, size=7, client=client)
+    assert len(gathered) >= 8 * len(bank.history)
+    one_patch = 32 * 32 * 4
+    assert max(gathered) < 2 * bank.filters.nbytes + 500 < one_patch
+
+
+def test_a_large_bank_has_more_partitions(client, monkeypatch):
+    counts, improve = set(), Coders.improve
+
+    def counted(coders, step):
+        counts.add(len(coders.fetch()))
+        return improve(coders, step)
+
+    monkeypatch.setattr(Coders, "improve", counted)
+    monkeypatch.setattr(filter_learning, "_VOXELS_PER_PARTITION", 100)
+    monkeypatch.setattr(filter_learning, "_ITERATIONS", 9)
+    sd.learn_filters(texture((80, 80)), n_filters=3, size=5, client=client)
+    assert counts == {15}
+
+
 def test_heavy_noise_is_not_memorised(client):
     lines = np.zeros((96, 96))
     lines[8::24], lines[:, 8::24] = 1, 1
@@ -77,7 +150,7 @@ def test_the_seed_fixes_the_result_whatever_the_workers(client):
         images = [texture((40, 50)), texture((33, 20), seed=1)]
         return sd.learn_filters(images, n_filters=4, size=(4, 5), seed=seed, **cluster)
 
-    threads, processes = learn(1, client=client), learn(1, workers=1)
+    threads, processes = learn(1, client=client), learn(1, workers=2)
     check_bank(threads, 4, (4, 5))
     np.testing.assert_array_equal(threads.filters, processes.filters)
     assert threads.history == processes.history
@@ -141,6 +214,9 @@ FLAT = np.zeros((20, 20))
         (FLAT, {"size": "55"}, "size is '55'"),
         (FLAT, {"size": (3, 3, 3)}, "one for each axis"),
         (FLAT, {"seed": -1}, "seed is -1"),
+        (FLAT, {"separable": "no"}, "separable is 'no'"),
+        (FLAT, {"checkpoint": True}, "checkpoint is True"),
+        (FLAT, {"checkpoint": "no/such/folder/file"}, "folder that exists"),
         (FLAT, {"channel": 1}, "channel is 1"),
         (FLAT, {"channel": []}, "at least one"),
         (FLAT, {"channel": [0, 0]}, "only once"),
