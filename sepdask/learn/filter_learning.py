@@ -31,7 +31,7 @@ _SEARCH_EVERY = 3
 _TIDY_EVERY = 9
 _TOLERANCE = 1e-3
 # The nuclear norm's weight in each iteration of Eq. 2. Filters have rank one in those after.
-_NUCLEAR_WEIGHTS = np.geomspace(0.01, 0.5, _ITERATIONS - _TIDY_EVERY).tolist()
+_NUCLEAR_WEIGHTS = np.geomspace(0.02, 2, _ITERATIONS - _TIDY_EVERY).tolist()
 # A filter is dead if it is used this little, relative to the median filter.
 _DEAD_USAGE = 0.01
 # Where `focused` halves a tap, as a fraction of the filter's size.
