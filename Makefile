@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TEST_WORKERS ?= 2
 
 .PHONY: demo test lint
 .DELETE_ON_ERROR:
@@ -9,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/sepdask demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(TEST_WORKERS) --dist loadfile
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

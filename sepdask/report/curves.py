@@ -30,7 +30,7 @@ def plot_curves(scores: Any) -> Figure:
             roc.plot(curve.false_positive_rate, curve.recall, label=label, **line)
             label = f"{name}PR-AUC {score.pr_auc:.3f}, best F1 {score.best_f1:.3f}"
             pr.plot(curve.recall, curve.precision, label=label, drawstyle="steps-pre", **line)
-        label = None if curve else f"{name}F1 {score.f1:.3f}"
+        label = "" if curve else f"{name}F1 {score.f1:.3f}"
         roc.plot(score.false_positive_rate, score.recall, "o", color=colour, label=label)
         pr.plot(score.recall, score.precision, "o", color=colour, label=label)
     roc.set(title="ROC", xlabel="False positive rate", ylabel="True positive rate")
