@@ -69,7 +69,9 @@ def train(
         list[str] | None,
         Option(metavar="PATH", help="Learn only where this is not zero; one for each image."),
     ] = None,
-    classifier: Annotated[str, Option(metavar="mlp|logistic|forest", help="The classifier.")] = "mlp",
+    classifier: Annotated[
+        str, Option(metavar="mlp|logistic|forest", help="The classifier.")
+    ] = "mlp",
     filters: Annotated[int | None, Option(metavar="J", help="Filters to learn.")] = None,
     size: Annotated[
         str | None, Option(metavar="D", help="Filter size: one number, or Z,Y,X.")
@@ -92,6 +94,10 @@ def train(
         int | None, Option(metavar="V", help="The background class; by default the lowest.")
     ] = None,
     seed: Annotated[int, Option(metavar="S", help="Seed of every random choice.")] = 0,
+    checkpoint: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Keep filter learning's progress here, and resume."),
+    ] = None,
     axes: Axes = None,
     level: Level = None,
     workers: Workers = None,
@@ -113,6 +119,7 @@ def train(
         rank=rank,
         bank=bank,
         samples=samples,
+        checkpoint=checkpoint,
         channel=channel or None,
         zero=zero,
         background=background,

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -164,6 +164,22 @@ def map_unordered(
                 client.cancel(list(in_flight))
 
 
+def hold(client: Client, values: Sequence[Any]) -> list[Future]:
+    """Spread ``values`` over the workers, to stay there for many calls of `map_held`."""
+    client.wait_for_workers(1)
+    return client.scatter(list(values), hash=False)
+
+
+def map_held(
+    client: Client, function: Callable[..., Result], items: Sequence[Any], held: Sequence[Future]
+) -> list[Result]:
+    """``function(item, value)`` for each item and its held value, where that value is."""
+    task = _Shared(function, ())
+    pairs = zip(items, held, strict=True)
+    futures = [client.submit(_call, task, _Opaque(i), value, pure=False) for i, value in pairs]
+    return [_result(future) for future in futures]
+
+
 class _Opaque:
     """Hides a value from Dask, which looks inside tuples, lists and dataclasses for tasks."""
 
@@ -212,10 +228,10 @@ def _sharing(client: Client, shared: _Shared) -> Iterator[Future | str]:
                 client.unregister_worker_plugin(name)
 
 
-def _call(handle: _Shared | str, item: _Opaque) -> _Opaque | _Failure:
+def _call(handle: _Shared | str, item: _Opaque, *held: Any) -> _Opaque | _Failure:
     shared: Any = get_worker().plugins[handle] if isinstance(handle, str) else handle
     try:
-        return _Opaque(shared.function(item.value, *shared.arguments))
+        return _Opaque(shared.function(item.value, *held, *shared.arguments))
     except SepdaskError as error:
         return _Failure(type(error), error.args)
 

@@ -18,7 +18,7 @@ from sepdask.filters.banks import Bank, SeparableBank
 from sepdask.filters.convolution import check_bank
 from sepdask.io.source import Source
 from sepdask.jobs.training_inputs import TrainingImages, paired
-from sepdask.learn.classifiers import CLASSIFIERS, fit_classifier
+from sepdask.learn.classifiers import check_classifier, fit_classifier
 from sepdask.learn.filter_learning import focused, learn_bank
 from sepdask.learn.labels import ZERO_MEANINGS, Example, Labelling, take_census
 from sepdask.learn.samples import Sampler
@@ -27,6 +27,7 @@ from sepdask.models.loading import load
 from sepdask.models.model import Model
 
 _DEFAULT_RANK = {2: 25, 3: 16}
+_FEWEST_SAMPLES = 1000
 
 
 def train(
@@ -35,16 +36,18 @@ def train(
     *,
     masks: Any = None,
     bank: Bank | StrPath | None = None,
-    classifier: str = "mlp",
+    classifier: Any = "mlp",
     filters: int | None = None,
     size: int | Sequence[int] | None = None,
     rank: int | None = None,
+    samples: int | None = None,
     channel: int | Sequence[int] | None = None,
     zero: str | None = None,
     background: int | None = None,
     axes: str | None = None,
     level: int | None = None,
     seed: int = 0,
+    checkpoint: StrPath | None = None,
     client: Client | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -62,10 +65,13 @@ def train(
         A bank, or the path of one, to use as it is instead of learning one. With ``rank``, it is
         made separable first.
     classifier
-        "mlp" or "logistic".
+        "mlp", "logistic", "forest", or a scikit-learn classifier, of which a copy is fitted.
     filters, size, rank
         Learn ``filters`` of ``size``, and replace them by ``rank`` separable ones. The defaults
         are 121, 21 and 25 in 2D, and 49, 13 and 16 in 3D.
+    samples
+        About how many labelled voxels to fit to, shared evenly among the classes. The default is
+        600,000 for "mlp" and "logistic", and 100,000 otherwise.
     channel
         The index or indices of the channels to use; by default all.
     zero
@@ -73,19 +79,24 @@ def train(
         "instances". Needed if there is more than one non-zero value.
     background
         The class that is not wanted; by default the lowest.
+    checkpoint
+        A file that keeps the progress of learning filters, as for `learn_filters`.
     client, workers, scheduler, memory
         Where to run, as for `segment`. The model does not depend on it.
     """
-    one_of("classifier", classifier, CLASSIFIERS)
+    check_classifier(classifier)
     if zero is not None:
         one_of("zero", zero, ZERO_MEANINGS)
     seed = whole_number("seed", seed, minimum=0)
     rank = None if rank is None else whole_number("rank", rank)
+    samples = None if samples is None else whole_number("samples", samples, minimum=_FEWEST_SAMPLES)
     inputs = TrainingImages.open(images, masks, channel=channel, axes=axes, level=level)
     labelling = Labelling(_examples(inputs, labels, axes, level), zero)
     n_filters, taps = inputs.bank_shape("filters", filters, size)
     if bank is not None:
-        bank = _given_bank(bank, len(taps), learning=filters is not None or size is not None)
+        bank = _given_bank(
+            bank, len(taps), learning=any(v is not None for v in (filters, size, checkpoint))
+        )
     voxel_size = _shared_voxel_size(inputs.sources)
 
     with connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster:
@@ -111,6 +122,7 @@ def train(
                     n_filters=n_filters,
                     size=taps,
                     seed=seed,
+                    checkpoint=checkpoint,
                     progress=progress,
                 )
             )
@@ -119,9 +131,9 @@ def train(
             full = bank.reconstruct() if isinstance(bank, SeparableBank) else bank
             bank = approximate(full, rank=rank, seed=seed)
         if isinstance(bank, SeparableBank):
-            bank = bank.basis  # the classifier's first layer learns any combination by itself
+            bank = bank.basis  # classifiers project or whiten, so combining first adds nothing
         features = Features(sampler.normalisation(), (bank,) * len(channels))
-        fitted = fit_classifier(classifier, sampler, features, seed)
+        fitted = fit_classifier(classifier, sampler, features, samples, seed)
 
     if zero is None and 0 in census.classes and fitted.precision < 0.5:
         warnings.warn(
@@ -165,7 +177,9 @@ def _given_bank(given: Any, ndim: int, *, learning: bool) -> Bank:
     bank: Any = load(given) if isinstance(given, str | os.PathLike) else given
     check_bank(bank)
     if learning:
-        raise InputError("filters and size describe a bank to learn. Give them or bank, not both.")
+        raise InputError(
+            "filters, size and checkpoint are for a bank to learn. Give them or bank, not both."
+        )
     if bank.ndim != ndim:
         raise InputError(f"The bank is {bank.ndim}D, but the images are {ndim}D. Use another bank.")
     return bank

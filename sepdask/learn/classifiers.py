@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from sepdask.errors import InputError
+from sepdask.errors import InputError, one_of
+from sepdask.learn.forests import fit_forest, split_directions
 from sepdask.learn.networks import Network, fit_logistic, fit_perceptron, log_probabilities
 from sepdask.learn.samples import Sampler, Samples
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features
+from sepdask.models.forest import ForestClassifier
 from sepdask.models.model import Classifier
+from sepdask.models.projection import Projection
 
-CLASSIFIERS = ("mlp", "logistic")
+CLASSIFIERS = ("mlp", "logistic", "forest")
 _HIDDEN = (32, 16)
-_FIRST_SAMPLES, _FINAL_SAMPLES = 100_000, 600_000
-_FIRST_STEPS, _FINAL_STEPS = 3_000, 30_000
+_FIRST_SAMPLES, _DENSE_SAMPLES = 100_000, 600_000
+_FIRST_STEPS, _PROJECTION_STEPS, _FINAL_STEPS = 3_000, 8_000, 30_000
+_RARE = 30  # times fewer voxels than the commonest class
 _EPOCHS = 40
 
 
@@ -52,36 +58,119 @@ class Whitening:
     def __call__(self, features: np.ndarray) -> np.ndarray:
         return (features - self.mean.astype(np.float32)) @ self.matrix.astype(np.float32)
 
+    def onto(self, directions: np.ndarray) -> Projection:
+        """Whitens, and then projects onto the columns of ``directions``."""
+        return Projection(self.matrix @ directions, -self.mean @ self.matrix @ directions)
 
-def fit_classifier(kind: str, sampler: Sampler, features: Features, seed: int) -> Fitted:
-    """Fit to even samples of each class, then again to samples of what that fit got wrong."""
-    rng, n_classes = np.random.default_rng(seed), len(sampler.classes)
 
-    def draw(count: int, judge: Classifier | None) -> Samples:
-        return sampler.draw(features, np.full(n_classes, count / n_classes), judge)
+def check_classifier(kind: Any) -> None:
+    if isinstance(kind, str):
+        one_of("classifier", kind, CLASSIFIERS)
+    else:
+        from sepdask.learn.estimators import check_estimator
 
-    def fit(samples: Samples, start: Network, most_steps: int) -> Network:
-        # Rare classes count for more than their share, or they would hardly shape the fit.
-        boost = np.sqrt(priors[0] / priors)[samples.targets]
-        data = Samples(whitening(samples.features), samples.targets, samples.weights * boost)
-        if kind == "logistic":
-            return fit_logistic(data, n_classes)
-        steps = int(np.clip(_EPOCHS * len(data) // 512, 500, most_steps))
-        return fit_perceptron(data, start, steps, rng)
+        check_estimator(kind)
 
-    samples = draw(_FIRST_SAMPLES, None)
-    priors = samples.class_totals
+
+def fit_classifier(
+    kind: Any, sampler: Sampler, features: Features, n_samples: int | None, seed: int
+) -> Fitted:
+    """``kind`` is one of CLASSIFIERS, or a scikit-learn classifier."""
+    is_dense = isinstance(kind, str) and kind != "forest"
+    n_samples = n_samples or (_DENSE_SAMPLES if is_dense else _FIRST_SAMPLES)
     with threadpool_limits(1):  # the products are small, and the result must not follow the cores
-        whitening = Whitening.of(samples.features)
-        network = fit(
-            samples, Network.random((len(features), *_HIDDEN, n_classes - 1), rng), _FIRST_STEPS
+        fitter = _Fitter(sampler, features, min(n_samples, _FIRST_SAMPLES), seed)
+        if is_dense:
+            classifier, scored = fitter.dense(kind, n_samples)
+        elif isinstance(kind, str):
+            classifier, scored = fitter.forest(n_samples)
+        else:
+            classifier, scored = fitter.estimator(kind, n_samples)
+    return Fitted(classifier, *best_threshold(scored))
+
+
+class _Fitter:
+    """Each recipe gives a classifier, and samples whose features are its class probabilities."""
+
+    def __init__(self, sampler: Sampler, features: Features, n_first: int, seed: int) -> None:
+        self._sampler, self._features, self._seed = sampler, features, seed
+        self._rng, self._n_classes = np.random.default_rng(seed), len(sampler.classes)
+        self._n_first, self._first = n_first, self._draw(n_first, None)
+        self._priors = self._first.class_totals
+        self._whitening = Whitening.of(self._first.features)
+        self._columns = [1] if self._n_classes == 2 else np.argsort(sampler.classes).tolist()
+
+    def dense(self, kind: str, count: int) -> tuple[Classifier, Samples]:
+        """Fit to even samples of each class, then again to samples of what that fit got wrong."""
+        network = self._fit_network(kind, self._first, None, _FIRST_STEPS)
+        samples = self._draw(count, network)
+        network = self._fit_network(kind, samples, network, _FINAL_STEPS)
+        network.layers()[-1][-1] += 0.5 * np.log(self._priors[1:] / self._priors[0])  # unboosted
+        logs = log_probabilities(network.activations(self._whitening(samples.features))[-1])
+        return self._as_dense(network), replace(samples, features=np.exp(logs.T))
+
+    def forest(self, count: int) -> tuple[Classifier, Samples]:
+        network = self._fit_network("mlp", self._first, None, _PROJECTION_STEPS)
+        samples = self._draw_for_rare_classes(count, network)
+        directions = split_directions(network, self._whitening(samples.features))
+        projection = self._whitening.onto(directions)
+        data, sampler = self._boosted(samples, projection), self._sampler
+        trees, scores = fit_forest(
+            sampler.client, data, self._columns, self._seed, show=sampler.show
         )
-        samples = draw(_FINAL_SAMPLES, _as_classifier(network, whitening, sampler.classes))
-        network = fit(samples, network, _FINAL_STEPS)
-        network.layers()[-1][-1] += 0.5 * np.log(priors[1:] / priors[0])  # undoes the boost
-        logs = log_probabilities(network.activations(whitening(samples.features))[-1])
-    threshold, precision = best_threshold(replace(samples, features=np.exp(logs.T)))
-    return Fitted(_as_classifier(network, whitening, sampler.classes), threshold, precision)
+        return ForestClassifier(projection, trees), replace(samples, features=scores)
+
+    def estimator(self, estimator: Any, count: int) -> tuple[Classifier, Samples]:
+        from sepdask.learn.estimators import as_classifier, fit_estimator, takes_weights
+
+        network = None
+        if self._has_rare_class and takes_weights(estimator):
+            network = self._fit_network("mlp", self._first, None, _FIRST_STEPS)
+        samples = self._draw_for_rare_classes(count, network)
+        projection = self._whitening.onto(np.eye(len(self._features)))
+        fitted, held, scores = fit_estimator(
+            estimator, self._boosted(samples, projection), self._seed
+        )
+        classifier = as_classifier(fitted, projection, self._columns)
+        return classifier, replace(samples[held], features=scores)
+
+    @property
+    def _has_rare_class(self) -> bool:
+        return bool(self._priors.max() > _RARE * self._priors.min())
+
+    def _draw_for_rare_classes(self, count: int, judge: Network | None) -> Samples:
+        """Even draws of a vast background would hardly ever fall beside a rare class."""
+        if self._has_rare_class and judge is not None:
+            return self._draw(count, judge)
+        return self._first if count == self._n_first else self._draw(count, None)
+
+    def _draw(self, count: int, judge: Network | None) -> Samples:
+        quotas = np.full(self._n_classes, count / self._n_classes)
+        samples = self._sampler.draw(
+            self._features, quotas, None if judge is None else self._as_dense(judge)
+        )
+        if len(np.unique(samples.targets)) < self._n_classes:
+            raise InputError(f"{count} samples left a class without any. Ask for more samples.")
+        return samples
+
+    def _boosted(self, samples: Samples, project: Callable[[np.ndarray], np.ndarray]) -> Samples:
+        """Rare classes count for more than their share, or they would hardly shape the fit."""
+        weights = samples.weights * np.sqrt(self._priors[0] / self._priors)[samples.targets]
+        return Samples(project(samples.features), samples.targets, weights / weights.mean())
+
+    def _fit_network(
+        self, kind: str, samples: Samples, start: Network | None, most_steps: int
+    ) -> Network:
+        data, client = self._boosted(samples, self._whitening), self._sampler.client
+        if kind == "logistic":
+            return fit_logistic(data, self._n_classes, client=client)
+        widths = (len(self._features), *_HIDDEN, self._n_classes - 1)
+        steps = int(np.clip(_EPOCHS * len(data) // 512, 500, most_steps))
+        start = start or Network.random(widths, self._rng)
+        return fit_perceptron(data, start, steps, self._rng, client=client)
+
+    def _as_dense(self, network: Network) -> DenseClassifier:
+        return _as_classifier(network, self._whitening, self._sampler.classes)
 
 
 def best_threshold(scored: Samples) -> tuple[float, float]:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
+from distributed import Client
 from scipy.optimize import Bounds, minimize
 
+from sepdask.engine.cluster import hold, map_held
 from sepdask.learn.samples import Samples
+
+Result = TypeVar("Result")
 
 _L1_PENALTY = 1e-4
 _BATCH = 512
 _LEARNING_RATE = 1e-2
 _WARM_UP_STEPS = 100
 _WEIGHT_DECAY = 2e-2
+_STEPS_APART = 500
+# The least samples that repay a round trip to a worker.
+_LOGISTIC_PARTITION, _PERCEPTRON_PARTITION = 250_000, 500_000
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,18 @@ class Network:
             values.append(out if layer is layers[-1] else np.maximum(out, 0, out=out))
         return values
 
+    def margin_slopes(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each sample, the gradient of the gap between its two likeliest classes' logits,
+        and the product of their probabilities."""
+        *inputs, logits = self.activations(features)
+        logs = log_probabilities(logits)
+        rivals = np.sort(np.argsort(logs, axis=0)[-2:], axis=0)
+        unit = np.eye(len(logs), dtype=logits.dtype)[:, 1:]
+        slopes = unit[rivals[1]] - unit[rivals[0]]
+        for values, layer in zip(inputs[::-1], self.layers()[::-1], strict=True):
+            slopes = (slopes @ layer[:-1].T) * (values is inputs[0] or values > 0)
+        return slopes, np.exp(np.take_along_axis(logs, rivals, axis=0).sum(axis=0))
+
     def loss(self, samples: Samples) -> tuple[float, np.ndarray]:
         """The weighted sum of the cross-entropy, and its gradient."""
         *inputs, logits = self.activations(samples.features)
@@ -74,17 +95,44 @@ def log_probabilities(logits: np.ndarray) -> np.ndarray:
     return scores - np.log(np.exp(np.maximum(scores, -30)).sum(axis=0))
 
 
-def fit_logistic(samples: Samples, n_classes: int, penalty: float = _L1_PENALTY) -> Network:
+class _Partitions:
+    """Samples that stay on the workers, if there are enough for more than one partition.
+
+    The partitions follow from the samples alone, so the result does not depend on the workers.
+    """
+
+    def __init__(self, samples: Samples, each: int, client: Client | None) -> None:
+        count = 1 if client is None else max(len(samples) // each, 1)
+        self._client = client if count > 1 else None
+        self._parts: list[Any] = [samples[np.arange(i, len(samples), count)] for i in range(count)]
+        if self._client is not None:
+            self._parts = hold(self._client, self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def map(self, function: Callable[[Any, Samples], Result], items: Sequence[Any]) -> list[Result]:
+        """``function(item, partition)`` for each partition and its item."""
+        if self._client is None:
+            return [function(items[0], self._parts[0])]
+        return map_held(self._client, function, items, self._parts)
+
+
+def fit_logistic(
+    samples: Samples, n_classes: int, penalty: float = _L1_PENALTY, *, client: Client | None = None
+) -> Network:
     """Minimise the mean cross-entropy plus ``penalty`` times the weights' L1 norm."""
     widths = (samples.features.shape[1], n_classes - 1)
     shares = samples.weights / samples.weights.sum()
     data = Samples(samples.features.astype(np.float64), samples.targets, shares)
+    partitions = _Partitions(data, _LOGISTIC_PARTITION, client)
     prices = np.repeat([penalty, 0], [widths[0] * widths[1], widths[1]])
 
     # A weight is the difference of two non-negative parts, which makes the L1 norm smooth.
     def objective(parts: np.ndarray) -> tuple[float, np.ndarray]:
         plus, minus = np.split(parts, 2)
-        loss, gradient = Network(widths, plus - minus).loss(data)
+        sums = partitions.map(Network.loss, [Network(widths, plus - minus)] * len(partitions))
+        loss, gradient = (sum(column) for column in zip(*sums, strict=True))
         return loss + prices @ (plus + minus), np.append(prices + gradient, prices - gradient)
 
     options = {"maxiter": 300, "ftol": 1e-10, "gtol": 1e-7}
@@ -96,20 +144,46 @@ def fit_logistic(samples: Samples, n_classes: int, penalty: float = _L1_PENALTY)
 
 
 def fit_perceptron(
-    samples: Samples, start: Network, steps: int, rng: np.random.Generator
+    samples: Samples,
+    start: Network,
+    steps: int,
+    rng: np.random.Generator,
+    *,
+    client: Client | None = None,
 ) -> Network:
-    """Adam with weight decay, and a rate that rises and then falls linearly to zero."""
-    network = Network(start.widths, start.parameters.copy())
-    parameters = network.parameters
+    """Adam with weight decay, and a rate that rises and then falls linearly to zero.
+
+    Each partition takes ``steps`` on its own samples, and now and then all take their mean.
+    """
     shares = (samples.weights / samples.weights.mean() / _BATCH).astype(np.float32)
-    mean, square = np.zeros((2, len(parameters)), np.float32)
-    for step in range(1, steps + 1):
-        rows = rng.integers(len(samples), size=_BATCH)
-        batch = Samples(samples.features.take(rows, axis=0), samples.targets[rows], shares[rows])
-        _, gradient = network.loss(batch)
+    partitions = _Partitions(replace(samples, weights=shares), _PERCEPTRON_PARTITION, client)
+    state = np.stack([start.parameters, *np.zeros((2, len(start.parameters)), np.float32)])
+    for first in range(1, steps + 1, _STEPS_APART):
+        these = range(first, min(first + _STEPS_APART, steps + 1))
+        legs = [_Leg(start.widths, state, these, steps, r) for r in rng.spawn(len(partitions))]
+        state = np.mean(partitions.map(_descend, legs), axis=0)
+    return Network(start.widths, state[0])
+
+
+@dataclass(frozen=True)
+class _Leg:
+    """``steps`` out of ``total``, from ``state``: the parameters and Adam's two averages."""
+
+    widths: tuple[int, ...]
+    state: np.ndarray
+    steps: range
+    total: int
+    rng: np.random.Generator
+
+
+def _descend(leg: _Leg, samples: Samples) -> np.ndarray:
+    parameters, mean, square = state = leg.state.copy()
+    network, rng = Network(leg.widths, parameters), copy.deepcopy(leg.rng)  # a task may be rerun
+    for step in leg.steps:
+        _, gradient = network.loss(samples[rng.integers(len(samples), size=_BATCH)])
         mean += 0.1 * (gradient + 1e-20 - mean)  # a dead unit's averages would turn denormal
         square += 0.01 * (gradient**2 + 1e-20 - square)
-        rate = _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1) * (1 - step / steps)
+        rate = _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1) * (1 - step / leg.total)
         direction = mean / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
         parameters -= rate * (direction + _WEIGHT_DECAY * parameters)
-    return network
+    return state

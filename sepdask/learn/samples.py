@@ -7,6 +7,7 @@ can be drawn more often, and weighted sums still estimate sums over all labelled
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -47,6 +48,13 @@ class Samples:
     def __len__(self) -> int:
         return len(self.targets)
 
+    def __getitem__(self, rows: slice | np.ndarray) -> Samples:
+        return Samples(self.features[rows], self.targets[rows], self.weights[rows])
+
+    def __sizeof__(self) -> int:
+        """Dask runs a task where most bytes of its inputs are, so this keeps samples put."""
+        return self.features.nbytes
+
     @property
     def class_totals(self) -> np.ndarray:
         return np.bincount(self.targets, self.weights)
@@ -77,37 +85,42 @@ class _FeatureReader(_Reader):
     features: Features
     judge: Classifier | None
 
-    def sweep(
-        self, place: Place, wanted: np.ndarray, judge: Classifier | None
-    ) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-        """Parts of the block that hold ``wanted`` voxels, with their features or probabilities."""
+    @contextmanager
+    def _around(
+        self, place: Place, wanted: np.ndarray
+    ) -> Iterator[tuple[Region, tuple[np.ndarray, Region, np.ndarray]]]:
+        """The box around ``wanted`` in the block; and the data, region and keep to filter it."""
         image, box = self.labelling.examples[place.example].image, _bounding_box(wanted)
         inner = box.shifted(self.labelling.region(place).start)
         outer = inner.grown(self.features.halo, image.spatial_shape)
         data = image.read(outer, channels=self.channels, frame=place.frame)
-        region, keep = inner.relative_to(outer), wanted[box.slices]
         try:
-            for tile, values in (
-                self.features.sweep(data, region, keep=keep)
-                if judge is None
-                else judge.sweep(self.features, data, region, keep)
-            ):
-                yield tile.shifted(box.start).slices, values
+            yield box, (data, inner.relative_to(outer), wanted[box.slices])
         except NotFiniteError as error:
             raise error.within(
                 image.name, outer.start, place.frame if image.n_frames > 1 else None
             ) from None
 
+    def responses(self, place: Place, wanted: np.ndarray) -> np.ndarray:
+        if not wanted.any():
+            return np.empty((0, len(self.features)), np.float32)
+        with self._around(place, wanted) as (_, arguments):
+            return self.features.at(*arguments)
+
     def errors(self, place: Place, targets: np.ndarray) -> np.ndarray:
         """The probability that the judge gives to classes other than each voxel's own."""
         errors = np.zeros(targets.shape, np.float32)
-        for part, scores in self.sweep(place, targets >= 0, self.judge):
-            own = targets[part]
-            if len(scores) == 1:
-                errors[part] = np.abs(own - scores[0])
-            else:
-                rows = np.argsort(np.argsort(self.classes))[own]
-                errors[part] = 1 - np.take_along_axis(scores, rows[None], axis=0)[0]
+        if self.judge is None:
+            return errors
+        with self._around(place, targets >= 0) as (box, arguments):
+            for tile, scores in self.judge.sweep(self.features, *arguments):
+                part = tile.shifted(box.start).slices
+                own = targets[part]
+                if len(scores) == 1:
+                    errors[part] = np.abs(own - scores[0])
+                else:
+                    rows = np.argsort(np.argsort(self.classes))[own]
+                    errors[part] = 1 - np.take_along_axis(scores, rows[None], axis=0)[0]
         return errors
 
 
@@ -125,7 +138,7 @@ class Sampler:
         seed: int,
         show: bool,
     ) -> None:
-        self._client, self._show, self._rng = client, show, np.random.default_rng(seed)
+        self.client, self.show, self._rng = client, show, np.random.default_rng(seed)
         self.classes = (background, *(c for c in census.classes if c != background))
         self._reader = _Reader(labelling, channels, self.classes)
         counts = census.counts[:, [census.classes.index(value) for value in self.classes]]
@@ -188,8 +201,8 @@ class Sampler:
     def _map(self, label: str, function: Callable[..., Result], *shared: Any) -> list[Result]:
         """Results in the order of the places, whichever worker finished first."""
         results = {}
-        with progress(label, len(self._chances), show=self._show) as advance:
-            for place, result in map_unordered(self._client, function, self._chances, *shared):
+        with progress(label, len(self._chances), show=self.show) as advance:
+            for place, result in map_unordered(self.client, function, self._chances, *shared):
                 results[place] = result
                 advance(1)
         return [results[place] for place in self._chances]
@@ -234,12 +247,8 @@ def _draw(place: Place, reader: _FeatureReader, plan: _Plan) -> Samples:
         chances += hard[targets] * reader.errors(place, targets)
     rng = np.random.default_rng([plan.seed, place.example, place.frame, place.number])
     drawn = rng.random(targets.shape) < chances
-    parts = [Samples(np.empty((0, len(reader.features)), "f4"), np.empty(0, "i1"), np.empty(0))]
-    for part, values in reader.sweep(place, drawn, None) if drawn.any() else ():
-        here = drawn[part]
-        weights = 1 / (block_chance * np.minimum(chances[part][here], 1).astype(float))
-        parts.append(Samples(values[:, here].T, targets[part][here], weights))
-    return Samples.joined(parts)
+    weights = 1 / (block_chance * np.minimum(chances[drawn], 1).astype(float))
+    return Samples(reader.responses(place, drawn), targets[drawn], weights)
 
 
 def _bounding_box(wanted: np.ndarray) -> Region:

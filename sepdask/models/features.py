@@ -6,15 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, frozen_array
-from sepdask.filters.banks import Bank, bank_from_archive, bank_to_archive
+from sepdask.filters.banks import Bank, FilterBank, bank_from_archive, bank_to_archive
 from sepdask.filters.convolution import check_bank, program_for
-from sepdask.geometry import Region, Shape
+from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.borders import fold, gather
 from sepdask.kernels.pointwise import normalise
 from sepdask.kernels.program import Layer, Workspace, tiles_of
+
+_WINDOWS_AT_ONCE = 1024
 
 
 class NotFiniteError(InputError):
@@ -92,22 +95,56 @@ class Features:
         ``data`` is (C, *spatial), and is reflected at its edges. Tiles are relative to ``region``,
         and those with nothing to ``keep`` are left out. The array, (n, *tile.shape), is reused.
         """
-        program = program_for(self.banks, layers)
+        program = program_for(*_narrowed(self.banks, layers))
         n_outputs = program.widths[-1]
         tiles = tiles_of(region.shape, n_planes=max(n_outputs, len(data)))
         workspace = Workspace(program, tiles.cell)
         buffer = np.empty(n_outputs * tiles[0].size, np.float32)
+        for tile in self._load(workspace, tiles, data, region, keep):
+            values = buffer[: n_outputs * tile.size].reshape(n_outputs, *tile.shape)
+            workspace.run(values)
+            yield tile, values
+
+    def at(self, data: np.ndarray, region: Region, keep: np.ndarray) -> np.ndarray:
+        """The responses (n, features) at the voxels of ``region`` to ``keep``, in C order."""
+        order = np.cumsum(keep).reshape(keep.shape) - 1
+        out = np.empty((int(keep.sum()), len(self)), np.float32)
+        if not isinstance(self.banks[0], FilterBank):
+            for tile, values in self.sweep(data, region, keep=keep):
+                here = keep[tile.slices]
+                out[order[tile.slices][here]] = values[:, here].T
+            return out
+        # Non-separable filters are too slow to run everywhere for the sake of a few voxels.
+        program = program_for(self.banks)
+        tiles = tiles_of(region.shape, n_planes=len(data))
+        workspace = Workspace(program, tiles.cell)
+        for tile in self._load(workspace, tiles, data, region, keep):
+            windows = sliding_window_view(workspace.padded(tile.shape), (1, *program.size))
+            places = np.argwhere(keep[tile.slices])
+            for some in np.array_split(places, -(-len(places) // _WINDOWS_AT_ONCE)):
+                patches = windows[:, *some.T].reshape(len(data), len(some), -1)
+                responses = patches @ program.first[:, :-1]
+                out[order[tile.slices][*some.T]] = np.hstack(list(responses))
+        return out
+
+    def _load(
+        self,
+        workspace: Workspace,
+        tiles: Grid,
+        data: np.ndarray,
+        region: Region,
+        keep: np.ndarray | None,
+    ) -> Iterator[Region]:
+        """Yield each tile with something to keep, once it lies normalised in ``workspace``."""
         for tile in tiles:
             wanted = None if keep is None else keep[tile.slices]
             if wanted is not None and not wanted.any():
                 continue
-            context = program.context(tile.shifted(region.start))
+            context = workspace.program.context(tile.shifted(region.start))
             gather(data, context, workspace.padded(tile.shape))
             if not self._normalise(workspace, context.shape):
-                _refuse_if_reached(data, context, program.size, wanted)
-            values = buffer[: n_outputs * tile.size].reshape(n_outputs, *tile.shape)
-            workspace.run(values)
-            yield tile, values
+                _refuse_if_reached(data, context, workspace.program.size, wanted)
+            yield tile
 
     def _normalise(self, workspace: Workspace, shape: Shape) -> bool:
         """Whether all was finite; what was not becomes 0."""
@@ -131,6 +168,23 @@ class Features:
             bank_from_archive(archive.part(f"bank{c}")) for c in range(archive.meta["n_banks"])
         )
         return cls(Normalisation(stored.arrays["offset"], stored.arrays["scale"]), tuple(banks))
+
+
+def _narrowed(
+    banks: Sequence[Bank], layers: Sequence[Layer]
+) -> tuple[Sequence[Bank], Sequence[Layer]]:
+    """Fold the first layer into non-separable filters, where that leaves fewer of them."""
+    plain = [bank.filters for bank in banks if isinstance(bank, FilterBank)]
+    if not plain or not layers or len(layers[0].biases) >= len(plain[0]):
+        return banks, layers
+    first = layers[0]
+    folded = [
+        # Summed one by one, as BLAS would give different bits on different CPUs.
+        FilterBank(sum(map(np.multiply.outer, weights.astype(float), filters)))
+        for weights, filters in zip(np.split(first.weights, len(plain)), plain, strict=True)
+    ]
+    add_channels = np.tile(np.eye(len(first.biases), dtype=np.float32), (len(plain), 1))
+    return folded, [first._replace(weights=add_channels), *layers[1:]]
 
 
 def _refuse_if_reached(

@@ -10,9 +10,13 @@ from sepdask.filters.archive import Archive, StrPath, open_archive
 from sepdask.filters.banks import Bank, bank_from_archive
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features
+from sepdask.models.forest import ForestClassifier
 from sepdask.models.model import Classifier, Model
 
-_CLASSIFIERS: dict[str, Callable[[Archive], Classifier]] = {"dense": DenseClassifier.from_archive}
+_CLASSIFIERS: dict[str, Callable[[Archive], Classifier]] = {
+    "dense": DenseClassifier.from_archive,
+    "forest": ForestClassifier.from_archive,
+}
 
 
 def load(path: StrPath) -> Model | Bank:

@@ -15,6 +15,7 @@ from sepdask.filters.archive import Archive, StrPath
 from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.kernels.pointwise import decide, to_bytes
 from sepdask.kernels.program import NUMERICS_VERSION
+from sepdask.models.estimator import EstimatorClassifier
 from sepdask.models.features import Features
 from sepdask.overlap import Stencil, is_xarray, like, real_array
 
@@ -147,7 +148,10 @@ class Model:
 
     def fingerprint(self) -> str:
         """Equal for two models exactly when their content and the numerics are."""
-        archive = self.to_archive()
+        if isinstance(self.classifier, EstimatorClassifier):
+            archive = self._archive_with(self.classifier.stand_in())
+        else:
+            archive = self.to_archive()
         return hashlib.sha256(archive.to_bytes() + b"%d" % NUMERICS_VERSION).hexdigest()
 
     def classify(
@@ -181,6 +185,9 @@ class Model:
         return stored, labels
 
     def to_archive(self) -> Archive:
+        return self._archive_with(self.classifier.to_archive())
+
+    def _archive_with(self, classifier: Archive) -> Archive:
         meta = {
             "n_channels": self.n_channels,
             "channels": self.channels,
@@ -189,7 +196,7 @@ class Model:
             "threshold": self.threshold,
             "voxel_size": self.voxel_size,
         }
-        parts = {"features": self.features.to_archive(), "classifier": self.classifier.to_archive()}
+        parts = {"features": self.features.to_archive(), "classifier": classifier}
         return Archive.of_parts("model", meta, parts)
 
     def _fill(self, data: np.ndarray, region: Region, out: np.ndarray) -> None:

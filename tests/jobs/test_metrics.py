@@ -28,7 +28,7 @@ def test_auc_equals_scikit_learn(seed, sharpness, parts, dtype):
     rng = np.random.default_rng(seed)
     truth = rng.random(5000) < 0.2
     probabilities = expit(sharpness * (rng.normal(size=5000) + truth - 0.5)).astype(dtype)
-    expected = roc_auc_score(truth, probabilities)
+    expected = roc_auc_score(truth, probabilities.astype(float))
     assert auc_in_parts(truth, probabilities, parts) == pytest.approx(expected, abs=2e-5)
     levels = np.rint(probabilities * 255).astype(np.uint8)
     assert auc_in_parts(truth, levels, parts) == pytest.approx(

@@ -54,7 +54,7 @@ def test_filters_are_learned_when_no_bank_is_given(tmp_path):
     assert f1(model, other, truth == 1) > 0.85
 
 
-@pytest.mark.parametrize("classifier", ["mlp", "logistic"])
+@pytest.mark.parametrize("classifier", ["mlp", "logistic", "forest"])
 def test_strokes_of_several_classes_keep_their_values(classifier, tmp_path):
     (image, labels), (other, truth) = blobs(), blobs(1)
     values = np.array([7, 300, 2])

@@ -4,8 +4,10 @@ from scipy.optimize import approx_fprime
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, precision_recall_curve
 
+from sepdask.engine.cluster import connect
+from sepdask.learn import networks
 from sepdask.learn.classifiers import best_threshold
-from sepdask.learn.networks import Network, fit_logistic
+from sepdask.learn.networks import Network, fit_logistic, fit_perceptron
 from sepdask.learn.samples import Samples
 
 
@@ -24,6 +26,7 @@ def test_gradient_matches_finite_differences(n_classes):
     np.testing.assert_allclose(Network(widths, start).loss(samples)[1], numeric, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # its successor is not in older releases
 def test_l1_logistic_regression_equals_scikit_learn():
     samples, penalty = random_samples(2000, 2), 0.02
     (ours,) = fit_logistic(samples, 2, penalty).layers()
@@ -46,3 +49,25 @@ def test_the_threshold_has_the_best_weighted_f1():
     assert reached == pytest.approx(
         (2 * precision * recall / (precision + recall + 1e-12)).max(), abs=2e-3
     )
+
+
+def test_many_samples_are_fitted_on_the_workers(monkeypatch):
+    monkeypatch.setattr(networks, "_LOGISTIC_PARTITION", 1000)
+    monkeypatch.setattr(networks, "_PERCEPTRON_PARTITION", 1000)
+    samples = random_samples(3000, 3)
+    start = Network.random((6, 8, 2), np.random.default_rng(0))
+
+    def fit(client):
+        perceptron = fit_perceptron(samples, start, 600, np.random.default_rng(0), client=client)
+        return fit_logistic(samples, 3, client=client), perceptron
+
+    alone = fit(None)
+    with connect() as client:
+        threads = fit(client)
+    with connect(workers=2) as client:
+        processes = fit(client)
+        assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+    for one, other, whole in zip(threads, processes, alone, strict=True):
+        np.testing.assert_array_equal(one.parameters, other.parameters)
+        assert one.loss(samples)[0] == pytest.approx(whole.loss(samples)[0], rel=0.005)
+    np.testing.assert_allclose(threads[0].parameters, alone[0].parameters, atol=1e-4)
