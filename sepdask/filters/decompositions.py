@@ -25,8 +25,8 @@ _NEGLIGIBLE = 1e-6
 
 # For each stage of Eq. 7: what a step takes off the singular values of a filter of norm 1, and
 # the ridge on the weights, without which the filters could escape the penalty by cancelling.
-_SHRINKAGES = np.geomspace(1e-3, 1e-1, 9)
-_WEIGHT_RIDGES = np.geomspace(1e-1, 1e-4, 9)
+_SHRINKAGES = np.geomspace(1e-2, 2e-1, 9)
+_WEIGHT_RIDGES = np.geomspace(1e-1, 1e-5, 9)
 _STEPS_PER_SHRINKAGE = 80
 _MOMENTUM = 0.97
 

@@ -60,7 +60,7 @@ class _Tubularity:
         n_entries = len(derivative_axes(len(region.shape), 2))
 
         def keep_best(tile: Region, responses: Iterator[np.ndarray]) -> None:
-            best = out[0, *tile.slices]
+            best = out[0][tile.slices]
             best[...] = -np.inf
             while entries := list(islice(responses, n_entries)):
                 for plane in np.ndindex(best.shape[:-2]):  # so that the arithmetic stays in cache

@@ -20,7 +20,7 @@ def plot_bank(bank: Bank | ArrayLike, approximation: SeparableBank | None = None
     """Draw a 2D or 3D bank, beside the separable filters and the rebuilt ones of ``approximation``.
 
     Red is positive and blue negative. A filter and its rebuilt form share a scale. A 3D filter is
-    shown by its middle yx, zx and zy planes, from top to bottom.
+    shown by the yx, zx and zy planes through its largest tap, from top to bottom.
     """
     filters = full_filters(bank)
     if filters.ndim not in (3, 4):
@@ -48,7 +48,7 @@ def plot_bank(bank: Bank | ArrayLike, approximation: SeparableBank | None = None
         axes.imshow(mosaic, cmap=_COLOURS, vmin=-1, vmax=1, interpolation="nearest")
         axes.set_axis_off()
     if filters.ndim == 4:
-        figure.supxlabel("Each filter's middle yx, zx and zy planes, top to bottom", fontsize=10)
+        figure.supxlabel("The yx, zx and zy planes through each filter's peak", fontsize=10)
     return figure
 
 
@@ -85,16 +85,18 @@ def plot_error_by_rank(
 
 def _mosaic(filters: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """A roughly square grid of filters, each over its reference's peak, with NaN between them."""
-    pairs = zip(filters, reference, strict=True)
-    cells = [_cell(taps / (np.abs(scale).max() or 1)) for taps, scale in pairs]
+    cells = [_cell(*pair) for pair in zip(filters, reference, strict=True)]
     height, width = cells[0].shape
     columns = min(math.ceil(math.sqrt(len(cells) * height / width)), len(cells))
     cells += [np.full_like(cells[0], np.nan)] * (-len(cells) % columns)
     return np.block([cells[at : at + columns] for at in range(0, len(cells), columns)])
 
 
-def _cell(taps: np.ndarray) -> np.ndarray:
-    planes = [taps] if taps.ndim == 2 else [taps.take(n // 2, a) for a, n in enumerate(taps.shape)]
+def _cell(taps: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    # Not through the middle, where an odd filter is zero.
+    peak = np.unravel_index(np.abs(reference).argmax(), reference.shape)
+    taps = taps / (abs(reference[peak]) or 1)
+    planes = [taps] if taps.ndim == 2 else [taps.take(at, axis) for axis, at in enumerate(peak)]
     width = max(plane.shape[1] for plane in planes)
     padded = [np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=np.nan) for p in planes]
     return np.pad(np.vstack(padded), 1, constant_values=np.nan)

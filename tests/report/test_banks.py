@@ -11,12 +11,13 @@ import sepdask as sd
 def test_a_bank_is_drawn_beside_its_approximation(size, arguments, n_panels):
     filters = np.random.default_rng(0).standard_normal((5, *size))
     filters[-1] = 0
+    filters[0, 2].flat[0] = 9
     separable = sd.approximate(filters, **arguments)
     figure = sd.plot_bank(filters, separable)
     assert len(figure.axes) == n_panels
     assert f"{separable.error:.1%}" in figure.axes[-1].get_title()
     for axes, taps in [(0, filters[0]), (-1, separable.reconstruct().filters[0])]:
-        plane = (taps if len(size) == 2 else taps[1]) / np.abs(filters[0]).max()
+        plane = (taps if len(size) == 2 else taps[2]) / np.abs(filters[0]).max()
         drawn = figure.axes[axes].images[0].get_array()[1:5, 1:6]
         np.testing.assert_allclose(drawn.filled(np.nan), plane, atol=1e-6)
     figure.savefig(io.BytesIO(), dpi=20)
