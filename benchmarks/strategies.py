@@ -54,7 +54,7 @@ def paper_scores(probability, truth, mask=None):
 
 
 def print_row(*cells):
-    texts = (f"{c:.3f}" if isinstance(c, float) else c or "" for c in cells)
+    texts = (f"{c:.4f}" if isinstance(c, float) else c or "" for c in cells)
     print(f"| {' | '.join(texts)} |", flush=True)
 
 

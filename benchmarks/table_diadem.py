@@ -25,7 +25,7 @@ BASELINE = "NON-SEP-FFT(49)"
 
 
 def predictors(image, cache):
-    """For each row, a function that gives the probabilities of all of ``image``, on one thread."""
+    """By row: functions that give the probabilities of ``image``, and that only filter it."""
     bank, separable = approximations("diadem", 16, cache)
     banks = {
         BASELINE: bank,
@@ -33,7 +33,9 @@ def predictors(image, cache):
         "SEP-COMB*(16)": separable["comb"],
         "SEP-TD*(16)": separable["td"],
     }
-    train = partial(sd.train, *diadem("training")[:2], classifier="logistic", samples=200_000)
+    train = partial(
+        sd.train, *diadem("training")[:2], classifier="logistic", samples=200_000, zero="background"
+    )
     models = {
         name: cached(cache, f"diadem-{name.replace('*', '')}.model", partial(train, bank=bank))
         for name, bank in banks.items()
@@ -45,25 +47,34 @@ def predictors(image, cache):
         logits = weights.T @ filtered_by_fft(model, image[None], responses) + biases
         return expit(logits).reshape(image.shape)
 
+    def only_filter(name, bank):
+        method = {"method": "fft"} if name == BASELINE else {}
+        bank = bank if method else bank.basis
+        return partial(sd.convolve, image, bank, out=responses[: len(bank)], **method)
+
+    filterers = {name: only_filter(name, bank) for name, bank in banks.items()}
     return {
         "thresholding": lambda: image / np.float32(255),
         "OOF": lambda: as_probability(sd.oriented_flux(image, OOF_RADII, voxel_size=VOXEL_SIZE)),
         BASELINE: partial(by_fft, models.pop(BASELINE)),
-    } | {name: lambda m=model: m.predict_proba(image)[1] for name, model in models.items()}
+    } | {
+        name: lambda m=model: m.predict_proba(image)[1] for name, model in models.items()
+    }, filterers
 
 
 if __name__ == "__main__":
     options = parse_options(__doc__)
     print(hardware())
     (volume,), (truth,) = map(diadem("test").arrays, ("images", "labels"))
-    rows = predictors(volume, options.cache)
+    rows, filtering = predictors(volume, options.cache)
     if options.only != "times":
         print_header("method", "AUC", "F", "VI", "RI")
         for row, predict in rows.items():
             print_row(row, *paper_scores(predict(), truth))
     if options.only != "scores":
-        with threadpool_limits(1):
-            seconds = {row: times.min() for row, times in times_in_turn(rows, 2).items()}
-        print_header("method", "seconds", f"times {BASELINE}")
-        for row, best in seconds.items():
-            print_row(row, best, f"{seconds[BASELINE] / best:.1f}")
+        for title, functions in {"filtering and classifying": rows, "filtering": filtering}.items():
+            with threadpool_limits(1):
+                seconds = {row: times.min() for row, times in times_in_turn(functions, 2).items()}
+            print_header(title, "seconds", f"times {BASELINE}")
+            for row, best in seconds.items():
+                print_row(row, best, f"{seconds[BASELINE] / best:.1f}")

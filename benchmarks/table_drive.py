@@ -53,15 +53,19 @@ def cases(part):
     return [(a, b != 0, c != 0) for a, b, c in zip(images, labels, masks, strict=True)]
 
 
+def best_radii():
+    some = cases("training")[:4]
+    return max(
+        OOF_RADII, key=lambda r: sum(sd.evaluate(flux(a, c, r) * c, b).best_f1 for a, b, c in some)
+    )
+
+
 def print_scores(name, predict, threshold=None):
     """Means over the test images. Outside the field of view, the prediction is 0."""
     rows = []
     for image, truth, inside in cases("test"):
         probability = predict(image, inside) * inside
-        scores = [
-            *paper_scores(probability, truth),
-            sd.evaluate(probability, truth, mask=inside).auc,
-        ]
+        scores = [*paper_scores(probability, truth), *paper_scores(probability, truth, inside)]
         if threshold is not None:
             scores.append(sd.evaluate(probability, truth, mask=inside, threshold=threshold).f1)
         rows.append(scores)
@@ -70,18 +74,19 @@ def print_scores(name, predict, threshold=None):
 
 def scores_table(cache):
     training = drive("training")
-    print_header("method", "AUC", "F", "VI", "RI", "AUC inside", "F1 inside, as written")
-    second = drive("test", "2nd_manual").arrays("labels")
-    pairs = list(zip(second, cases("test"), strict=True))
-    whole = [sd.evaluate(labels, truth) for labels, (_, truth, _) in pairs]
-    means = np.mean([(s.f1, s.variation_of_information, s.rand_index) for s in whole], axis=0)
-    inside = [sd.evaluate(labels, truth, mask=mask).f1 for labels, (_, truth, mask) in pairs]
-    print_row("second observer", None, *means, None, np.mean(inside))
+    measures = ("AUC", "F", "VI", "RI")
+    print_header("method", *measures, *(f"{m} inside" for m in measures), "F1 inside, as written")
+    second, cells = drive("test", "2nd_manual").arrays("labels"), []
+    for masked in (False, True):
+        pairs = zip(second, cases("test"), strict=True)
+        each = [sd.evaluate(a, b, mask=mask if masked else None) for a, (_, b, mask) in pairs]
+        cells += [
+            None,
+            *np.mean([(s.f1, s.variation_of_information, s.rand_index) for s in each], 0),
+        ]
+    print_row("second observer", *cells)
 
-    some = cases("training")[:4]
-    radii = max(
-        OOF_RADII, key=lambda r: sum(sd.evaluate(flux(a, c, r) * c, b).best_f1 for a, b, c in some)
-    )
+    radii = best_radii()
     print_scores(f"OOF, radii {radii[0]} to {radii[-1]}", partial(flux, radii=radii))
     models = {}
     for name, bank in banks(cache).items():
@@ -100,7 +105,7 @@ def times_table(cache):
     """Filtering the three channels of one image, on one thread, into a preallocated array."""
     image, _, inside = cases("test")[0]
     print_header("method", "seconds")
-    print_row("OOF", best_time(partial(flux, image, inside, OOF_RADII[1])))
+    print_row("OOF", best_time(partial(flux, image, inside, best_radii())))
     for name, bank in banks(cache).items():
         out = np.empty((len(bank), *inside.shape), np.float32)
         run = partial(

@@ -50,3 +50,10 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> str:
     close = get_close_matches(str(value).lower(), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise InputError(f"{name} is {value!r}, but must be one of {', '.join(choices)}.{hint}")
+
+
+def yes_or_no(name: str, value: object) -> bool:
+    """Return the argument ``value`` as a bool, or refuse it: "no" would count as true."""
+    if not isinstance(value, bool) and getattr(value, "dtype", None) != "bool":
+        raise InputError(f"{name} is {value!r}, but must be True or False.")
+    return bool(value)

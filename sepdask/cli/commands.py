@@ -109,6 +109,8 @@ def train(
     """Learn filters and a classifier from labelled images."""
     out = out.expanduser()
     check_model_destination(out, [*image, *labels, *(mask or [])], overwrite=overwrite)
+    if checkpoint is not None and checkpoint.expanduser().resolve() == out.resolve():
+        raise sd.InputError(f"--checkpoint and --out are both {out}. Give each its own file.")
     model = sd.train(
         image,
         labels,

@@ -1,6 +1,7 @@
 """Replace a bank of J filters by weighted sums of K separable ones."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
@@ -9,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
-from sepdask.errors import InputError, one_of, whole_number
-from sepdask.filters.banks import Bank, SeparableBank, full_filters
+from sepdask.errors import InputError, SepdaskWarning, one_of, whole_number
+from sepdask.filters.banks import Bank, FilterBank, SeparableBank, full_filters
 from sepdask.filters.decompositions import nuclear_norm_descent, tensor_decomposition, unit_rows
 from sepdask.filters.low_rank import outer_products, rank_one_factors
 from sepdask.geometry import Shape
@@ -60,8 +61,34 @@ def approximate(
             return SeparableBank(basis.factors, weights, error=error)
         at_rank = partial(_at_rank, filters, method, seed)
         if tolerance is not None:
-            return _least_rank(filters, at_rank, tolerance)
-        return at_rank(_default_rank(filters.shape) if rank is None else whole_number("rank", rank))
+            least = _least_rank(filters, at_rank, tolerance)
+            _warn_of_lost_filters(filters, least, tolerance)
+            return least
+        if rank is None:
+            own = bank.rank if isinstance(bank, SeparableBank) else math.inf
+            rank = int(min(_default_rank(filters.shape), own))
+        return at_rank(whole_number("rank", rank))
+
+
+def with_unit_norms(bank: Bank) -> FilterBank:
+    """For a fit in which every filter counts alike, however faint."""
+    filters = full_filters(bank)
+    norms = np.sqrt(
+        np.square(filters, dtype=float).sum(tuple(range(1, filters.ndim)), keepdims=True)
+    )
+    already = np.isclose(norms, 1) | (norms == 0)
+    return FilterBank(np.where(already, filters, filters / np.where(already, 1, norms)))
+
+
+def _warn_of_lost_filters(filters: np.ndarray, result: SeparableBank, tolerance: float) -> None:
+    errors = np.array(list(map(_relative_error, filters, result.reconstruct().filters)))
+    if (lost := errors > max(0.5, 5 * tolerance)).any():
+        warnings.warn(
+            f"The bank as a whole is within the tolerance, but {lost.sum()} of its fainter filters "
+            f"have errors of up to {errors.max():.0%}. If they matter, scale each to norm 1.",
+            SepdaskWarning,
+            stacklevel=3,
+        )
 
 
 def fit_weights(filters: np.ndarray, factors: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:

@@ -65,7 +65,7 @@ class Archive:
             raise InputError(f"Cannot save to {target}: it is a folder. Give a file name.")
         if not target.parent.is_dir():
             raise InputError(f"Cannot save to {target}: create the folder {target.parent} first.")
-        if target.exists() and not _may_be_replaced(target):
+        if target.exists() and not may_be_replaced(target):
             raise OutputExistsError(
                 f"{target} exists and is not a sepdask file, so it is never replaced. "
                 "Choose another name."
@@ -81,7 +81,7 @@ class Archive:
             partial.unlink(missing_ok=True)
 
 
-def _may_be_replaced(path: Path) -> bool:
+def may_be_replaced(path: Path) -> bool:
     """Whether it is empty or one of ours, even cut short: our zip starts with meta.json."""
     with path.open("rb") as file:
         start = file.read(39)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from distributed import Client
 
 from sepdask.engine.cluster import connect
-from sepdask.errors import InputError, whole_number
+from sepdask.errors import whole_number, yes_or_no
 from sepdask.filters.archive import StrPath
 from sepdask.filters.banks import Bank, SeparableBank
 from sepdask.filters.low_rank import rank_one_factors
@@ -51,8 +50,7 @@ def learn_filters(
     inputs = TrainingImages.open(images, masks, channel=channel, axes=axes, level=level)
     count, taps = inputs.bank_shape("n_filters", n_filters, size)
     seed = whole_number("seed", seed, minimum=0)
-    if not isinstance(separable, bool | np.bool_):
-        raise InputError(f"separable is {separable!r}, but must be True or False.")
+    separable = yes_or_no("separable", separable)
     with connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster:
         bank = learn_bank(
             cluster,
@@ -62,7 +60,7 @@ def learn_filters(
             n_filters=count,
             size=taps,
             seed=seed,
-            separable=bool(separable),
+            separable=separable,
             checkpoint=checkpoint,
             progress=progress,
         )

@@ -12,7 +12,7 @@ from distributed import Client
 
 from sepdask.engine.cluster import connect
 from sepdask.errors import InputError, SepdaskWarning, one_of, whole_number
-from sepdask.filters.approximation import approximate
+from sepdask.filters.approximation import approximate, with_unit_norms
 from sepdask.filters.archive import StrPath
 from sepdask.filters.banks import Bank, SeparableBank
 from sepdask.filters.convolution import check_bank
@@ -128,8 +128,7 @@ def train(
             )
             rank = rank or min(_DEFAULT_RANK[len(taps)], n_filters)
         if rank is not None:
-            full = bank.reconstruct() if isinstance(bank, SeparableBank) else bank
-            bank = approximate(full, rank=rank, seed=seed)
+            bank = approximate(with_unit_norms(bank), rank=rank, seed=seed)
         if isinstance(bank, SeparableBank):
             bank = bank.basis  # classifiers project or whiten, so combining first adds nothing
         features = Features(sampler.normalisation(), (bank,) * len(channels))

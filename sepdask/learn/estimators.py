@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,16 @@ def check_estimator(estimator: Any) -> None:
             f"classifier is {estimator!r}, but must be the name of a built-in one, or a "
             "scikit-learn classifier such as RandomForestClassifier()."
         )
+    trial = np.random.default_rng(0).standard_normal((40, 64))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            clone(estimator).fit(trial, np.arange(len(trial)) % 2)
+    except ValueError as error:
+        # Other failures may come from the trial's own shape, and are left to the real fit.
+        if type(error).__name__ == "InvalidParameterError" or "Negative values" in str(error):
+            raise InputError(
+                f"{estimator!r} cannot be fitted to filter responses: {error}"
+            ) from error
 
 
 def takes_weights(estimator: Any) -> bool:

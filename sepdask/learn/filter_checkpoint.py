@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError
-from sepdask.filters.archive import Archive, StrPath, open_archive
+from sepdask.filters.archive import Archive, StrPath, may_be_replaced, open_archive
 from sepdask.learn.descent import Descent
 from sepdask.learn.preparation import Patch
 from sepdask.learn.sparse_coding import Code, Partition
@@ -52,6 +52,10 @@ class Checkpoint:
         """What was last saved, or None if nothing was. Another run's file is refused."""
         if not self._path.exists() or not self._path.stat().st_size:
             return None
+        if not may_be_replaced(self._path):
+            raise InputError(
+                f"{self._path} is not a sepdask file. Give the checkpoint another name."
+            )
         with open_archive(self._path) as archive:
             objection = self._objection(archive)
             if objection is None:

@@ -51,6 +51,10 @@ class Samples:
     def __getitem__(self, rows: slice | np.ndarray) -> Samples:
         return Samples(self.features[rows], self.targets[rows], self.weights[rows])
 
+    def __setstate__(self, state: dict[str, np.ndarray]) -> None:
+        """Arrays can arrive misaligned, on which NumPy is slow and rounds differently."""
+        vars(self).update({name: np.require(a, requirements="A") for name, a in state.items()})
+
     def __sizeof__(self) -> int:
         """Dask runs a task where most bytes of its inputs are, so this keeps samples put."""
         return self.features.nbytes

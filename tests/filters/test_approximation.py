@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import sepdask as sd
+from sepdask.filters.approximation import with_unit_norms
 
 
 def planted(size, count, rank, seed=0):
@@ -119,15 +120,24 @@ def test_bad_arguments_are_refused_by_name(arguments):
 @pytest.mark.parametrize("name", ["oof*size_21", "oof*size_13", "oof*scale_5", "proto*"])
 @pytest.mark.parametrize("method", ["td", "comb"])
 def test_published_banks_come_back_within_five_percent(data, name, method):
-    if (method, name) == ("comb", "oof*size_21"):
-        pytest.xfail("Eq. 7 ends at 8% on this bank")
+    bound = 0.1 if (method, name) == ("comb", "oof*size_21") else 0.05  # Eq. 7 ends at 8% there
     factors, weights = (
         np.loadtxt(next((data / "epfl_filters").glob(f"{name}_{part}_*")))
         for part in ("sep", "weigths")
     )
     bank = sd.SeparableBank(np.split(factors.T, 3, axis=1), weights.T).reconstruct()
     separable = sd.approximate(bank, rank=len(weights), method=method)
-    assert float32_error(separable, bank.filters) < 0.05
+    assert float32_error(separable, bank.filters) < bound
+
+
+def test_faint_filters_are_not_lost_unnoticed():
+    bank = sd.gaussian_bank([0.7, 5], (1, 1, 1), order=1)
+    with pytest.warns(sd.SepdaskWarning, match="fainter filters"):
+        sd.approximate(bank, tolerance=0.05)
+    assert sd.approximate(bank).rank == len(bank)
+    even = with_unit_norms(bank)
+    lost = sd.approximate(even, rank=8).reconstruct().filters - even.filters
+    assert np.linalg.norm(lost.reshape(8, -1), axis=1).max() < 0.1
 
 
 def test_svd_keeps_each_filters_first_singular_pair():

@@ -91,10 +91,12 @@ def test_scikit_learn_classifiers(tmp_path, estimator, can_be_saved, n_classes):
         assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-@pytest.mark.parametrize("wrong", [LinearRegression(), RandomForestClassifier, 3, None])
+@pytest.mark.parametrize(
+    "wrong", [LinearRegression(), MLPClassifier(alpha=-1), RandomForestClassifier, 3, None]
+)
 def test_what_is_not_a_classifier_is_refused(wrong):
     image, labels = blobs(0)
-    with pytest.raises(sd.InputError, match="scikit-learn classifier"):
+    with pytest.raises(sd.InputError, match=r"scikit-learn classifier|cannot be fitted"):
         sd.train(image, labels == 1, bank=BANK, classifier=wrong)
 
 

@@ -111,7 +111,11 @@ def test_other_files_are_refused_and_kept(client, finished, tmp_path):
     bank.save(tmp_path / "bank")
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-100])
     (tmp_path / "notes").write_text("mine")
-    for name, message in {"bank": "not a checkpoint", "cut": "damaged", "notes": "damaged"}.items():
+    for name, message in {
+        "bank": "not a checkpoint",
+        "cut": "another name",
+        "notes": "damaged",
+    }.items():
         before = (tmp_path / name).read_bytes()
         with pytest.raises(sd.InputError, match=message):
             sd.learn_filters(IMAGE, checkpoint=tmp_path / name, client=client, **SETTINGS)

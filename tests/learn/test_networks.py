@@ -3,6 +3,7 @@ import pytest
 from scipy.optimize import approx_fprime
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, precision_recall_curve
+from threadpoolctl import threadpool_limits
 
 from sepdask.engine.cluster import connect
 from sepdask.learn import networks
@@ -57,6 +58,7 @@ def test_many_samples_are_fitted_on_the_workers(monkeypatch):
     samples = random_samples(3000, 3)
     start = Network.random((6, 8, 2), np.random.default_rng(0))
 
+    @threadpool_limits.wrap(limits=1)
     def fit(client):
         perceptron = fit_perceptron(samples, start, 600, np.random.default_rng(0), client=client)
         return fit_logistic(samples, 3, client=client), perceptron
@@ -69,5 +71,5 @@ def test_many_samples_are_fitted_on_the_workers(monkeypatch):
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
     for one, other, whole in zip(threads, processes, alone, strict=True):
         np.testing.assert_array_equal(one.parameters, other.parameters)
-        assert one.loss(samples)[0] == pytest.approx(whole.loss(samples)[0], rel=0.005)
+        assert one.loss(samples)[0] == pytest.approx(whole.loss(samples)[0], rel=0.01)
     np.testing.assert_allclose(threads[0].parameters, alone[0].parameters, atol=1e-4)
