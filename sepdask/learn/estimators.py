@@ -15,7 +15,6 @@ from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.validation import has_fit_parameter
 
 from sepdask.errors import InputError
-from sepdask.kernels.trees import MAX_FEATURES, MAX_TREE_NODES
 from sepdask.learn.samples import Samples
 from sepdask.models.dense import MAX_LAYERS, DenseClassifier
 from sepdask.models.estimator import EstimatorClassifier, probabilities_of
@@ -73,10 +72,8 @@ def as_classifier(fitted: Any, projection: Projection, columns: Sequence[int]) -
     kind = type(fitted)
     if kind in (DecisionTreeClassifier, RandomForestClassifier, ExtraTreesClassifier):
         trees = [member.tree_ for member in getattr(fitted, "estimators_", [fitted])]
-        largest = max(tree.node_count for tree in trees)
-        if largest <= MAX_TREE_NODES and fitted.n_features_in_ <= MAX_FEATURES:
-            parts = [Trees.from_sklearn(tree, columns) for tree in trees]
-            return ForestClassifier(projection, Trees.joined(parts))
+        parts = [Trees.from_sklearn(tree, columns) for tree in trees]
+        return ForestClassifier(projection, Trees.joined(parts))
     if kind is LogisticRegression:
         return _dense([fitted.coef_.T], [fitted.intercept_], projection, columns)
     if kind is MLPClassifier and fitted.activation == "relu" and len(fitted.coefs_) <= MAX_LAYERS:

@@ -12,11 +12,12 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, frozen_array
 from sepdask.geometry import Region
-from sepdask.kernels.trees import FEATURE_BITS, MAX_FEATURES, MAX_TREE_NODES, NODE, average_leaves
+from sepdask.kernels.trees import NEVER_PASSED, average_leaves, offsets_of, to_ordered
 from sepdask.models.features import Features
 from sepdask.models.projection import Projection
 
 LEAF = -1
+_MAX_FEATURES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +69,13 @@ class Trees:
         if any(a.dtype != np.int32 or a.ndim != 1 or not a.size for a in (sizes, feature, child)):
             raise InputError("the forest's indices must be lists of int32")
         lengths = {len(feature), len(child), len(self.threshold), self.values.shape[1]}
-        if lengths != {sizes.sum()} or not 0 < sizes.min() <= sizes.max() <= MAX_TREE_NODES:
-            raise InputError(f"the trees must fit their arrays, with 1 to {MAX_TREE_NODES} nodes")
+        if lengths != {sizes.sum()} or sizes.min() < 1:
+            raise InputError("the trees must fit their arrays")
         leads_down = (child > self._places()) & (child < np.repeat(sizes, sizes) - 1)
         if not (leads_down | (child == LEAF)).all():
             raise InputError("a node of the forest leads back up its tree, or out of it")
-        if not 0 <= feature.min() <= feature.max() < MAX_FEATURES:
-            raise InputError(f"the forest's features must be numbered below {MAX_FEATURES}")
+        if not 0 <= feature.min() <= feature.max() < _MAX_FEATURES:
+            raise InputError(f"the forest's features must be numbered below {_MAX_FEATURES}")
         if not 0 <= self.values.min() <= self.values.max() <= 1:
             raise InputError("the forest's leaves must hold probabilities")
 
@@ -101,10 +102,11 @@ class Trees:
 
     @cached_property
     def _nodes(self) -> np.ndarray:
-        is_leaf, nodes = self.child == LEAF, np.empty(len(self.child), NODE)
-        nodes["threshold"] = np.where(is_leaf, np.inf, self.threshold)
-        nodes["link"] = np.where(is_leaf, self._places(), self.child) << FEATURE_BITS | self.feature
-        return nodes
+        is_leaf, limits = self.child == LEAF, np.empty(len(self.child), np.uint32)
+        to_ordered(self.threshold, limits)
+        limits[is_leaf] = NEVER_PASSED
+        children = np.where(is_leaf, self._places(), self.child).astype(np.uint32)
+        return np.stack([limits, offsets_of(self.feature), children])
 
 
 @dataclass(frozen=True, eq=False)
