@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sepdask.jobs.segment import segment
     from sepdask.jobs.separate_network import separate_network
     from sepdask.jobs.train import train
+    from sepdask.models.dictionaries import Dictionary, KroneckerDictionary, RankOneDictionary
     from sepdask.models.loading import load
     from sepdask.models.model import Model
     from sepdask.report.banks import plot_bank, plot_error_by_rank
@@ -29,9 +30,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BankTransformer",
+    "Dictionary",
     "FilterBank",
     "InputError",
+    "KroneckerDictionary",
     "Model",
+    "RankOneDictionary",
     "SeparableBank",
     "SepdaskError",
     "SepdaskWarning",
@@ -59,9 +63,12 @@ __all__ = [
 # Imported on first use, so that the command line starts without numba, dask or zarr.
 _HOMES = {
     "BankTransformer": "filters.transformer",
+    "Dictionary": "models.dictionaries",
     "FilterBank": "filters.banks",
     "InputError": "errors",
+    "KroneckerDictionary": "models.dictionaries",
     "Model": "models.model",
+    "RankOneDictionary": "models.dictionaries",
     "SeparableBank": "filters.banks",
     "SepdaskError": "errors",
     "SepdaskWarning": "errors",

@@ -9,6 +9,7 @@ from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, StrPath, open_archive
 from sepdask.filters.banks import Bank, bank_from_archive
 from sepdask.models.dense import DenseClassifier
+from sepdask.models.dictionaries import AnyDictionary, dictionary_from_archive
 from sepdask.models.features import Features
 from sepdask.models.forest import ForestClassifier
 from sepdask.models.model import Classifier, Model
@@ -19,9 +20,11 @@ _CLASSIFIERS: dict[str, Callable[[Archive], Classifier]] = {
 }
 
 
-def load(path: StrPath) -> Model | Bank:
-    """Read a model or a bank that ``save`` wrote. Nothing in the file is ever executed."""
+def load(path: StrPath) -> Model | Bank | AnyDictionary:
+    """Read a saved model, bank or dictionary. Nothing in the file is ever executed."""
     with open_archive(path) as archive:
+        if archive.kind == "dictionary":
+            return dictionary_from_archive(archive)
         return _model(archive) if archive.kind == "model" else bank_from_archive(archive)
 
 
