@@ -18,10 +18,12 @@ if TYPE_CHECKING:
     from sepdask.filters.transformer import BankTransformer
     from sepdask.io.images import open_image
     from sepdask.jobs.evaluate import evaluate
+    from sepdask.jobs.learn_dictionary import learn_dictionary
     from sepdask.jobs.learn_filters import learn_filters
     from sepdask.jobs.segment import segment
     from sepdask.jobs.separate_network import separate_network
     from sepdask.jobs.train import train
+    from sepdask.learn.similarity import dictionary_similarity
     from sepdask.models.dictionaries import Dictionary, KroneckerDictionary, RankOneDictionary
     from sepdask.models.loading import load
     from sepdask.models.model import Model
@@ -44,10 +46,12 @@ __all__ = [
     "approximate",
     "convolve",
     "count_multiplications",
+    "dictionary_similarity",
     "evaluate",
     "flux_bank",
     "gabor_bank",
     "gaussian_bank",
+    "learn_dictionary",
     "learn_filters",
     "load",
     "open_image",
@@ -76,10 +80,12 @@ _HOMES = {
     "approximate": "filters.approximation",
     "convolve": "filters.convolution",
     "count_multiplications": "filters.convolution",
+    "dictionary_similarity": "learn.similarity",
     "evaluate": "jobs.evaluate",
     "flux_bank": "filters.designed",
     "gabor_bank": "filters.designed",
     "gaussian_bank": "filters.designed",
+    "learn_dictionary": "jobs.learn_dictionary",
     "learn_filters": "jobs.learn_filters",
     "load": "models.loading",
     "open_image": "io.images",

@@ -12,20 +12,33 @@ from numpy.typing import ArrayLike
 from sepdask.errors import InputError, one_of, whole_number
 from sepdask.filters.approximation import SEARCHES, approximate, error_floors
 from sepdask.filters.banks import Bank, SeparableBank, full_filters
+from sepdask.models.dictionaries import AnyDictionary
 
+_MOST_ATOMS = 4096
 _COLOURS = colormaps["RdBu_r"].with_extremes(bad="#555555")
 
 
-def plot_bank(bank: Bank | ArrayLike, approximation: SeparableBank | None = None) -> Figure:
+def plot_bank(
+    bank: Bank | AnyDictionary | ArrayLike, approximation: SeparableBank | None = None
+) -> Figure:
     """Draw a 2D or 3D bank, beside the separable filters and the rebuilt ones of ``approximation``.
 
     Red is positive and blue negative. A filter and its rebuilt form share a scale. A 3D filter is
-    shown by the yx, zx and zy planes through its largest tap, from top to bottom.
+    shown by the yx, zx and zy planes through its largest tap, from top to bottom. A dictionary
+    is drawn as the bank of its atoms.
     """
+    noun = "filter"
+    if isinstance(bank, AnyDictionary):
+        if len(bank) > _MOST_ATOMS:
+            raise InputError(
+                f"The dictionary has {len(bank)} atoms, but at most {_MOST_ATOMS} can be drawn. "
+                "Pass an array of some of them."
+            )
+        bank, noun = bank.atoms, "atom"
     filters = full_filters(bank)
     if filters.ndim not in (3, 4):
         raise InputError(f"The filters are {filters.ndim - 1}D, but must be 2D or 3D to be drawn.")
-    panels = {f"{len(filters)} filters": _mosaic(filters, filters)}
+    panels = {f"{len(filters)} {noun}s": _mosaic(filters, filters)}
     if approximation is not None:
         if not isinstance(approximation, SeparableBank) or (
             (len(approximation), *approximation.size) != filters.shape
@@ -48,7 +61,7 @@ def plot_bank(bank: Bank | ArrayLike, approximation: SeparableBank | None = None
         axes.imshow(mosaic, cmap=_COLOURS, vmin=-1, vmax=1, interpolation="nearest")
         axes.set_axis_off()
     if filters.ndim == 4:
-        figure.supxlabel("The yx, zx and zy planes through each filter's peak", fontsize=10)
+        figure.supxlabel(f"The yx, zx and zy planes through each {noun}'s peak", fontsize=10)
     return figure
 
 
