@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from sepdask.filters.flux import oriented_flux
     from sepdask.filters.transformer import BankTransformer
     from sepdask.io.images import open_image
+    from sepdask.jobs.denoise import denoise
     from sepdask.jobs.evaluate import evaluate
     from sepdask.jobs.learn_dictionary import learn_dictionary
     from sepdask.jobs.learn_filters import learn_filters
+    from sepdask.jobs.quality import psnr, ssim
     from sepdask.jobs.segment import segment
     from sepdask.jobs.separate_network import separate_network
     from sepdask.jobs.train import train
@@ -47,6 +49,7 @@ __all__ = [
     "convolve",
     "count_multiplications",
     "dictionary_similarity",
+    "denoise",
     "evaluate",
     "flux_bank",
     "gabor_bank",
@@ -59,8 +62,10 @@ __all__ = [
     "plot_bank",
     "plot_curves",
     "plot_error_by_rank",
+    "psnr",
     "segment",
     "separate_network",
+    "ssim",
     "train",
 ]
 
@@ -81,6 +86,7 @@ _HOMES = {
     "convolve": "filters.convolution",
     "count_multiplications": "filters.convolution",
     "dictionary_similarity": "learn.similarity",
+    "denoise": "jobs.denoise",
     "evaluate": "jobs.evaluate",
     "flux_bank": "filters.designed",
     "gabor_bank": "filters.designed",
@@ -93,8 +99,10 @@ _HOMES = {
     "plot_bank": "report.banks",
     "plot_curves": "report.curves",
     "plot_error_by_rank": "report.banks",
+    "psnr": "jobs.quality",
     "segment": "jobs.segment",
     "separate_network": "jobs.separate_network",
+    "ssim": "jobs.quality",
     "train": "jobs.train",
 }
 

@@ -47,11 +47,9 @@ class Stencil:
         import dask.array as da
 
         first = array.ndim - len(self.halo)
-        spatial = [_at_least(c, h) for c, h in zip(array.chunks[first:], self.halo, strict=True)]
+        spatial, depth = _chunks_and_depth(array.chunks[first:], self.halo)
         array = array.rechunk((-1, *array.chunks[1:first], *spatial))
-        # An axis in one piece has no neighbours, and dask refuses a depth above its length.
-        depth = tuple(h if len(c) > 1 else 0 for c, h in zip(spatial, self.halo, strict=True))
-        block = _BlockFunction(self, tuple(spatial), depth)
+        block = _BlockFunction(self, spatial, depth)
         return da.map_overlap(
             block,
             array,
@@ -76,6 +74,54 @@ class _BlockFunction:
         start = tuple(d if i or periodic else 0 for i, d in zip(position, self.depth, strict=True))
         stop = tuple(a + c[i] for a, c, i in zip(start, self.chunks, position, strict=True))
         return self.stencil._on_region(np.asarray(data), Region(start, stop), None)
+
+
+def map_located(
+    function: Callable[[np.ndarray, Region, Region], np.ndarray],
+    array: Any,
+    halo: Shape,
+    *,
+    dtype: np.dtype,
+    name: str,
+) -> Any:
+    """Lazily map a dask array to one of the same shape, by a function that knows where it is.
+
+    ``function(data, box, region)`` returns the result in ``region``, given the ``data`` in ``box``,
+    which is that region and its halo. Both are over every axis of the whole array.
+    """
+    import dask.array as da
+
+    chunks, depth = _chunks_and_depth(array.chunks, halo)
+    return da.map_overlap(
+        _LocatedFunction(function, chunks, depth),
+        array.rechunk(chunks),
+        depth=depth,
+        boundary="none",
+        trim=False,
+        chunks=chunks,
+        meta=np.empty((0,) * array.ndim, dtype),
+        token=name,
+    )
+
+
+@dataclass(frozen=True)
+class _LocatedFunction:
+    function: Callable[[np.ndarray, Region, Region], np.ndarray]
+    chunks: tuple[Shape, ...]
+    depth: Shape
+
+    def __call__(self, data: np.ndarray, block_id: Shape = ()) -> np.ndarray:
+        start = tuple(sum(c[:i]) for c, i in zip(self.chunks, block_id, strict=True))
+        stop = tuple(a + c[i] for a, c, i in zip(start, self.chunks, block_id, strict=True))
+        region = Region(start, stop)
+        box = region.grown(self.depth, [sum(c) for c in self.chunks])
+        return self.function(np.asarray(data), box, region)
+
+
+def _chunks_and_depth(chunks: Sequence[Shape], halo: Shape) -> tuple[tuple[Shape, ...], Shape]:
+    merged = tuple(_at_least(c, h) for c, h in zip(chunks, halo, strict=True))
+    # An axis in one piece has no neighbours, and dask refuses a depth above its length.
+    return merged, tuple(h if len(c) > 1 else 0 for c, h in zip(merged, halo, strict=True))
 
 
 def _at_least(chunks: Shape, minimum: int) -> Shape:

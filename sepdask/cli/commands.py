@@ -8,9 +8,28 @@ import typer
 from typer import Argument, Option
 
 import sepdask as sd
+from sepdask.cli.denoise import denoise
 from sepdask.cli.destination import check_model_destination
-from sepdask.cli.options import Axes, Json, Level, Memory, Scheduler, Workers, parse_size
-from sepdask.cli.results import check_curves_destination, say, score_lines, show, throughput
+from sepdask.cli.options import (
+    Axes,
+    Block,
+    Chunk,
+    Json,
+    Level,
+    Memory,
+    Scheduler,
+    Shard,
+    Workers,
+    parse_size,
+)
+from sepdask.cli.results import (
+    check_curves_destination,
+    job_result,
+    say,
+    score_lines,
+    show,
+    throughput,
+)
 
 app = typer.Typer(
     help="Segment very large microscopy images with learned separable filters.",
@@ -153,9 +172,9 @@ def segment(
     ] = "uint8",
     axes: Axes = None,
     level: Level = None,
-    chunk: Annotated[str | None, Option(metavar="Z,Y,X", help="The output's chunks.")] = None,
-    shard: Annotated[str | None, Option(metavar="Z,Y,X", help="The output's files.")] = None,
-    block: Annotated[str | None, Option(metavar="Z,Y,X", help="One task's work.")] = None,
+    chunk: Chunk = None,
+    shard: Shard = None,
+    block: Block = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
     memory: Memory = None,
@@ -180,13 +199,10 @@ def segment(
         memory=memory,
         progress=True,
     )
-    lines = [
-        f"Wrote {report.output}: {report.voxels:,} voxels in {report.seconds:.1f} s, "
-        f"{throughput(report.voxels_per_second)}"
-    ]
-    if report.blocks_skipped:
-        lines.append(f"{report.blocks_skipped} of {report.blocks} blocks were already done.")
-    show(asdict(report) | {"voxels_per_second": report.voxels_per_second}, lines, as_json=as_json)
+    show(*job_result(report), as_json=as_json)
+
+
+app.command()(denoise)
 
 
 @app.command()

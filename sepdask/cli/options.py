@@ -20,6 +20,9 @@ Scheduler = Annotated[
 Memory = Annotated[
     str | None, Option(metavar="SIZE", help="Memory of each worker started here, such as 2GiB.")
 ]
+Chunk = Annotated[str | None, Option(metavar="Z,Y,X", help="The output's chunks.")]
+Shard = Annotated[str | None, Option(metavar="Z,Y,X", help="The output's files.")]
+Block = Annotated[str | None, Option(metavar="Z,Y,X", help="One task's work.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
 

@@ -4,12 +4,14 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sepdask.errors import InputError, OutputExistsError
 
 if TYPE_CHECKING:
+    from sepdask.engine.run import JobReport
     from sepdask.jobs.metrics import ClassScores, Scores
 
 
@@ -40,6 +42,17 @@ def score_lines(scores: "Scores") -> list[str]:
             lines += [f"    {line}" for line in _further_lines(own)]
     information, rand_index = scores.variation_of_information, scores.rand_index
     return [*lines, f"Variation of information {information:.4f} bits  Rand index {rand_index:.4f}"]
+
+
+def job_result(report: "JobReport") -> tuple[dict[str, Any], list[str]]:
+    """The fields and the lines to show for a job that wrote an output."""
+    lines = [
+        f"Wrote {report.output}: {report.voxels:,} voxels in {report.seconds:.1f} s, "
+        f"{throughput(report.voxels_per_second)}"
+    ]
+    if report.blocks_skipped:
+        lines.append(f"{report.blocks_skipped} of {report.blocks} blocks were already done.")
+    return asdict(report) | {"voxels_per_second": report.voxels_per_second}, lines
 
 
 def throughput(voxels_per_second: float) -> str:

@@ -77,7 +77,7 @@ class Request:
         cls, axes: str, shape: Shape, chunk: ShapeLike, shard: ShapeLike, block: ShapeLike
     ) -> "Request":
         given = {"chunk": chunk, "shard": shard, "block": block}
-        shapes = {name: _parse(name, value, axes) for name, value in given.items()}
+        shapes = {name: parse_shape(name, value, axes) for name, value in given.items()}
         for (small, inner), (large, outer) in itertools.combinations(shapes.items(), 2):
             if inner is None or outer is None:
                 continue
@@ -91,7 +91,7 @@ class Request:
         return cls(**shapes)
 
 
-def _parse(name: str, value: ShapeLike, axes: str) -> Shape | None:
+def parse_shape(name: str, value: ShapeLike, axes: str) -> Shape | None:
     if value is None:
         return None
     if isinstance(value, str) or not hasattr(value, "__len__"):

@@ -13,13 +13,15 @@ from scipy import fft, special
 
 from sepdask.geometry import Grid
 from sepdask.io.source import Source, read_mask
+from sepdask.models.noise import PhotonNoise
 
 _SIDE = 8
 _BOXES = {2: (512, 512), 3: (16, 128, 128)}
 # Boxes are read until both the least of them and enough squares are seen, but never the most.
 _LEAST_BOXES, _MOST_BOXES = 16, 256
 _ENOUGH_SQUARES = 2**14
-_PLAIN_SHARE, _LEAST_PLAIN = 0.25, 256
+_PLAIN_SHARE, _LEAST_PLAIN = 0.25, 64
+_LEVELS, _LEAST_AT_A_LEVEL = 16, 8
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,30 @@ def estimate_sigma(source: Source, mask: Source | None = None, channel: int = 0)
     if not len(squares.mean):
         return 0.0
     return _rounded(math.sqrt(squares.variance(np.arange(len(squares.mean)))[1]))
+
+
+def estimate_photon_noise(
+    source: Source, mask: Source | None = None, channel: int = 0
+) -> PhotonNoise | None:
+    """Fit a line to the variance at each level of brightness; None unless it clearly rises."""
+    squares = _sample(source, mask, channel)
+    order = np.argsort(squares.mean, kind="stable")
+    if len(order) < 4 * _LEAST_AT_A_LEVEL:
+        return None
+    # Most of a fluorescence image is dark, so the levels are split by value as well as by count.
+    means = squares.mean[order]
+    by_value = np.searchsorted(means, np.linspace(means[0], means[-1], _LEVELS, endpoint=False))
+    cuts = np.union1d(by_value, np.arange(_LEVELS) * len(order) // _LEVELS)
+    groups = [group for group in np.split(order, cuts) if len(group) >= _LEAST_AT_A_LEVEL]
+    points = np.array([(*squares.variance(group), len(group)) for group in groups]).reshape(-1, 3)
+    level, variance, count = points[points[:, 1] > 0].T
+    if len(np.unique(level)) < 4:
+        return None
+    weights = np.sqrt(np.minimum(count, 4 * _LEAST_PLAIN)) / variance
+    (gain, darkest), covariance = np.polyfit(level - level[0], variance, 1, w=weights, cov=True)
+    if not (gain > 4 * math.sqrt(covariance[0, 0]) and gain * np.ptp(level) > 0.1 * darkest):
+        return None
+    return PhotonNoise(_rounded(gain), level[0].item() - _rounded(max(darkest, 0) / gain))
 
 
 def _rounded(value: float) -> float:

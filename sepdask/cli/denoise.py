@@ -1,0 +1,99 @@
+"""The ``denoise`` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import sepdask as sd
+from sepdask.cli.options import (
+    Axes,
+    Block,
+    Chunk,
+    Json,
+    Level,
+    Memory,
+    Scheduler,
+    Shard,
+    Workers,
+    parse_size,
+)
+from sepdask.cli.results import job_result, show
+
+
+def denoise(
+    image: Annotated[str, Argument(metavar="IMAGE", help="Path or URL of the image.")],
+    out: Annotated[str, Option(metavar="OUT.ome.zarr", help="The OME-Zarr to write.")],
+    sigma: Annotated[
+        list[float] | None,
+        Option(metavar="S", help="The noise; estimated by default. Repeat for each channel."),
+    ] = None,
+    method: Annotated[
+        str | None, Option(metavar="ksvd|rank1|kronecker", help="How to learn the dictionary.")
+    ] = None,
+    dictionary: Annotated[
+        Path | None, Option(metavar="FILE", help="A saved dictionary to use instead.")
+    ] = None,
+    stride: Annotated[
+        str | None, Option(metavar="N", help="Step between patches: one number, or Z,Y,X.")
+    ] = None,
+    noise: Annotated[
+        str, Option(metavar="gaussian|poisson", help="Whether it grows with brightness.")
+    ] = "gaussian",
+    gain: Annotated[
+        list[float] | None, Option(metavar="G", help="Photon noise: levels for each photon.")
+    ] = None,
+    offset: Annotated[
+        list[float] | None, Option(metavar="V", help="Photon noise: the level with no variance.")
+    ] = None,
+    mask: Annotated[
+        str | None, Option(metavar="PATH", help="Denoise only where this is not zero.")
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="The output's type, if not the image's.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="S", help="Seed of every random choice.")] = 0,
+    axes: Axes = None,
+    level: Level = None,
+    chunk: Chunk = None,
+    shard: Shard = None,
+    block: Block = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    memory: Memory = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Denoise an image of any size, and write OME-Zarr."""
+    from sepdask.io.images import as_source
+
+    report = sd.denoise(
+        image,
+        out=out,
+        sigma=sigma or None,
+        method=method,
+        dictionary=dictionary,
+        stride=parse_size("--stride", stride),
+        noise=noise,
+        gain=gain or None,
+        offset=offset or None,
+        mask=mask,
+        dtype=dtype,
+        seed=seed,
+        axes=axes,
+        level=level,
+        chunk=parse_size("--chunk", chunk),
+        shard=parse_size("--shard", shard),
+        block=parse_size("--block", block),
+        overwrite=overwrite,
+        workers=workers,
+        scheduler=scheduler,
+        memory=memory,
+        progress=True,
+    )
+    fields, lines = job_result(report)
+    fields["noise"] = (as_source(report.output).stored.provenance or {})["noise"]
+    for channel, found in enumerate(fields["noise"]):
+        described = ", ".join(f"{name} {value:.5g}" for name, value in found.items())
+        lines.append(f"Noise in channel {channel}: {described}")
+    show(fields, lines, as_json=as_json)
