@@ -77,17 +77,14 @@ def write_atom(factors: Factors, index: int, target: int) -> None:
     depth, height, width = factors.size
     z = y = x = index
     if not factors.rank_one:
-        if factors.n_atoms == factors.counts[2] and factors.n_values == width:
-            z = y = 0
-        else:
-            y, x = divmod(index, factors.counts[2])
-            z, y = divmod(y, factors.counts[1])
+        y, x = divmod(index, factors.counts[2])
+        z, y = divmod(y, factors.counts[1])
     first, second = row_at(factors.rows[0], z), row_at(factors.rows[1], y)
     last = row_at(factors.rows[2], x)
     for k in range(depth):
         for j in range(height):
             scale = read(first, k) * read(second, j)
-            if scale == 1:
+            if scale == 1:  # as in every dense atom
                 copy_floats(last, target, width)
             else:
                 for i in range(width):

@@ -74,7 +74,7 @@ def pursue(
 ) -> int:
     """Write ``approximations``, or if that has address 0, the codes. Both start as zeros.
 
-    Returns the first patch whose energy is not finite, or -1.
+    Returns a patch whose energy or correlations are not finite, or -1.
     """
     n_values, n_atoms = tables.factors.n_values, tables.factors.n_atoms
     residuals, products, columns = space.residuals, space.products, tables.columns[2]
@@ -94,7 +94,10 @@ def pursue(
             patch += 1
         if tables.gram.address and correlations.address:
             for slot in range(queued):
-                copy_floats(row_at(correlations, queue[slot]), row_at(products, slot), n_atoms)
+                row = row_at(products, slot)
+                copy_floats(row_at(correlations, queue[slot]), row, n_atoms)
+                if not abs(read(row, largest(row, n_atoms))) < np.inf:
+                    return queue[slot]
         elif tables.gram.address:
             multiply(
                 products.address,

@@ -182,7 +182,7 @@ def multiply(
     n_terms: Value,
     length: Value,
 ) -> None:
-    """``target = left @ right``, where the rows of both ``target`` and ``right`` are ``pitch`` apart.
+    """``target = left @ right``, where ``target`` and ``right`` share one ``pitch``.
 
     Unlike ``sums.mix``, it reads ``left`` by rows, which is how patches arrive.
     """
