@@ -11,6 +11,7 @@ from sepdask.kernels.jit import helper, kernel
 # Alternation ends when a pass moves a vector of norm 1 by less than this, squared.
 _SETTLED = 1e-5
 _MOST_PASSES = 12
+_MOST_RALS_PASSES = 4
 # RALS's pull towards the last value, relative to the curvature of the error.
 _PULL = 1e-3
 
@@ -145,16 +146,6 @@ def fit_atoms(
 
 
 @helper
-def _product(spread: np.ndarray, picks: np.ndarray, without: int, out: np.ndarray) -> None:
-    out[:] = 1
-    for axis in range(len(picks)):
-        if axis != without:
-            factor = spread[axis, picks[axis]]
-            for i in range(len(out)):
-                out[i] *= factor[i]
-
-
-@helper
 def _refit_factor(
     factor: np.ndarray,
     spread: np.ndarray,
@@ -167,19 +158,18 @@ def _refit_factor(
     values: np.ndarray,
 ) -> float:
     """Eqs. 6 and 7 for one factor and the coefficients ``uses``; return its move, squared."""
-    length = places.shape[1]
-    others, weight, slope = np.empty(length), np.zeros(length), np.zeros(length)
-    curvature = np.zeros(length)
+    # The loops index whole arrays, as taking a row costs more here than its arithmetic.
+    length, a, b = places.shape[1], (axis + 1) % 3, (axis + 2) % 3
+    weight, slope, curvature = np.zeros(length), np.zeros(length), np.zeros(length)
     for n in range(len(uses)):
-        patch = users[uses[n]]
-        _product(spread, picks[uses[n]], axis, others)
-        _add(weight, values[uses[n]], others)
+        patch, value, p, q = users[uses[n]], values[uses[n]], picks[uses[n], a], picks[uses[n], b]
+        for i in range(length):
+            weight[i] += value * spread[a, p, i] * spread[b, q, i]
         if n + 1 == len(uses) or users[uses[n + 1]] != patch:
-            residual = residuals[patch]
             for i in range(length):
-                slope[i] += residual[i] * weight[i]
+                slope[i] += residuals[patch, i] * weight[i]
                 curvature[i] += weight[i] * weight[i]
-            weight[:] = 0
+                weight[i] = 0
     step, bend = np.zeros(len(factor)), np.zeros(len(factor))
     for i in range(length):
         step[places[axis, i]] += slope[i]
@@ -195,17 +185,23 @@ def _refit_factor(
     own, change = spread[axis, picks[uses[0], axis]], np.empty(length)
     for i in range(length):
         own[i], change[i] = factor[places[axis, i]], step[places[axis, i]]
-    for use in uses:
-        _product(spread, picks[use], axis, others)
-        residual, value = residuals[users[use]], values[use]
+
+    atom, first = np.empty(length), 0
+    for n in range(len(uses)):
+        patch, value, p, q = users[uses[n]], values[uses[n]], picks[uses[n], a], picks[uses[n], b]
         for i in range(length):
-            residual[i] -= value * change[i] * others[i]
-        values[use] *= norm
-    for use in uses:
-        _product(spread, picks[use], -1, others)
-        gain = _dot(residuals[users[use]], others) / (1 + _PULL)
-        values[use] += gain
-        _add(residuals[users[use]], -gain, others)
+            residuals[patch, i] -= value * change[i] * spread[a, p, i] * spread[b, q, i]
+        if n + 1 < len(uses) and users[uses[n + 1]] == patch:
+            continue
+        residual = residuals[patch]
+        for use in uses[first : n + 1]:
+            p, q = picks[use, a], picks[use, b]
+            for i in range(length):
+                atom[i] = own[i] * spread[a, p, i] * spread[b, q, i]
+            gain = _dot(residual, atom) / (1 + _PULL)
+            values[use] = values[use] * norm + gain
+            _add(residual, -gain, atom)
+        first = n + 1
     return _dot(step, step)
 
 
@@ -223,18 +219,18 @@ def update_kronecker(
     """Algorithm 2: refit factor ``j`` of every axis, with the coefficients that use them, by RALS.
 
     ``factors`` is (axes, most factors, longest axis). Coefficient ``c`` belongs to the patch
-    ``users[c]`` and the factors ``picks[c]``. Those that use factor ``j`` of an axis are
-    ``uses[axis, starts[axis, j]:starts[axis, j + 1]]``, in the order of their patches.
+    ``users[c]`` and the three factors ``picks[c]``, the last being 0 in 2D. Those that use factor
+    ``j`` of an axis are ``uses[axis, starts[axis, j]:starts[axis, j + 1]]``, in order of patch.
     """
     n_axes, count, _ = factors.shape
     # Each factor repeated over a whole patch, so that every loop runs along a flat patch.
-    spread = np.empty((n_axes, count, places.shape[1]))
+    spread = np.ones((3, count, places.shape[1]))
     for axis in range(n_axes):
         for j in range(count):
             for i in range(places.shape[1]):
                 spread[axis, j, i] = factors[axis, j, places[axis, i]]
     for j in range(count):
-        for _ in range(_MOST_PASSES):
+        for _ in range(_MOST_RALS_PASSES):
             moved = 0.0
             for axis in range(n_axes):
                 own = uses[axis, starts[axis, j] : starts[axis, j + 1]]

@@ -62,7 +62,8 @@ def exact_update(
         packed = _pack(factors)
         picks = np.unravel_index(codes.indices, [len(factor) for factor in factors])
         starts, uses = map(np.stack, zip(*(_group(p, packed.shape[1]) for p in picks), strict=True))
-        by_use = np.ascontiguousarray(np.transpose(picks))
+        by_use = np.zeros((len(values), 3), int)
+        by_use[:, : len(picks)] = np.transpose(picks)
         update_kronecker(packed, _places(factors), residuals, starts, uses, users, by_use, values)
         return _unpack(packed, factors), values
     packed = _pack(factors).swapaxes(0, 1).copy()
