@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -47,7 +48,7 @@ class Coder:
         self, factors: Sequence[np.ndarray], size: Shape, *, rank_one: bool, gram: bool
     ) -> None:
         self._arguments = (factors, size, rank_one, gram)
-        self.size = size
+        self.size, self._thread = size, threading.local()
         arrays = three_factors(factors, rank_one)
         layout = Factors.of(arrays, rank_one)
         columns, gram_rows = [transposed(factor) for factor in arrays], _ABSENT
@@ -125,28 +126,36 @@ class Coder:
         counts: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Fill ``target`` or ``counts``. With the second, returns the codes' indices and values."""
-        factors = self._tables.factors
-        n_values, n_products = factors.n_values, factors.n_atoms if self._tables.gram.address else 0
-        search = [] if n_products else search_space(factors)
-        buffers = [
-            padded_rows(BATCH + 1, n_values),  # the search reads up to a block past a patch
-            padded_rows(BATCH, n_products),
-            padded_rows(2, limit),
-            padded_rows(limit, n_values),
-            padded_rows(limit, n_products),
-            padded_rows(limit, limit),
-        ]
-        space = Space(tuple(map(Rows.of, search)) or (_ABSENT,) * 3, *map(Rows.of, buffers))
+        space = self._space(limit)
         counts = np.zeros(1, np.int64) if counts is None else counts
         indices, values = (np.empty(len(counts) * limit, kind) for kind in (np.int64, np.float32))
         source = Rows.of(rows[part]), len(rows[part]), given
         bad = pursue(self._tables, space, *source, limit, error, target, counts, indices, values)
         if bad >= 0:
+            self._thread.limit = None  # NaN may have reached the buffers' padding
             raise InputError(
                 f"Patch {part.start + bad} holds NaN or infinity, or values so large that their "
                 "squares overflow float32. Leave it out, or scale the patches."
             )
         return indices, values
+
+    def _space(self, limit: int) -> Space:
+        """This thread's buffers. Making them costs as much as coding a hundred patches."""
+        thread, factors = self._thread, self._tables.factors
+        if getattr(thread, "limit", None) != limit:
+            n_products = factors.n_atoms if self._tables.gram.address else 0
+            search = [] if n_products else search_space(factors)
+            buffers = [
+                padded_rows(BATCH + 1, factors.n_values),  # a search reads a block past a patch
+                padded_rows(BATCH, n_products),
+                padded_rows(2, limit),
+                padded_rows(limit, factors.n_values),
+                padded_rows(limit, n_products),
+                padded_rows(limit, limit),
+            ]
+            space = Space(tuple(map(Rows.of, search)) or (_ABSENT,) * 3, *map(Rows.of, buffers))
+            vars(thread).update(limit=limit, arrays=search + buffers, space=space)
+        return thread.space
 
     def _rows(self, patches: ArrayLike) -> np.ndarray:
         array = np.asarray(patches)

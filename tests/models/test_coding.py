@@ -107,7 +107,7 @@ def test_faint_noise_on_a_bright_patch_stops_at_the_right_error(path):
     dictionary, rng = cosine_dictionary(), np.random.default_rng(0)
     patches = np.round(60_000 + rng.normal(0, 3, (200, 8, 8)))
     left = energies(patches - dictionary.coder().approximate(patches, error=300))
-    assert 200 < left.min() and left.max() < 301
+    assert left.min() > 200 and left.max() < 301
 
 
 def test_duplicate_and_dependent_atoms_are_not_chosen_twice(path):
@@ -196,3 +196,15 @@ def test_large_dictionaries_are_never_written_out(method, counts):
 def test_bad_arguments_are_refused(patches, arguments, cause):
     with pytest.raises(sd.InputError, match=cause):
         cosine_dictionary().coder().approximate(patches, **{"error": 1} | arguments)
+
+
+def test_a_refused_patch_does_not_spoil_the_next_call():
+    rng = np.random.default_rng(0)
+    dictionary, patches = random_dictionary("ksvd", (3, 3), (20,), rng), rng.random((3, 3, 3))
+    arguments = {"error": 0.1, "correlations": flat(patches) @ flat(dictionary.atoms).T}
+    coder = dictionary.coder()
+    expected = coder.approximate(patches, **arguments)
+    with pytest.raises(sd.InputError):
+        coder.approximate([patches[0], np.full((3, 3), np.inf)], error=0.1)
+    coder.approximate(patches[:1], error=0.1)
+    np.testing.assert_array_equal(coder.approximate(patches, **arguments), expected)
