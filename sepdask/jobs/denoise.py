@@ -253,6 +253,7 @@ def _write(
     }
     findings = _stored_findings(folder)
     if find_resumable(folder, _with_digest(asked, findings), overwrite=overwrite) is None:
+        _check_creatable(folder)
         findings = json.loads(json.dumps(settings.find(image, mask, cluster, progress)))
     task = replace(task, denoisers=settings.denoisers(findings))
 
@@ -270,6 +271,16 @@ def _write(
 
     job = Job(_with_digest(asked, findings), task.work, build)
     return run_job(job, folder, request, on_demand(), overwrite=overwrite, show_progress=progress)
+
+
+def _check_creatable(folder: OutputFolder) -> None:
+    """Before learning, not after."""
+    parent = next(path for path in folder.path.parents if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+        raise InputError(
+            f"The output {folder} cannot be created, as {parent} is not a folder that you can "
+            "write to. Choose another place."
+        )
 
 
 def _stored_findings(folder: OutputFolder) -> Findings:

@@ -85,8 +85,6 @@ def add_patches(
             contrast += np.float64(clean[i]) * clean[i]
             change += np.float64(clean[i] - noisy[i]) * (clean[i] - noisy[i])
         change = math.sqrt(change / voxels)
-        if not change < math.inf:  # beyond float32, where the noise is as nothing
-            continue
         share = np.float32((most_change / change if change > most_change else 1.0) / scales[n])
         weight = np.float32(1 + min(blend * math.sqrt(contrast / voxels), most_blend))
         z, y, x = corners[n, 0], corners[n, 1], corners[n, 2]

@@ -31,9 +31,11 @@ _TILES = {2: (256, 256), 3: (64, 128, 128)}
 _BATCH_FLOATS = 2**19
 # The noisy image's weight beside a coded patch's, for each sigma of that patch's contrast, and at
 # most. Elad and Aharon's 30 / sigma beside 64 patches suits only a range of 0 to 255.
-_BLEND, _MOST_BLEND = 0.04, 0.15
+_BLEND, _MOST_BLEND = 0.03, 0.15
 # In sigmas. More than this is structure that the atoms cannot express, not noise.
 _MOST_CHANGE = 2.0
+# In sigmas. Such values carry no noise in their digits, and their squares would overflow float32.
+_HIGHEST = 1e15
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Denoiser:
         """Write the result in ``region`` to ``out``. ``piece`` holds that region and its halo."""
 
         def sweep(tiles: Iterable[Region]) -> None:
-            # Overflow leaves a patch as it is, and NaN marks what does not count.
+            # What overflows, or is NaN, does not count.
             with np.errstate(over="ignore", invalid="ignore"):
                 for tile in tiles:
                     self._fill_tile(piece, tile.shifted(region.start), out[tile.slices])
@@ -115,6 +117,7 @@ class Denoiser:
         """What to add to the stabilised values in ``tile``; NaN where they do not count."""
         size = self._coder.size
         values = self.noise.stabilise(piece.values)
+        values[np.abs(values) > _HIGHEST] = np.nan
         if piece.inside is not None:
             values[~piece.inside] = np.nan
         # Past the edge of an image that is smaller than a patch, nothing counts.

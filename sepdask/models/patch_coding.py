@@ -14,7 +14,8 @@ from sepdask.models.dictionaries import AnyDictionary, Dictionary
 
 Atoms = AnyDictionary | SeparableBank
 
-_NOISE_GAIN = 1.15
+# Coding stops at 1.15 sigma for 64 voxels. The noise of a larger patch strays less from its mean.
+_MARGIN, _MARGIN_VOXELS = 0.15, 64
 # Filters see the image with its mean, in float32. This far from 0, that loses too many digits.
 _HIGHEST_FILTERED = 2.0**12
 
@@ -25,7 +26,9 @@ class PatchCoder:
     def __init__(self, dictionary: AnyDictionary) -> None:
         self.size: Shape = tuple(dictionary.size)
         self._coder = dictionary.coder()
-        self._error = math.prod(self.size) * _NOISE_GAIN * _NOISE_GAIN
+        voxels = math.prod(self.size)
+        gain = 1 + _MARGIN * math.sqrt(min(_MARGIN_VOXELS / voxels, 1))
+        self._error = voxels * gain * gain
 
     def __call__(
         self,
@@ -65,8 +68,8 @@ class FilteringCoder(PatchCoder):
     ) -> np.ndarray:
         correlations = self._correlations(values, corners, means)
         stop = {"error": self._error, "sparsity": self._rank}
-        if (direct := ~whole | (np.abs(means) > _HIGHEST_FILTERED)).any():
-            correlations[direct] = 0
+        direct = ~whole | (np.abs(means) > _HIGHEST_FILTERED)
+        correlations[direct] = 0
         coded = self._coder.approximate(patches, correlations=correlations, **stop)
         if direct.any():
             coded[direct] = self._coder.approximate(patches[direct], **stop)
