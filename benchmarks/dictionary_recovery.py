@@ -77,7 +77,7 @@ def identifiable(iterations):
 
 
 def main():
-    cases = {"table2": (table_two, 8), "identifiable": (identifiable, 70)}
+    cases = {"table2": (table_two, 8), "identifiable": (identifiable, 40)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--iterations", type=int)

@@ -15,13 +15,13 @@ from sepdask.engine.cluster import connect
 SIGMA = 10
 CASES = {
     "the default, 65,536 patches": {},
-    "400,000 patches": {"n_patches": 400_000},
+    "250,000 patches": {"n_patches": 250_000},
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="the quickest round counts")
+    parser.add_argument("--rounds", type=int, default=1, help="the quickest round counts")
     rounds = parser.parse_args().rounds
     rng, folder = np.random.default_rng(0), data_folder() / "denoise"
     clean = [np.array(Image.open(folder / f"{name}.png"), float) for name in ("barbara", "boat")]

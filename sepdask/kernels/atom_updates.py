@@ -135,8 +135,10 @@ def fit_atoms(
         target[:] = 0
         _add(target, 1.0, cross[j])
         for other in range(len(factors)):
-            if other != j and gram[j, other] != 0:
-                _add(target, -gram[j, other] * norms[other], atoms[other])
+            share = gram[j, other] * norms[other]
+            if other != j and share != 0:
+                for i in range(len(target)):
+                    target[i] -= share * atoms[other, i]
         _align(factors[j], places, target)
         _expand(factors[j], places, atoms[j])
         norms[j] = _dot(target, atoms[j]) / gram[j, j]

@@ -19,10 +19,13 @@ from sepdask.learn.dictionary_updates import assemble
 from sepdask.models.dictionaries import AnyDictionary
 
 METHODS = ("ksvd", "rank1", "kronecker")
-UPDATES = {"exact": ExactRounds, "summed": SummedRounds}
+UPDATES: dict[str, type[ExactRounds | SummedRounds]] = {
+    "exact": ExactRounds,
+    "summed": SummedRounds,
+}
 # Summed statistics grow with the square of the number of atoms.
 MOST_SUMMED_ATOMS = 2048
-_PATCHES = 2**16
+_PATCHES, _SAMPLE_VOXELS = 2**16, 2**24
 _ITERATIONS = 15
 _NOISE_GAIN = 1.15
 
@@ -63,7 +66,7 @@ def fit_dictionary(
         masks,
         channels=channels,
         wanted=Wanted(size, sigma or 0.0, error, transform),
-        count=n_patches or _PATCHES,
+        count=n_patches or min(_PATCHES, _SAMPLE_VOXELS // voxels),
         rng=np.random.default_rng(seed),
     )
     if not partitions:

@@ -139,7 +139,7 @@ def _code(coding: Coding, patches: np.ndarray) -> Codes:
 
 
 def _summarise(coding: Coding, patches: np.ndarray) -> tuple[Products, Survey]:
-    patches = np.require(patches, requirements="CAW")
+    patches = np.require(patches, requirements=["C", "A", "W"])
     codes = _code(coding, patches)
     residuals = patches - coding.dictionary.decode(codes)
     products = Products.of(patches, codes, len(coding.dictionary))

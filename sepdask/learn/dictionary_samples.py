@@ -20,11 +20,13 @@ Transform = Callable[[np.ndarray], np.ndarray]
 _BLOCKS_PER_ROUND = 16
 _CANDIDATES_PER_PATCH = 4
 # Partitions follow from the sample alone, so that the result does not depend on the cluster.
-_PARTITION_VOXELS = 2**20
+_PARTITION_VOXELS = 2**21
 _LEAST_PARTITION = 2048
 _FEWEST_PARTITIONS = 4
 # A patch is clear of the noise if its energy is this many standard deviations above the noise's.
 _CLEAR = 4.0
+# Pursuit squares values in float32, where less than this vanishes.
+_LEAST_ENERGY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ def _harvest(order: tuple[_Block, Wanted, tuple[int, int], int], image: _Image) 
 
     squares = _window_sums(np.square(data), size)
     energy = squares - np.square(_window_sums(data, size)) / voxels
-    coded = energy > np.maximum(wanted.error, 1e-13 * squares)
+    coded = energy > np.maximum(max(wanted.error, _LEAST_ENERGY), 1e-13 * squares)
     if not usable.all():
         coded &= ~_window_sums(~usable, size)
     clear = coded & (energy > wanted.sigma**2 * (voxels + _CLEAR * math.sqrt(2 * voxels)))

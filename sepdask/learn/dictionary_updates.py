@@ -108,7 +108,7 @@ def summed_update(dictionary: AnyDictionary, products: Products) -> Factors:
 def _fit_axis(factors: Factors, axis: int, gram: np.ndarray, cross: np.ndarray) -> None:
     """Refit each factor of one axis of a Kronecker dictionary. No BLAS: its rounding varies."""
     own = factors[axis]
-    others = functools.reduce(np.kron, factors[:axis] + factors[axis + 1 :], np.ones((1, 1)))
+    others = functools.reduce(np.kron, factors[:axis] + factors[axis + 1 :])
     counts, size = zip(*(factor.shape for factor in factors), strict=True)
 
     def split(matrix: np.ndarray, columns: Shape) -> np.ndarray:

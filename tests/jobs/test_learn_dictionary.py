@@ -79,7 +79,7 @@ def test_stored_and_lazy_images_give_the_same(threads, tmp_path):
         np.testing.assert_array_equal(learned.atoms, fit(image).atoms)
 
 
-def test_a_huge_volume_is_only_sampled(tmp_path):
+def test_a_huge_volume_is_only_sampled():
     plane = texture((2048, 2048)).astype(np.uint8)
     volume = np.broadcast_to(plane, (2**18, *plane.shape))  # a terabyte
     assert len(sample(volume, 50, size=(2, 3, 3))) == 50
@@ -108,7 +108,7 @@ def test_a_transform_comes_first():
     np.testing.assert_array_equal(fit(image, transform=np.square).atoms, fit(image**2).atoms)
 
 
-@pytest.mark.parametrize("value", [0.0, 0.1, np.nan])
+@pytest.mark.parametrize("value", [0.0, 0.1, np.nan, 1e-25 * np.arange(20)])
 def test_an_image_without_structure_gives_cosines_and_a_warning(value, threads):
     with pytest.warns(sd.SepdaskWarning, match="not learned"):
         dictionary = sd.learn_dictionary(np.full((20, 20), value), client=threads)
