@@ -10,6 +10,8 @@ import numpy as np
 
 from sepdask.kernels.jit import kernel
 
+_LINE = 16  # floats in a cache line
+
 
 @kernel
 def cut_patches(
@@ -52,12 +54,13 @@ def cut_patches(
 def centred_correlations(
     responses: np.ndarray, places: np.ndarray, means: np.ndarray, sums: np.ndarray, out: np.ndarray
 ) -> None:
-    """``out[n, a] = responses[a, places[n]] - means[n] * sums[a]``, a few cache lines at a time."""
-    for first in range(0, len(places), 16):
-        for atom in range(len(sums)):
-            row = responses[atom]
-            for n in range(first, min(first + 16, len(places))):
-                out[n, atom] = row[np.uint64(places[n])] - means[n] * sums[atom]
+    """``out[n, a] = responses[a, places[n]] - means[n] * sums[a]``, a cache line at a time."""
+    for first in range(0, len(sums), _LINE):
+        rows, own = responses[first : first + _LINE], sums[first : first + _LINE]
+        for n in range(len(places)):
+            place, mean, line = np.uint64(places[n]), means[n], out[n, first:]
+            for atom in range(len(own)):
+                line[atom] = rows[atom, place] - mean * own[atom]
 
 
 @kernel

@@ -28,7 +28,7 @@ DENOISING_VERSION = 1
 """Goes up with any change to the bits that a denoiser gives."""
 
 _TILES = {2: (256, 256), 3: (64, 128, 128)}
-_BATCH_FLOATS = 2**19
+_BATCH_FLOATS = 2**18
 # The noisy image's weight beside a coded patch's, for each sigma of that patch's contrast, and at
 # most. Elad and Aharon's 30 / sigma beside 64 patches suits only a range of 0 to 255.
 _BLEND, _MOST_BLEND = 0.03, 0.15

@@ -1,13 +1,13 @@
 """Codes the patches of a tile, with a dictionary or with its separable approximation."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from sepdask.filters.banks import SeparableBank
 from sepdask.filters.convolution import program_for
-from sepdask.geometry import Region, Shape
+from sepdask.geometry import Region, Shape, round_up
 from sepdask.kernels.averaging import centred_correlations
 from sepdask.kernels.program import Workspace
 from sepdask.models.dictionaries import AnyDictionary, Dictionary
@@ -67,12 +67,12 @@ class FilteringCoder(PatchCoder):
         whole: np.ndarray,
     ) -> np.ndarray:
         correlations = self._correlations(values, corners, means)
-        stop = {"error": self._error, "sparsity": self._rank}
+        code = partial(self._coder.approximate, error=self._error, sparsity=self._rank)
         direct = ~whole | (np.abs(means) > _HIGHEST_FILTERED)
         correlations[direct] = 0
-        coded = self._coder.approximate(patches, correlations=correlations, **stop)
+        coded = code(patches, correlations=correlations)
         if direct.any():
-            coded[direct] = self._coder.approximate(patches[direct], **stop)
+            coded[direct] = code(patches[direct])
         return coded
 
     def _correlations(
@@ -82,11 +82,12 @@ class FilteringCoder(PatchCoder):
         context = Region(box.start, tuple((corners[-1] + self.size).tolist()))
         workspace = Workspace(self._program, box.shape)
         workspace.padded(box.shape)[0] = values[context.slices]
-        responses = np.empty((len(self._sums), *box.shape), np.float32)
-        workspace.run(responses)
+        # An odd number of cache lines for each atom, so that they do not compete for cache sets.
+        responses = np.empty((len(self._sums), round_up(box.size, 32) + 16), np.float32)
+        workspace.run(responses[:, : box.size].reshape(len(responses), *box.shape))
         places = np.ravel_multi_index(tuple((corners - corners[0]).T), box.shape)
         out = np.empty((len(corners), len(self._sums)), np.float32)
-        centred_correlations(responses.reshape(len(responses), -1), places, means, self._sums, out)
+        centred_correlations(responses, places, means, self._sums, out)
         return out
 
 
