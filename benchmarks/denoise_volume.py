@@ -141,7 +141,7 @@ def memory(cache):
     pattern = np.tile(clean, (1, 2, 2))[64:192, :128, :128]
     rng, found = np.random.default_rng(0), []
     print(f"{hardware()}\n\n| volume | worker, MiB | driver, MiB | seconds |\n|---|---|---|---|")
-    for shape in (256, 256, 256), (256, 512, 1280):
+    for shape in (256, 256, 256), (256, 384, 384), (256, 512, 1280):
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "in.zarr")
             array = zarr.create_array(
@@ -152,7 +152,7 @@ def memory(cache):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 found.append(fresh.submit(peaks, source, Path(folder, "out")).result())
         print("| {} | {:.0f} | {:.0f} | {:.0f} |".format(shape, *found[-1]), flush=True)
-    print("| larger / smaller | {:.2f} | {:.2f} | |".format(*np.divide(found[1], found[0])))
+    print("| last / first | {:.2f} | {:.2f} | |".format(*np.divide(found[-1], found[0])))
 
 
 def main():
