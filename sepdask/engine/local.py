@@ -1,5 +1,6 @@
 """Dask clusters on this machine: loopback only, quiet, and with no dashboard."""
 
+import copy
 import logging
 import os
 import signal
@@ -20,6 +21,8 @@ _LOOPBACK = "127.0.0.1"
 _NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
 # Tasks leave nothing that Dask could spill, so a worker that paused would never resume.
 _NEVER_PAUSE = {"distributed": {"worker": {"memory": {"pause": False, "spill": False}}}}
+# Nobody sees Dask's profiles without a dashboard, and taking them costs a share of a core.
+_UNWATCHED = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
 _WORKER_ENVIRONMENT = {
     "BLOSC_NTHREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -46,7 +49,8 @@ def thread_cluster(threads: int) -> Iterator[SpecCluster]:
 def process_cluster(workers: int, memory: int) -> SpecCluster:
     """Single-threaded processes, each restarted if it dies or passes ``memory`` bytes."""
     network = {"protocol": "tcp://", "host": _LOOPBACK}
-    config = dask.config.merge(dask.config.config, _NEVER_PAUSE)
+    with dask.config.set(_UNWATCHED):
+        config = copy.deepcopy(dask.config.merge(dask.config.config, _NEVER_PAUSE))
     options = {
         "nthreads": 1,
         "memory_limit": memory,
@@ -62,11 +66,12 @@ def _cluster(
     common = network | _NO_DASHBOARD
     quiet = {"silence_logs": logging.CRITICAL}
     worker = {"cls": worker_class, "options": common | options | quiet}
-    return SpecCluster(
-        scheduler={"cls": Scheduler, "options": common | {"port": 0}},
-        workers=dict.fromkeys(range(count), worker),
-        silence_logs=logging.CRITICAL,
-    )
+    with dask.config.set(_UNWATCHED):
+        return SpecCluster(
+            scheduler={"cls": Scheduler, "options": common | {"port": 0}},
+            workers=dict.fromkeys(range(count), worker),
+            silence_logs=logging.CRITICAL,
+        )
 
 
 class _ProcessWorker(Worker):

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from sepdask.kernels.jit import LANES
 from sepdask.kernels.vector import FLOAT_BYTES, Emitter, Value, emitted
@@ -24,6 +23,8 @@ _VECTORS = range(0, BLOCK, LANES)
 _PRODUCT_VECTORS = 4 if LANES == 16 else 2  # AVX-512 has twice the registers
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
 _INTS = ir.VectorType(_INT32, LANES)
+
+intrinsic: Any = extending.intrinsic  # its type hints keep the context among the arguments
 
 
 def padded_rows(n_rows: int, length: int) -> np.ndarray:

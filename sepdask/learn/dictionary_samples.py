@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from sepdask.geometry import Region, Shape
 from sepdask.io.source import Source, read_mask
 from sepdask.learn.dictionary_partitions import Team
-from sepdask.learn.patches import _Block, _choose_blocks, _Image
+from sepdask.learn.patches import MaskedImage, SampledBlock, choose_blocks
 
 Transform = Callable[[np.ndarray], np.ndarray]
 
@@ -54,10 +54,12 @@ def sample_partitions(
     Patches that noise alone could have made are taken only if clear ones are too few, and
     further blocks are read only while they are.
     """
-    blocks = _choose_blocks(sources, channels, wanted.size, rng)
+    blocks = choose_blocks(sources, channels, wanted.size, rng)
     quota = math.ceil(count * min(_CANDIDATES_PER_PATCH / min(len(blocks), _BLOCKS_PER_ROUND), 1))
     used = sorted({block.image for block in blocks})
-    images = dict(zip(used, team.hold([_Image(sources[i], masks[i]) for i in used]), strict=True))
+    images = dict(
+        zip(used, team.hold([MaskedImage(sources[i], masks[i]) for i in used]), strict=True)
+    )
     harvests: list[Any] = []
     found = np.zeros((0, 2), int)  # clear and faint patches in each harvest
     while len(harvests) < len(blocks) and found[:, 0].sum() < count:
@@ -105,7 +107,9 @@ def _collect(run: list[tuple[int, int, slice]], harvests: list[list[np.ndarray]]
     return np.concatenate([h[kind][rows] for (_, kind, rows), h in zip(run, harvests, strict=True)])
 
 
-def _harvest(order: tuple[_Block, Wanted, tuple[int, int], int], image: _Image) -> list[np.ndarray]:
+def _harvest(
+    order: tuple[SampledBlock, Wanted, tuple[int, int], int], image: MaskedImage
+) -> list[np.ndarray]:
     """Random patches that start in one block: the clear ones, and the faint ones."""
     block, wanted, quotas, seed = order
     size, voxels = wanted.size, math.prod(wanted.size)

@@ -20,13 +20,13 @@ _CANDIDATES_PER_PATCH = 4
 
 
 @dataclass(frozen=True)
-class _Image:
+class MaskedImage:
     source: Source
     mask: Source | None
 
 
 @dataclass(frozen=True)
-class _Block:
+class SampledBlock:
     """A region of one channel of one frame of one image."""
 
     image: int
@@ -69,11 +69,11 @@ def sample_patches(
     Returns at most ``partitions`` futures, each a list of patches that stays on the workers;
     none if all that was read is constant. Further blocks are read only while structure is scarce.
     """
-    blocks = _choose_blocks(sources, channels, shape, rng)
+    blocks = choose_blocks(sources, channels, shape, rng)
     quota = math.ceil(_CANDIDATES_PER_PATCH * count / min(len(blocks), _BLOCKS_PER_ROUND))
     used = sorted({block.image for block in blocks})
     client.wait_for_workers(1)
-    images = client.scatter([_Image(sources[i], masks[i]) for i in used], hash=False)
+    images = client.scatter([MaskedImage(sources[i], masks[i]) for i in used], hash=False)
     held = dict(zip(used, images, strict=True))
     candidates: list[_Candidate] = []
     for first in range(0, len(blocks), _BLOCKS_PER_ROUND):
@@ -98,12 +98,12 @@ def _seed(rng: np.random.Generator) -> int:
     return int(rng.integers(2**63))
 
 
-def _choose_blocks(
+def choose_blocks(
     sources: Sequence[Source], channels: Sequence[int], patch: Shape, rng: np.random.Generator
-) -> list[_Block]:
+) -> list[SampledBlock]:
     """Distinct random blocks. Images take turns, so that a large one does not hide the rest."""
     limit = _ROUNDS * _BLOCKS_PER_ROUND
-    turns: list[tuple[int, _Block]] = []
+    turns: list[tuple[int, SampledBlock]] = []
     for image in rng.permutation(len(sources))[:limit].tolist():
         source = sources[image]
         grid = Grid(source.spatial_shape, _block_shape(source, patch))
@@ -111,7 +111,7 @@ def _choose_blocks(
         numbers = rng.choice(math.prod(counts), min(limit, math.prod(counts)), replace=False)
         for turn, number in enumerate(numbers):
             frame, channel, cell = map(int, np.unravel_index(number, counts))
-            turns.append((turn, _Block(image, frame, channels[channel], grid[cell])))
+            turns.append((turn, SampledBlock(image, frame, channels[channel], grid[cell])))
     return [block for _, block in sorted(turns, key=lambda pair: pair[0])[:limit]]
 
 
@@ -127,7 +127,7 @@ def _block_shape(source: Source, patch: Shape) -> Shape:
 
 
 def _harvest(
-    image: _Image, block: _Block, size: Shape, shape: Shape, quota: int, seed: int
+    image: MaskedImage, block: SampledBlock, size: Shape, shape: Shape, quota: int, seed: int
 ) -> list[Patch]:
     """Up to ``quota`` random patches of one block, those with structure before any others."""
     inside = read_mask(image.mask, block.region, block.frame)
