@@ -32,7 +32,7 @@ from sepdask.cli.results import (
 )
 
 app = typer.Typer(
-    help="Segment very large microscopy images with learned separable filters.",
+    help="Segment and denoise very large microscopy images with learned separable filters.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

@@ -124,7 +124,7 @@ def denoise(
         if out is not None:
             request = Request.parse(source.spatial_axes, source.spatial_shape, chunk, shard, block)
             return _write(task, settings, folder, request, cluster, overwrite, progress)
-        findings = settings.find(source, keep, cluster, progress)
+        findings = settings.find(source, keep, task.dtype, cluster, progress)
     task = replace(task, denoisers=settings.denoisers(findings))
     return _like(image, task, workers or CPU_COUNT)
 
@@ -254,7 +254,7 @@ def _write(
     findings = _stored_findings(folder)
     if find_resumable(folder, _with_digest(asked, findings), overwrite=overwrite) is None:
         _check_creatable(folder)
-        findings = json.loads(json.dumps(settings.find(image, mask, cluster, progress)))
+        findings = json.loads(json.dumps(settings.find(image, mask, task.dtype, cluster, progress)))
     task = replace(task, denoisers=settings.denoisers(findings))
 
     def build(tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:

@@ -24,7 +24,7 @@ from sepdask.io.source import Source
 from sepdask.kernels.program import NUMERICS_VERSION
 from sepdask.learn.dictionary_atoms import default_size
 from sepdask.learn.dictionary_learning import METHODS, fit_dictionary
-from sepdask.learn.noise import estimate_photon_noise, estimate_sigma
+from sepdask.learn.noise import doubts, estimate_photon_noise, estimate_sigma
 from sepdask.models.denoiser import DENOISING_VERSION, Denoiser
 from sepdask.models.dictionaries import dictionary_from_archive
 from sepdask.models.loading import load
@@ -79,7 +79,7 @@ class Settings:
     def fingerprint(self) -> dict[str, Any]:
         return {
             "noise": self.noise,
-            "given": None if self.given is None else list(map(asdict, self.given)),
+            "noise levels": None if self.given is None else list(map(asdict, self.given)),
             "dictionary": None if self.atoms is None else _digest(self.atoms),
             "method": self.method,
             "seed": self.seed if self.atoms is None else None,
@@ -88,12 +88,21 @@ class Settings:
         }
 
     def find(
-        self, source: Source, mask: Source | None, cluster: Callable[[], Client], progress: bool
+        self,
+        source: Source,
+        mask: Source | None,
+        dtype: np.dtype,
+        cluster: Callable[[], Client],
+        progress: bool,
     ) -> Findings:
         """Estimate and learn whatever was not given. Only learning calls ``cluster``."""
         findings: Findings = []
         for channel in range(source.n_channels):
             noise = self.given[channel] if self.given else self._estimate(source, mask, channel)
+            known = {"estimated": not self.given, "whole": dtype.kind != "f"}
+            for doubt in doubts(noise, source, mask, channel, **known):
+                message = f"In channel {channel} of {source.name}, {doubt}"
+                warnings.warn(message, SepdaskWarning, stacklevel=3)
             findings.append({"noise": asdict(noise)})
             if self.method is None or noise == GaussianNoise(0):
                 continue
@@ -151,7 +160,9 @@ def _given_noise(
             raise InputError("gain and offset describe photon noise. Add noise='poisson'.")
         if sigma is None:
             return None
-        sigmas = _by_channel("sigma", sigma, source, "at least 0", lambda value: value >= 0)
+        sigmas = _by_channel(
+            "sigma", sigma, source, "at least 0 and below 1e30", lambda v: 0 <= v < 1e30
+        )
         return tuple(map(GaussianNoise, sigmas))
     if sigma is not None or (gain is None) != (offset is None):
         raise InputError(

@@ -124,7 +124,7 @@ def _harvest(
     data = image.source.read(region, channels=[block.channel], frame=block.frame)[0].astype(float)
     if wanted.transform is not None:
         data = np.array(wanted.transform(data), float)
-    usable = usable & np.isfinite(data)
+    usable = usable & (np.abs(data) < 1e15)  # larger ones mark missing data, or would overflow
     if not usable.any():
         return nothing
     data[~usable] = data.flat[usable.argmax()]

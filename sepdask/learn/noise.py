@@ -6,6 +6,7 @@ frequencies choose the plainest squares, and the high ones measure the noise wit
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy import fft, special
 
 from sepdask.geometry import Grid
 from sepdask.io.source import Source, read_mask
-from sepdask.models.noise import PhotonNoise
+from sepdask.models.noise import GaussianNoise, Noise, PhotonNoise
 
 _SIDE = 8
 _BOXES = {2: (512, 512), 3: (16, 128, 128)}
@@ -76,6 +77,38 @@ def estimate_photon_noise(
     if not (gain > 4 * math.sqrt(covariance[0, 0]) and gain * np.ptp(level) > 0.1 * darkest):
         return None
     return PhotonNoise(_rounded(gain), level[0].item() - _rounded(max(darkest, 0) / gain))
+
+
+def doubts(
+    noise: Noise, source: Source, mask: Source | None, channel: int, *, estimated: bool, whole: bool
+) -> Iterator[str]:
+    """Reasons why denoising with ``noise`` would disappoint; ``whole`` if it gives integers."""
+    if isinstance(noise, GaussianNoise) and not (estimated and noise.sigma):
+        return
+    squares = _sample(source, mask, channel)
+    if len(squares.mean) < _LEAST_PLAIN // 4:
+        return
+    if isinstance(noise, GaussianNoise):
+        brightest = np.argsort(squares.mean)[-max(len(squares.mean) // 20, _LEAST_PLAIN // 4) :]
+        bright = math.sqrt(squares.variance(brightest)[1])
+        if bright > 2.5 * noise.sigma:
+            yield (
+                f"its noise is about {noise.sigma:.3g} where it is plain but {bright:.3g} where it "
+                "is bright, so bright parts will hardly change. For fluorescence say "
+                "noise='poisson' (--noise poisson); if the background is clipped, give sigma."
+            )
+        return
+    lowest = noise.stabilise(squares.mean - 1.5 * np.sqrt(squares.high))
+    if np.isnan(lowest).mean() > 0.1:
+        yield (
+            f"many values lie far below the offset, {noise.offset:.6g}, and will be left as they "
+            "are. The offset is the dark level less (read noise)² / gain. Give a lower one."
+        )
+    elif whole and noise.gain * (np.quantile(squares.mean, 0.25) - noise.offset) < 1:
+        yield (
+            "its counts are so low that rounding to whole numbers will lose signal. "
+            "Say dtype='float32' (--dtype float32)."
+        )
 
 
 def _rounded(value: float) -> float:
