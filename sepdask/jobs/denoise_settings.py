@@ -161,7 +161,7 @@ def _given_noise(
         if sigma is None:
             return None
         sigmas = _by_channel(
-            "sigma", sigma, source, "at least 0 and below 1e30", lambda v: 0 <= v < 1e30
+            "sigma", sigma, source, "at least 0 and below 1e100", lambda v: 0 <= v < 1e100
         )
         return tuple(map(GaussianNoise, sigmas))
     if sigma is not None or (gain is None) != (offset is None):

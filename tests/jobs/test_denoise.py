@@ -210,7 +210,8 @@ def test_stabilising_helps_with_photon_noise():
     clean = np.exp((scene((96, 96))[0] - 100) / 60) * np.geomspace(2, 100, 96)
     noisy = np.random.default_rng(0).poisson(clean).astype(float)
     results = (sd.denoise(noisy, noise=n, method="kronecker") for n in ("poisson", "gaussian"))
-    stabilised, plain = (np.mean((result - clean) ** 2 / clean) for result in results)
+    with pytest.warns(sd.SepdaskWarning, match="noise='poisson'"):
+        stabilised, plain = (np.mean((result - clean) ** 2 / clean) for result in results)
     assert stabilised < 0.8 * plain
 
 
