@@ -7,6 +7,7 @@ is safe and never changed, so that writers need no lock.
 """
 
 import re
+import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from sepdask.errors import InputError
+from sepdask.geometry import Shape
 from sepdask.io.output_arrays import (
     CHECKED_BYTES,
     OutputArray,
     ShardGrid,
+    Tiling,
     array_metadata,
     with_checksum,
 )
@@ -29,10 +33,33 @@ _ENTRY_NAME = re.compile(r"c\.(\d+)\.0\.0")
 
 @dataclass(frozen=True)
 class Record:
-    """For a stage that writes ``arrays``, all on one grid of shards."""
+    """For a stage that writes ``arrays``, all on one grid of shards.
+
+    A pyramid level is the stage ``source``, downsampled by ``factors``.
+    """
 
     stage: str
     arrays: tuple[OutputArray, ...]
+    source: str | None = None
+    factors: Shape | None = None
+
+    @classmethod
+    def from_metadata(cls, folder: OutputFolder, stage: str) -> "Record":
+        """The record of a stage of any output, whatever job wrote it."""
+        key = f"{RECORDS_GROUP}/{stage}/zarr.json"
+        try:
+            attributes = folder.read_json(key)["attributes"]
+            arrays = []
+            for path in attributes["arrays"]:
+                key = f"{path}/zarr.json"
+                arrays.append(_stored_array(path, folder.read_json(key)))
+        except (TypeError, KeyError, IndexError, ValueError) as error:
+            raise InputError(
+                f"{folder}/{key} is missing or damaged. Restore it, or run the job again "
+                "with --overwrite."
+            ) from error
+        factors = attributes.get("factors")
+        return cls(stage, tuple(arrays), attributes.get("source"), factors and tuple(factors))
 
     @property
     def path(self) -> str:
@@ -53,15 +80,30 @@ class Record:
             separator=".",
         )
         names = {"arrays": [array.path for array in self.arrays], "fields": ["bytes", "crc32"]}
-        return document | {"attributes": names}
+        origin = {} if self.source is None else {"source": self.source, "factors": self.factors}
+        return document | {"attributes": names | origin}
+
+    def key(self, number: int) -> str:
+        """Where a shard's entry is stored. Deleting that marks the shard as unfinished."""
+        return f"{self.path}/c.{number}.0.0"
+
+    def entry(self, folder: OutputFolder, number: int) -> list[tuple[int, int]] | None:
+        """The (bytes, crc32) of a shard in each array, or None if it is missing or damaged."""
+        stored = folder.read(self.key(number)) or b""
+        if len(stored) != self._entry_size or with_checksum(stored[:-4]) != stored:
+            return None
+        return [(size, crc) for size, crc in struct.iter_unpack("<QQ", stored[:-4])]
+
+    @property
+    def _entry_size(self) -> int:
+        return 16 * len(self.arrays) + 4
 
     def finished(self, folder: OutputFolder) -> np.ndarray:
         """One bool for each shard."""
         done = np.zeros(len(self.shards), bool)
-        entry_size = 16 * len(self.arrays) + 4
         for name, size in folder.sizes(self.path):
             match = _ENTRY_NAME.fullmatch(name)
-            if match and size == entry_size and int(match[1]) < len(done):
+            if match and size == self._entry_size and int(match[1]) < len(done):
                 done[int(match[1])] = True
         return done
 
@@ -76,7 +118,24 @@ class Record:
             entry.append((sum(map(len, pieces)), _crc32(pieces)))
         # An entry that a power cut loses or cuts short only costs its shard again.
         stored = with_checksum(np.array(entry, "<u8").tobytes())
-        folder.write(f"{self.path}/c.{number}.0.0", [stored], durable=False)
+        folder.write(self.key(number), [stored], durable=False)
+
+
+def _stored_array(path: str, document: dict[str, Any]) -> OutputArray:
+    axes = "".join(document["dimension_names"])
+    sizes = dict(zip(axes, document["shape"], strict=True))
+    first = len(axes) - len(axes.lstrip("tc"))
+    chunk = document["codecs"][0]["configuration"]["chunk_shape"]
+    shard = document["chunk_grid"]["configuration"]["chunk_shape"]
+    return OutputArray(
+        path,
+        np.dtype(document["data_type"]),
+        axes,
+        sizes.get("t", 1),
+        sizes.get("c", 1),
+        tuple(document["shape"][first:]),
+        Tiling(tuple(chunk[first:]), tuple(shard[first:])),
+    )
 
 
 def _crc32(pieces: Sequence[bytes]) -> int:

@@ -4,7 +4,7 @@ import itertools
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -16,10 +16,11 @@ from distributed import Client
 
 from sepdask.engine.cluster import Capacity, capacity, map_unordered
 from sepdask.engine.progress import progress
-from sepdask.engine.record import RECORDS_GROUP, Record
-from sepdask.engine.shapes import Request, Workload, choose_block, choose_tiling
+from sepdask.engine.record import RECORDS_GROUP
+from sepdask.engine.shapes import Request, choose_block, choose_tiling
+from sepdask.engine.stages import Block, Job, Stage
 from sepdask.errors import JobError, OutputExistsError, StoppedError
-from sepdask.geometry import Grid, Region, Shape
+from sepdask.geometry import Grid, Shape
 from sepdask.io.dependencies import stored_behind
 from sepdask.io.output import (
     Layout,
@@ -29,58 +30,9 @@ from sepdask.io.output import (
     find_resumable,
     mark_complete,
 )
-from sepdask.io.output_arrays import OutputArray, ShardGrid, Tiling
+from sepdask.io.output_arrays import ShardGrid, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source
-
-
-@dataclass(frozen=True)
-class Block:
-    """One task's work: the unfinished ``shards`` (by number) of a box of them, in one frame."""
-
-    frame: int
-    shards: dict[int, Region]
-
-    @property
-    def region(self) -> Region:
-        """The least box around the shards."""
-        starts = zip(*(shard.start for shard in self.shards.values()), strict=True)
-        stops = zip(*(shard.stop for shard in self.shards.values()), strict=True)
-        return Region(tuple(map(min, starts)), tuple(map(max, stops)))
-
-    @property
-    def voxels(self) -> int:
-        return sum(shard.size for shard in self.shards.values())
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A blockwise map into ``arrays``, which share a grid of shards.
-
-    ``compute`` runs on the workers. For each of a block's shards in turn, it yields one
-    (C, *shard.shape) array for each of ``arrays``.
-    """
-
-    name: str
-    arrays: tuple[OutputArray, ...]
-    work: Workload
-    compute: Callable[[Block], Iterator[Sequence[np.ndarray]]]
-
-    @property
-    def record(self) -> Record:
-        return Record(self.name, self.arrays)
-
-
-@dataclass(frozen=True)
-class Job:
-    """``fingerprint`` names all that decides the output's values; ``work`` decides its tiling.
-
-    For a tiling, ``build`` gives the stages in order, and each group's attributes by path.
-    """
-
-    fingerprint: dict[str, Any]
-    work: Workload
-    build: Callable[[Tiling], tuple[list[Stage], dict[str, dict[str, Any]]]]
 
 
 @dataclass(frozen=True)

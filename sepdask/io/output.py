@@ -98,6 +98,17 @@ def mark_complete(folder: OutputFolder, stamp: Stamp, layout: Layout) -> None:
         folder.write_json(key, document)
 
 
+def mark_unfinished(folder: OutputFolder) -> None:
+    """Call this before deleting entries of the record, so that a rerun looks at it."""
+    labels = folder.read_json("labels/zarr.json") or {}
+    names = labels.get("attributes", {}).get("ome", {}).get("labels", [])
+    for key in map(_metadata_key, ["", *(f"labels/{name}" for name in names)]):
+        document = folder.read_json(key) or {}
+        if own := document.get("attributes", {}).get("sepdask"):
+            own["complete"] = False
+            folder.write_json(key, document)
+
+
 def _group_documents(stamp: Stamp, layout: Layout) -> Iterator[tuple[str, dict[str, Any]]]:
     """The root comes last. Every image says if it is finished, as it can be opened alone."""
     for path in sorted(layout.groups, reverse=True):

@@ -83,11 +83,18 @@ class OutputFolder:
     def _sibling(self, purpose: str) -> Path:
         return self.path.with_name(f".sepdask-{purpose}-{uuid.uuid4().hex}")
 
+    def read(self, key: str) -> bytes | None:
+        """The file at ``key``, or None if there is none."""
+        try:
+            return (self.path / key).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
     def read_json(self, key: str) -> Any:
         """The document at ``key``, or None if there is none."""
         try:
-            return json.loads((self.path / key).read_bytes())
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+            return json.loads(self.read(key) or b"")
+        except ValueError:
             return None
 
     def write_json(self, key: str, document: Any) -> None:

@@ -1,0 +1,64 @@
+"""What a job gives the engine: stages, each of which computes blocks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sepdask.engine.record import Record
+from sepdask.engine.shapes import Workload
+from sepdask.geometry import Region, Shape
+from sepdask.io.output_arrays import OutputArray, Tiling
+
+
+@dataclass(frozen=True)
+class Block:
+    """One task's work: the unfinished ``shards`` (by number) of a box of them, in one frame."""
+
+    frame: int
+    shards: dict[int, Region]
+
+    @property
+    def region(self) -> Region:
+        """The least box around the shards."""
+        starts = zip(*(shard.start for shard in self.shards.values()), strict=True)
+        stops = zip(*(shard.stop for shard in self.shards.values()), strict=True)
+        return Region(tuple(map(min, starts)), tuple(map(max, stops)))
+
+    @property
+    def voxels(self) -> int:
+        return sum(shard.size for shard in self.shards.values())
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A blockwise map into ``arrays``, which share a grid of shards.
+
+    ``compute`` runs on the workers. For each of a block's shards in turn, it yields one
+    (C, *shard.shape) array for each of ``arrays``. A pyramid level names the stage that it
+    reads (``source``), and its downsampling along each spatial axis (``factors``).
+    """
+
+    name: str
+    arrays: tuple[OutputArray, ...]
+    work: Workload
+    compute: Callable[[Block], Iterator[Sequence[np.ndarray]]]
+    source: str | None = None
+    factors: Shape | None = None
+
+    @property
+    def record(self) -> Record:
+        return Record(self.name, self.arrays, self.source, self.factors)
+
+
+@dataclass(frozen=True)
+class Job:
+    """``fingerprint`` names all that decides the output's values; ``work`` decides its tiling.
+
+    For a tiling, ``build`` gives the stages in order, and each group's attributes by path.
+    """
+
+    fingerprint: dict[str, Any]
+    work: Workload
+    build: Callable[[Tiling], tuple[list[Stage], dict[str, dict[str, Any]]]]
