@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sepdask._version import __version__
 
 if TYPE_CHECKING:
+    from sepdask.engine.plan import Plan
     from sepdask.errors import InputError, SepdaskError, SepdaskWarning, StoppedError
     from sepdask.filters.approximation import approximate
     from sepdask.filters.banks import FilterBank, SeparableBank
@@ -39,6 +40,7 @@ __all__ = [
     "InputError",
     "KroneckerDictionary",
     "Model",
+    "Plan",
     "RankOneDictionary",
     "SeparableBank",
     "SepdaskError",
@@ -77,6 +79,7 @@ _HOMES = {
     "InputError": "errors",
     "KroneckerDictionary": "models.dictionaries",
     "Model": "models.model",
+    "Plan": "engine.plan",
     "RankOneDictionary": "models.dictionaries",
     "SeparableBank": "filters.banks",
     "SepdaskError": "errors",

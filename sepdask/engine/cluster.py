@@ -1,21 +1,22 @@
 """Finding a Dask cluster, and mapping a function over it."""
 
-import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeVar
 
-import cloudpickle
-from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
-from distributed import Client, Future, KilledWorker, WorkerPlugin, as_completed, get_worker
-from distributed.system import MEMORY_LIMIT
+from distributed import Client, Future, KilledWorker, WorkerPlugin, get_worker
 
+from sepdask.engine.limits import Capacity, usable_cores, usable_memory
 from sepdask.engine.local import process_cluster, thread_cluster
+from sepdask.engine.threads import single_threaded
+from sepdask.engine.waiting import Watch, wait_for_worker, worker_timeout
+from sepdask.engine.workload import LARGEST_PLUGIN, pickled_size
 from sepdask.errors import InputError, JobError, SepdaskError, whole_number
 
 Item = TypeVar("Item")
@@ -24,8 +25,7 @@ Result = TypeVar("Result")
 # Python, Dask, zarr and numba take most of this before any data is read.
 LEAST_MEMORY = 384 * 2**20
 _TASKS_PER_THREAD = 2
-_LARGEST_PLUGIN = 32 * 2**20
-_RECOUNT_SECONDS = 2.0
+_UNSEEN_WORKER_MEMORY = 2 * 2**30
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def connect(
             cluster = opened.enter_context(process_cluster(*_process_sizes(workers, memory)))
             client = opened.enter_context(Client(cluster, set_as_default=False))
         elif client is None and (client := _current_client()) is None:
-            cluster = opened.enter_context(thread_cluster(CPU_COUNT))
+            cluster = opened.enter_context(thread_cluster(usable_cores()))
             client = opened.enter_context(Client(cluster, set_as_default=False))
         yield client
 
@@ -70,13 +70,26 @@ def check_cluster(
         raise InputError(f"client is {client!r}, but must be a running distributed.Client.")
     if local:
         _process_sizes(workers, memory)
+    worker_timeout()
 
 
 def _process_sizes(workers: int | None, memory: str | int | None) -> tuple[int, int]:
-    """The number of worker processes, and the bytes of each."""
-    count = CPU_COUNT if workers is None else whole_number("workers", workers)
-    if memory is None:
-        return count, max(MEMORY_LIMIT // count, LEAST_MEMORY)
+    """The number of worker processes, and the bytes of each, which together fit the machine."""
+    total = usable_memory()
+    limit = None if memory is None else _parse_memory(memory)
+    if workers is None:
+        count = max(1, min(usable_cores(), total // (limit or LEAST_MEMORY)))
+    else:
+        count = whole_number("workers", workers)
+    if total // count < LEAST_MEMORY:
+        raise InputError(
+            f"{count} worker(s) need at least {format_bytes(LEAST_MEMORY)} each, but this process "
+            f"may use {format_bytes(total)} in all. Use fewer workers, or get more memory."
+        )
+    return count, min(limit or total, total // count)
+
+
+def _parse_memory(memory: str | int) -> int:
     try:
         limit = parse_bytes(memory)
     except (ValueError, TypeError, AttributeError, OverflowError):
@@ -86,9 +99,7 @@ def _process_sizes(workers: int | None, memory: str | int | None) -> tuple[int, 
             f"memory is {memory!r}, but a worker needs at least {format_bytes(LEAST_MEMORY)}. "
             "Give a size with its unit, such as '2GiB'."
         )
-    if workers is None:
-        count = max(1, min(count, MEMORY_LIMIT // limit))
-    return count, limit
+    return limit
 
 
 def _current_client() -> Client | None:
@@ -110,26 +121,46 @@ def _reach(scheduler: str) -> Client:
         ) from error
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """How many tasks a cluster runs at once, and the bytes that each may hold."""
-
-    threads: int
-    task_memory: int
-
-
 def capacity(client: Client) -> Capacity:
     """Measure the cluster by its smallest worker. One with no workers yet counts as one core."""
-    shares = []
-    for worker in client.scheduler_info()["workers"].values():
-        # By default Dask pauses a worker at 80% of its limit, and the libraries come first.
-        usable = 0.75 * (worker["memory_limit"] or MEMORY_LIMIT // 2) - 0.7 * LEAST_MEMORY
-        shares.append(max(int(usable / worker["nthreads"]), 0))
-    return Capacity(_count_threads(client), min(shares, default=2**29))
+    workers = list(client.scheduler_info()["workers"].values())
+    hosts = Counter(worker["host"] for worker in workers)
+    each = [
+        Capacity.of(
+            1,
+            worker["nthreads"],
+            worker["memory_limit"] or usable_memory() // hosts[worker["host"]],
+            in_process=_in_process(client),
+        )
+        for worker in workers
+    ]
+    unseen = Capacity.of(1, 1, _UNSEEN_WORKER_MEMORY)
+    smallest = min(each, key=lambda worker: worker.task_memory, default=unseen)
+    return replace(smallest, threads=max(sum(worker.threads for worker in each), 1))
 
 
-def _count_threads(client: Client) -> int:
-    return max(sum(client.nthreads().values()), 1)
+def planned_capacity(
+    client: Client | None = None,
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    memory: str | int | None = None,
+) -> Capacity:
+    """The capacity of the cluster that `connect` would give, without starting one."""
+    check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
+    if scheduler is not None:
+        with _reach(scheduler) as reached:
+            return capacity(reached)
+    if workers is not None or memory is not None:
+        count, limit = _process_sizes(workers, memory)
+        return Capacity.of(count, 1, limit)
+    if client := client or _current_client():
+        return capacity(client)
+    return Capacity.of(1, usable_cores(), usable_memory(), in_process=True)
+
+
+def _in_process(client: Client) -> bool:
+    return client.scheduler.address.startswith("inproc")
 
 
 def map_unordered(
@@ -142,23 +173,20 @@ def map_unordered(
     name = getattr(function, "__name__", "task").strip("_<>")
     remaining = iter(items)
     in_flight: dict[Future, Item] = {}
-    finished = as_completed(loop=client.loop)
-    threads, counted = _count_threads(client), time.monotonic()
+    watch = Watch(client)
     with _sharing(client, _Shared(function, shared)) as handle:
         try:
             while True:
-                if time.monotonic() - counted > _RECOUNT_SECONDS:
-                    threads, counted = _count_threads(client), time.monotonic()
-                room = max(_TASKS_PER_THREAD * threads + 1 - len(in_flight), 0)
+                room = max(_TASKS_PER_THREAD * max(watch.threads(), 1) + 1 - len(in_flight), 0)
                 for item in islice(remaining, room):
                     key = f"{name}-{uuid.uuid4().hex}"
                     future = client.submit(_call, handle, _Opaque(item), key=key)
                     in_flight[future] = item
-                    finished.add(future)
+                    watch.add(future)
                 if not in_flight:
                     return
-                future = next(finished)
-                yield in_flight.pop(future), _result(future)
+                future = watch.next_finished()
+                yield in_flight.pop(future), _results(watch, [future])[0]
         finally:
             if in_flight and client.status == "running":
                 client.cancel(list(in_flight))
@@ -166,7 +194,7 @@ def map_unordered(
 
 def hold(client: Client, values: Sequence[Any]) -> list[Future]:
     """Spread ``values`` over the workers, to stay there for many calls of `map_held`."""
-    client.wait_for_workers(1)
+    wait_for_worker(client)
     return client.scatter(list(values), hash=False)
 
 
@@ -177,7 +205,7 @@ def map_held(
     task = _Shared(function, ())
     pairs = zip(items, held, strict=True)
     futures = [client.submit(_call, task, _Opaque(i), value, pure=False) for i, value in pairs]
-    return [_result(future) for future in futures]
+    return _results(Watch(client), futures)
 
 
 class _Opaque:
@@ -200,11 +228,6 @@ class _Shared(WorkerPlugin):
         self.function = function
         self.arguments = arguments
 
-    def is_large(self) -> bool:
-        buffers: list[Any] = []
-        header = cloudpickle.dumps(self, protocol=5, buffer_callback=buffers.append)
-        return len(header) + sum(memoryview(b).nbytes for b in buffers) > _LARGEST_PLUGIN
-
 
 @contextmanager
 def _sharing(client: Client, shared: _Shared) -> Iterator[Future | str]:
@@ -213,8 +236,8 @@ def _sharing(client: Client, shared: _Shared) -> Iterator[Future | str]:
     A plugin also reaches workers that restart or join later. Scattering suits large arrays,
     which the scheduler should not keep, and copies nothing within one process.
     """
-    if client.scheduler.address.startswith("inproc") or shared.is_large():
-        client.wait_for_workers(1)
+    if _in_process(client) or pickled_size(shared) > LARGEST_PLUGIN:
+        wait_for_worker(client)
         yield client.scatter(shared, broadcast=True, hash=False)
         return
     name = f"sepdask-{uuid.uuid4().hex}"
@@ -231,14 +254,15 @@ def _sharing(client: Client, shared: _Shared) -> Iterator[Future | str]:
 def _call(handle: _Shared | str, item: _Opaque, *held: Any) -> _Opaque | _Failure:
     shared: Any = get_worker().plugins[handle] if isinstance(handle, str) else handle
     try:
-        return _Opaque(shared.function(item.value, *held, *shared.arguments))
+        with single_threaded():
+            return _Opaque(shared.function(item.value, *held, *shared.arguments))
     except SepdaskError as error:
         return _Failure(type(error), error.args)
 
 
-def _result(future: Future) -> Any:
+def _results(watch: Watch, futures: list[Future]) -> list[Any]:
     try:
-        outcome = future.result()
+        outcomes = watch.gather(futures)
     except KilledWorker as error:
         raise JobError(
             "Workers died repeatedly on one task, most likely for lack of memory. "
@@ -246,6 +270,7 @@ def _result(future: Future) -> Any:
         ) from error
     except CancelledError as error:
         raise JobError(f"The cluster dropped a task ({error}). Run the job again.") from error
-    if isinstance(outcome, _Failure):
-        raise outcome.kind(*outcome.arguments)
-    return outcome.value
+    for outcome in outcomes:
+        if isinstance(outcome, _Failure):
+            raise outcome.kind(*outcome.arguments)
+    return [outcome.value for outcome in outcomes]

@@ -8,9 +8,9 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
-from sepdask.engine.cluster import Capacity
+from sepdask.engine.limits import Capacity
+from sepdask.engine.workload import Workload
 from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Grid, Shape, round_up
 from sepdask.io.output_arrays import Tiling
@@ -21,47 +21,10 @@ _CHUNK_VOXELS = 2**18
 _SHARD_VOXELS = (2**18, 2**24)
 # Enough shards to share among the cores of a machine; few enough for a file system.
 _SHARDS_WANTED, _MOST_SHARDS = 32, 2**15
-# A few seconds of work, which is the most that stopping waits for.
-_MOST_BLOCK_VOXELS = 2**27
+# A few seconds of work; but more where such blocks would decode each voxel over twice.
+_USUAL_BLOCK_VOXELS, _MOST_BLOCK_VOXELS, _FAIR_DECODING = 2**27, 2**30, 2.0
 # Decoding a voxel, and running a task at all, in units of the time to compute a voxel.
 _DECODE_COST, _TASK_COST = 0.25, 2e5
-_KERNEL_MEMORY = 32 * 2**20
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What a stage reads and holds. The bytes are for each voxel, over all channels."""
-
-    shape: Shape
-    n_frames: int
-    input_chunk: Shape
-    halo: Shape
-    read_bytes: int
-    written_bytes: int
-
-    def read(self, block: Shape) -> int:
-        """The voxels, with their halos, that are read for one frame in such blocks."""
-        return math.prod(map(_decoded, self.shape, block, itertools.repeat(1), self.halo))
-
-    def decoded(self, block: Shape) -> int:
-        """The voxels that are decoded to read one frame in such blocks."""
-        return math.prod(map(_decoded, self.shape, block, self.input_chunk, self.halo))
-
-    def memory(self, block: Shape, shard: Shape) -> int:
-        """A task holds its block and the chunks that it came from, and one shard of results."""
-        read = math.prod(
-            min(b + 2 * h, n) for b, h, n in zip(block, self.halo, self.shape, strict=True)
-        )
-        results = 2 * math.prod(shard) * self.written_bytes
-        return 2 * read * self.read_bytes + results + _KERNEL_MEMORY
-
-
-@lru_cache(maxsize=1024)
-def _decoded(length: int, step: int, chunk: int, halo: int) -> int:
-    return sum(
-        round_up(min(start + step + halo, length), chunk) - max(start - halo, 0) // chunk * chunk
-        for start in range(0, length, step)
-    )
 
 
 @dataclass(frozen=True)
@@ -170,19 +133,29 @@ def choose_block(work: Workload, shard: Shape, wanted: Shape | None, cluster: Ca
             s * (count if b >= n else max(b // s, 1))
             for b, s, n, count in zip(wanted, shard, work.shape, counts, strict=True)
         )
-    # Halves, thirds and so on of each axis, as well as short runs of shards.
+
+    def fastest(blocks: list[Shape]) -> Shape:
+        return min(blocks, key=lambda block: _duration(work, block, cluster.threads), default=shard)
+
+    options = fitting_blocks(work, shard, cluster)
+    usual = fastest([block for block in options if math.prod(block) <= _USUAL_BLOCK_VOXELS])
+    return usual if work.decode_overhead(usual) <= _FAIR_DECODING else fastest(options)
+
+
+def fitting_blocks(work: Workload, shard: Shape, cluster: Capacity) -> list[Shape]:
+    """Within memory: halves, thirds and so on of each axis, as well as short runs of shards."""
     lengths = [
         sorted({s * k for i in range(1, min(count, 8) + 1) for k in (i, 2 * i, -(-count // i))})
-        for s, count in zip(shard, counts, strict=True)
+        for s, count in zip(shard, Grid(work.shape, shard).counts, strict=True)
     ]
-    options = [
+    budget = work.budget(cluster)
+    return [
         block
         for block in itertools.product(*lengths)
         if all(b < n + s for b, n, s in zip(block, work.shape, shard, strict=True))
         and math.prod(block) <= _MOST_BLOCK_VOXELS
-        and work.memory(block, shard) <= cluster.task_memory
+        and work.memory(block, shard) <= budget
     ]
-    return min(options, key=lambda block: _duration(work, block, cluster.threads), default=shard)
 
 
 def _duration(work: Workload, block: Shape, threads: int) -> float:

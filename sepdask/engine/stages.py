@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sepdask.engine.record import Record
-from sepdask.engine.shapes import Workload
+from sepdask.engine.workload import Workload
 from sepdask.geometry import Region, Shape
 from sepdask.io.output_arrays import OutputArray, Tiling
 

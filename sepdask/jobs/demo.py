@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import zarr
-from dask.system import CPU_COUNT
 
 from sepdask.engine.cluster import check_cluster, connect
+from sepdask.engine.limits import usable_cores
 from sepdask.errors import InputError, OutputExistsError
 from sepdask.io.images import open_image
 from sepdask.jobs.evaluate import evaluate
@@ -45,7 +45,7 @@ def run_demo(
     folder: Path, *, workers: int | None = None, say: Callable[[str], None] = print
 ) -> DemoResult:
     """Run in ``folder``, replacing only what an earlier demo wrote there."""
-    workers = min(CPU_COUNT, _MOST_WORKERS) if workers is None else workers
+    workers = min(usable_cores(), _MOST_WORKERS) if workers is None else workers
     check_cluster(None, workers=workers, scheduler=None, memory=None)
     _claim(folder)
     say("Making two synthetic volumes of noisy vessels")

@@ -10,14 +10,16 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from dask.system import CPU_COUNT
 from distributed import Client
 from numpy.typing import DTypeLike
 
 from sepdask.engine.cluster import check_cluster, connect
+from sepdask.engine.limits import usable_cores
+from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.record import RECORDS_GROUP
 from sepdask.engine.run import Block, Job, JobReport, Stage, input_fingerprint, run_job
-from sepdask.engine.shapes import Request, ShapeLike, Workload
+from sepdask.engine.shapes import Request, ShapeLike
+from sepdask.engine.workload import Rehearsal, Workload
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.images import as_companion, as_source
@@ -28,10 +30,13 @@ from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes
 from sepdask.io.source import Source, read_mask
 from sepdask.jobs.denoise_settings import Findings, Settings
+from sepdask.kernels.halving import mean
 from sepdask.models.denoiser import Denoiser, Piece
 from sepdask.overlap import is_dask, is_xarray, map_located, real_array
 
 _FINDINGS = f"{RECORDS_GROUP}/findings"
+# A tile in several stages of its making, a batch of patches, and the coder.
+_SCRATCH_BYTES = 64 * 2**20
 
 
 def denoise(
@@ -126,7 +131,7 @@ def denoise(
             return _write(task, settings, folder, request, cluster, overwrite, progress)
         findings = settings.find(source, keep, task.dtype, cluster, progress)
     task = replace(task, denoisers=settings.denoisers(findings))
-    return _like(image, task, workers or CPU_COUNT)
+    return _like(image, task, workers or usable_cores())
 
 
 def _check_without_out(image: Any, **options: Any) -> None:
@@ -163,15 +168,14 @@ class _Denoising:
 
     @property
     def work(self) -> Workload:
-        image = self.image
-        mask_bytes = 0 if self.mask is None else self.mask.dtype.itemsize
-        return Workload(
-            shape=image.spatial_shape,
-            n_frames=image.n_frames,
-            input_chunk=image.spatial_chunks,
+        return Workload.of(
+            Rehearsal(self.image, lambda sample: replace(self, image=sample, mask=None).compute),
+            self.mask,
+            self.denoisers,
+            channels=range(self.image.n_channels),
             halo=self.halo,
-            read_bytes=image.n_channels * image.dtype.itemsize + mask_bytes,
-            written_bytes=image.n_channels * self.dtype.itemsize,
+            written_bytes=self.image.n_channels * self.dtype.itemsize,
+            scratch_bytes=_SCRATCH_BYTES,
         )
 
     def check_whole(self) -> None:
@@ -252,18 +256,20 @@ def _write(
         **settings.fingerprint(),
     }
     findings = _stored_findings(folder)
-    if find_resumable(folder, _with_digest(asked, findings), overwrite=overwrite) is None:
+    if overwrite or find_resumable(folder, _with_digest(asked, findings)) is None:
         _check_creatable(folder)
         findings = json.loads(json.dumps(settings.find(image, mask, task.dtype, cluster, progress)))
     task = replace(task, denoisers=settings.denoisers(findings))
+    pyramid = Pyramid.of(image, folder, overwrite=overwrite)
 
     def build(tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         counts = image.n_frames, image.n_channels
         array = OutputArray("0", task.dtype, image.axes, *counts, image.spatial_shape, tiling)
-        root = image_attributes(array, image, "denoised")
+        root = image_attributes(array, image, pyramid.steps, "denoised")
         root["sepdask"] = {"noise": [asdict(denoiser.noise) for denoiser in task.denoisers]}
         groups = {"": root, _FINDINGS: {"channels": findings}}
-        return [Stage("denoise", (array,), task.work, task.compute)], groups
+        first = Stage("denoise", (array,), task.work, task.compute)
+        return pyramid.stages(first, [[mean] * image.n_channels]), groups
 
     @contextmanager
     def on_demand() -> Iterator[Client]:

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from distributed import Client
 
 from sepdask.engine.cluster import check_cluster, connect
+from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import Block, Job, JobReport, Stage, input_fingerprint, run_job
-from sepdask.engine.shapes import Request, ShapeLike, Workload
+from sepdask.engine.shapes import Request, ShapeLike
+from sepdask.engine.workload import Rehearsal, Workload
 from sepdask.errors import InputError, one_of
 from sepdask.geometry import Region
 from sepdask.io.images import as_companion, as_source
@@ -18,6 +21,7 @@ from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes, label_attributes, label_list_attributes
 from sepdask.io.source import Source, read_mask
+from sepdask.kernels.halving import Rule, highest, lowest, objects_first
 from sepdask.models.features import NotFiniteError
 from sepdask.models.loading import load_model
 from sepdask.models.model import Model
@@ -95,7 +99,8 @@ def segment(
         "model": loaded.fingerprint(),
         "probabilities": probabilities,
     }
-    segmenter = _Segmenter(source, keep, loaded, probabilities)
+    pyramid = Pyramid.of(source, folder, overwrite=overwrite)
+    segmenter = _Segmenter(source, keep, loaded, probabilities, pyramid)
     return run_job(
         Job(fingerprint, segmenter.work, segmenter.build),
         folder,
@@ -112,6 +117,7 @@ class _Segmenter:
     mask: Source | None
     model: Model
     probabilities: str
+    pyramid: Pyramid
 
     @property
     def results(self) -> list[tuple[int, np.dtype]]:
@@ -123,20 +129,17 @@ class _Segmenter:
 
     @property
     def work(self) -> Workload:
-        image = self.image
-        span = max(self.model.channels) - min(self.model.channels) + 1
-        mask_bytes = 0 if self.mask is None else self.mask.dtype.itemsize
-        return Workload(
-            shape=image.spatial_shape,
-            n_frames=image.n_frames,
-            input_chunk=image.spatial_chunks,
+        return Workload.of(
+            Rehearsal(self.image, lambda sample: replace(self, image=sample, mask=None).compute),
+            self.mask,
+            self.model,
+            channels=self.model.channels,
             halo=self.model.halo,
-            read_bytes=span * image.dtype.itemsize + mask_bytes,
             written_bytes=sum(channels * dtype.itemsize for channels, dtype in self.results),
         )
 
     def build(self, tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
-        image, model = self.image, self.model
+        image, model, steps = self.image, self.model, self.pyramid.steps
         time = "t" if "t" in image.axes else ""
 
         def array(path: str, channel_axis: str, result: tuple[int, np.dtype]) -> OutputArray:
@@ -147,19 +150,29 @@ class _Segmenter:
 
         if self.probabilities == "none":
             arrays = [array("0", "", self.results[0])]
-            groups = {"": image_attributes(arrays[0], image, _LABELS)}
+            groups = {"": image_attributes(arrays[0], image, steps, _LABELS)}
         else:
             path = f"labels/{_LABELS}"
             arrays = [array("0", "c", self.results[0]), array(f"{path}/0", "", self.results[1])]
             names = [f"class {value}" for value in model.output_classes]
             coloured = [value for value in model.classes if value != model.background]
             groups = {
-                "": image_attributes(arrays[0], image, "probabilities", names),
+                "": image_attributes(arrays[0], image, steps, "probabilities", names),
                 "labels": label_list_attributes([_LABELS]),
-                path: label_attributes(arrays[1], image, _LABELS, coloured),
+                path: label_attributes(arrays[1], image, steps, _LABELS, coloured),
             }
         groups[""]["sepdask"] = self._legend()
-        return [Stage("segment", tuple(arrays), self.work, self.compute)], groups
+        first = Stage("segment", tuple(arrays), self.work, self.compute)
+        return self.pyramid.stages(first, self._halving_rules()), groups
+
+    def _halving_rules(self) -> list[list[Rule]]:
+        """Objects win over the background, so that thin ones show at every level."""
+        background, classes = self.model.background, self.model.output_classes
+        zero_is_object = background != 0 and 0 in self.model.classes
+        labels = partial(objects_first, background=background, zero_is_object=zero_is_object)
+        if self.probabilities == "none":
+            return [[labels]]
+        return [[lowest if value == background else highest for value in classes], [labels]]
 
     def _legend(self) -> dict[str, Any]:
         stored = () if self.probabilities == "none" else self.model.output_classes

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from distributed import Client, Future
 
+from sepdask.engine.waiting import gather
 from sepdask.learn.descent import unit
 from sepdask.learn.sparse_coding import Partition, Step, Sums, improve, propose_filters
 
@@ -30,14 +31,14 @@ class Coders:
 
     def fetch(self) -> list[Partition]:
         """Copy the patches and their codes to the client."""
-        return self._client.gather(self._partitions)
+        return gather(self._client, self._partitions)
 
     def improve(self, step: Step) -> Sums:
         held = _hold(self._client, step)
         self._partitions = self._client.map(improve, self._partitions, step=held, pure=False)
         sums = self._client.map(operator.attrgetter("sums"), self._partitions, pure=False)
         # Summed in order, so that the result does not depend on the number of workers.
-        return functools.reduce(operator.add, self._client.gather(sums))
+        return functools.reduce(operator.add, gather(self._client, sums))
 
     def propose(self, filters: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """``count`` new filters, cut from what ``filters`` leave unexplained."""
@@ -51,7 +52,7 @@ class Coders:
             for partition, share in zip(self._partitions, shares, strict=True)
             if share
         ]
-        windows = np.concatenate(self._client.gather(futures))
+        windows = np.concatenate(gather(self._client, futures))
         # A little noise tells apart filters that were cut from the same place.
         return unit(unit(windows) + 0.05 * unit(rng.standard_normal(windows.shape)))
 

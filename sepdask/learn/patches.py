@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from distributed import Client, Future
 
+from sepdask.engine.waiting import gather, wait_for_worker
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.source import Source, read_mask
 from sepdask.learn.preparation import Patch, prepare
@@ -72,7 +73,7 @@ def sample_patches(
     blocks = choose_blocks(sources, channels, shape, rng)
     quota = math.ceil(_CANDIDATES_PER_PATCH * count / min(len(blocks), _BLOCKS_PER_ROUND))
     used = sorted({block.image for block in blocks})
-    client.wait_for_workers(1)
+    wait_for_worker(client)
     images = client.scatter([MaskedImage(sources[i], masks[i]) for i in used], hash=False)
     held = dict(zip(used, images, strict=True))
     candidates: list[_Candidate] = []
@@ -81,7 +82,7 @@ def sample_patches(
             client.submit(_harvest, held[b.image], b, size, shape, quota, _seed(rng), pure=False)
             for b in blocks[first : first + _BLOCKS_PER_ROUND]
         ]
-        scores = client.gather(client.map(_structure, harvests))
+        scores = gather(client, client.map(_structure, harvests))
         for harvest, structures in zip(harvests, scores, strict=True):
             candidates += [_Candidate(harvest, i, value) for i, value in enumerate(structures)]
         candidates = _draw(candidates, count, rng)

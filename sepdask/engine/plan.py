@@ -1,0 +1,207 @@
+"""What a job will take, worked out before it starts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from dask.utils import format_bytes
+
+from sepdask.engine.limits import Capacity, limit_for
+from sepdask.engine.rehearsal import rehearse
+from sepdask.engine.shapes import Request, choose_block, fitting_blocks
+from sepdask.engine.stages import Stage
+from sepdask.engine.workload import Workload
+from sepdask.errors import InputError
+from sepdask.geometry import Grid, Shape
+
+_MOST_DECODING = 3.0
+_CUBE_SIDE = {2: 512, 3: 64}
+_METADATA_BYTES = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What ``dry_run=True`` returns. ``str(plan)`` is for people, ``dataclasses.asdict`` for JSON.
+
+    Attributes
+    ----------
+    shape, chunk, shard, block
+        Along the spatial axes: of the image, of the output's storage, and of the main stage's task.
+    blocks, block_counts
+        The shape and number of the blocks of each stage, by name, in the order that they run.
+    halo_overhead, decode_overhead
+        The voxels that the main stage reads, and those that it decodes, for each in the image.
+    threads, worker_memory
+        The tasks that run at once, and the most bytes that one worker holds.
+    output_bytes, output_files
+        The most for all stages and their records, before compression.
+    core_hours
+        For the whole job, if no voxel is masked or constant. None if nothing was timed.
+    advice
+        Sentences on what would make the job faster, or makes these figures less sure.
+    """
+
+    shape: Shape
+    chunk: Shape
+    shard: Shape
+    block: Shape
+    blocks: dict[str, Shape]
+    block_counts: dict[str, int]
+    halo_overhead: float
+    decode_overhead: float
+    threads: int
+    worker_memory: int
+    output_bytes: int
+    output_files: int
+    core_hours: float | None
+    advice: tuple[str, ...]
+
+    def __str__(self) -> str:
+        first, *later = self.block_counts.values()
+        more = f", then {sum(later):,} in {len(later)} later stage(s)" if later else ""
+        rows = {
+            "image": _box(self.shape),
+            "storage": f"chunks of {_box(self.chunk)} in shards of {_box(self.shard)}",
+            "blocks": f"{first:,} of {_box(self.block)}{more}",
+            "overhead": f"{self.halo_overhead:.2f} times the image is read, with halos, "
+            f"and {self.decode_overhead:.2f} times is decoded",
+            "memory": f"at most {format_bytes(self.worker_memory)} a worker",
+            "output": f"at most {format_bytes(self.output_bytes)} before compression, "
+            f"in {self.output_files:,} files",
+        }
+        if self.core_hours is not None:
+            at_once = min(self.threads, first)
+            rows["time"] = (
+                f"{_duration(self.core_hours, 'core-')}, or {_duration(self.core_hours / at_once)} "
+                f"on {at_once} core(s); less where the image is masked or constant"
+            )
+        return "\n".join([*(f"{name:9}{text}" for name, text in rows.items()), *self.advice])
+
+
+def make_plan(stages: Sequence[Stage], request: Request, cluster: Capacity, *, timed: bool) -> Plan:
+    """Choose each stage's blocks, or refuse the budget. ``timed`` computes a few samples here."""
+    blocks = {stage.name: _block_of(stage, request, cluster) for stage in stages}
+    first = stages[0]
+    work, block, tiling = first.work, blocks[first.name], first.arrays[0].tiling
+    advice = _decoding_advice(work, block, tiling.shard, cluster)
+    core_hours = None
+    if timed:
+        rates = rehearse(first)
+        decoded = work.n_frames * work.decoded(block)
+        # A later stage decodes what an earlier one encoded, which takes about as long.
+        later = sum(_later_voxels(stage) for stage in stages[1:]) * rates.encode
+        seconds = decoded * rates.decode + work.voxels * (rates.compute + rates.encode) + later
+        core_hours = seconds / 3600
+        if rates.on_noise:
+            advice.append("Every sample of the image was constant, so the time is that for noise.")
+    metadata_files = _count_metadata(stages)
+    return Plan(
+        shape=work.shape,
+        chunk=tiling.chunk,
+        shard=tiling.shard,
+        block=block,
+        blocks=blocks,
+        block_counts={
+            s.name: s.work.n_frames * len(Grid(s.arrays[0].spatial_shape, blocks[s.name]))
+            for s in stages
+        },
+        halo_overhead=work.read(block) / math.prod(work.shape),
+        decode_overhead=work.decode_overhead(block),
+        threads=cluster.threads,
+        worker_memory=max(s.work.worker_memory(blocks[s.name], _shard(s), cluster) for s in stages),
+        output_bytes=sum(map(_stored_bytes, stages)) + _METADATA_BYTES * metadata_files,
+        output_files=sum(len(s.arrays[0].shards) * (len(s.arrays) + 1) for s in stages)
+        + metadata_files,
+        core_hours=core_hours,
+        advice=tuple(advice),
+    )
+
+
+def _shard(stage: Stage) -> Shape:
+    return stage.arrays[0].tiling.shard
+
+
+def _block_of(stage: Stage, request: Request, cluster: Capacity) -> Shape:
+    work, shard = stage.work, _shard(stage)
+    # The user's block is for the image itself, not for what later stages make from the results.
+    block = choose_block(work, shard, None if stage.source else request.block, cluster)
+    if work.memory(block, shard) <= work.budget(cluster):
+        return block
+    peak, budget = work.worker_memory(block, shard, cluster), work.budget(cluster)
+    mebibytes = 64 * math.ceil(limit_for(peak) / 2**26)
+    remedies = [f"give each worker at least {mebibytes}MiB (--memory, memory=)"]
+    if cluster.worker_threads > 1:
+        remedies.append(f"run fewer than {cluster.worker_threads} threads in each (--workers)")
+    tiny = (1,) * len(shard)
+    if work.memory(shard, shard) <= budget:
+        remedies.append("give a smaller --block, or none")
+    elif work.memory(tiny, tiny) <= budget:
+        remedies.append(f"give a --shard below {_box(shard)} (with --overwrite if it has begun)")
+    elif 2 * work.decoding_memory > work.memory(shard, shard):
+        remedies.append(_conversion(work))
+    if work.array_bytes > peak // 4 and not cluster.in_process:
+        remedies.append("give the image as a file, since every worker holds a copy of an array")
+    raise InputError(
+        f"The workers have too little memory: blocks of {_box(block)} in the stage "
+        f"{stage.name!r} would take {format_bytes(peak)} in each, and a fifth of the limit is "
+        f"kept free. To run it, {'; or '.join(remedies)}."
+    )
+
+
+def _decoding_advice(work: Workload, block: Shape, shard: Shape, cluster: Capacity) -> list[str]:
+    overhead = work.decode_overhead(block)
+    if overhead <= _MOST_DECODING:
+        return []
+    fact = f"Each voxel is decoded {overhead:.1f} times"
+    options = [block, *fitting_blocks(work, shard, cluster)]
+    best = min(options, key=work.decoded)
+    if work.decode_overhead(best) <= _MOST_DECODING:
+        return [f"{fact}. Blocks of {_box(best)} would decode less, but keep fewer cores busy."]
+    cubes = replace(work, input_chunk=(_CUBE_SIDE[len(block)],) * len(block))
+    if math.prod(work.input_chunk) <= math.prod(cubes.input_chunk):
+        return [f"{fact}, because the blocks are small. More memory would allow larger ones."]
+    return [
+        f"{fact}, and no block that fits in memory brings that down to {_MOST_DECODING:g}, because "
+        f"the input is stored in chunks of {_box(work.input_chunk)}. For a faster job, first "
+        f"{_conversion(work)}."
+    ]
+
+
+def _conversion(work: Workload) -> str:
+    side, n = _CUBE_SIDE[len(work.shape)], len(work.shape)
+    kind = "cubic" if n == 3 else "square"
+    return f"convert the input to zarr with {kind} chunks, such as {_box((side,) * n)}"
+
+
+def _later_voxels(stage: Stage) -> int:
+    """Those that it reads and those that it writes."""
+    return stage.work.voxels * (math.prod(stage.factors or ()) + 1)
+
+
+def _stored_bytes(stage: Stage) -> int:
+    """Chunks are whole at the edges too, and have a header and a checksum; shards have an index."""
+    total = len(stage.arrays[0].shards) * (16 * len(stage.arrays) + 4)
+    for array in stage.arrays:
+        chunk, shard = array.tiling.chunk, array.tiling.shard
+        n_chunks = array.n_frames * array.n_channels * len(Grid(array.spatial_shape, chunk))
+        index = 16 * array.n_channels * len(Grid(shard, chunk)) + 4
+        total += n_chunks * (math.prod(chunk) * array.dtype.itemsize + 20)
+        total += len(array.shards) * index
+    return total
+
+
+def _count_metadata(stages: Sequence[Stage]) -> int:
+    """One file for each array and group, and a few for what a job keeps beside its records."""
+    paths = [PurePosixPath(item.path) for s in stages for item in (*s.arrays, s.record)]
+    return len({node for path in paths for node in (path, *path.parents)}) + 4
+
+
+def _box(shape: Shape) -> str:
+    return " x ".join(map(str, shape))
+
+
+def _duration(hours: float, prefix: str = "") -> str:
+    units = (("hours", hours), ("minutes", 60 * hours), ("seconds", 3600 * hours))
+    unit, count = next((pair for pair in units if pair[1] >= 1), units[-1])
+    return f"{count:,.1f} {prefix}{unit}"

@@ -1,0 +1,73 @@
+"""One thread for each task in BLAS, OpenMP, numba and Blosc, on any cluster.
+
+The caps last only while our tasks run, so that a user's workers are left as they were,
+even by a job that is killed.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
+from typing import Any
+
+from numcodecs import blosc
+from threadpoolctl import ThreadpoolController
+
+
+@lru_cache(maxsize=1)
+def _libraries(n_modules: int) -> list[Any]:
+    """Finding them takes milliseconds, so it is repeated only after an import."""
+    return ThreadpoolController().lib_controllers
+
+
+def _cap(library: Any, undo: ExitStack) -> None:
+    if (threads := library.num_threads) not in (1, None):
+        undo.callback(library.set_num_threads, threads)
+        library.set_num_threads(1)
+
+
+class _ProcessCaps:
+    """Settings of the whole process, which the last task to finish restores."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tasks = 0
+        self._undo = ExitStack()
+
+    def enter(self, libraries: list[Any]) -> None:
+        with self._lock:
+            if not self._tasks:
+                self._undo.callback(setattr, blosc, "use_threads", blosc.use_threads)
+                blosc.use_threads = False
+            self._tasks += 1
+            for library in libraries:
+                _cap(library, self._undo)
+
+    def leave(self) -> None:
+        with self._lock:
+            self._tasks -= 1
+            if not self._tasks:
+                self._undo.close()
+
+
+_PROCESS = _ProcessCaps()
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    libraries = _libraries(len(sys.modules))
+    with ExitStack() as undo:
+        # OpenMP and numba keep a count for each thread that calls them.
+        for library in libraries:
+            if library.user_api == "openmp":
+                _cap(library, undo)
+        if numba := sys.modules.get("numba"):
+            # Asking for the count would start a pool, which our own kernels never need.
+            with suppress(ValueError, AttributeError):
+                numba.threading_layer()
+                undo.callback(numba.set_num_threads, numba.get_num_threads())
+                numba.set_num_threads(1)
+        undo.callback(_PROCESS.leave)
+        _PROCESS.enter([library for library in libraries if library.user_api != "openmp"])
+        yield

@@ -1,0 +1,107 @@
+"""Waiting on a cluster, but not for ever when it has no workers."""
+
+import asyncio
+import concurrent.futures
+import queue
+import time
+from typing import Any
+
+import dask
+from dask.utils import format_time, parse_timedelta
+from distributed import Client, Future
+
+from sepdask.errors import InputError, JobError
+
+_SETTING, _VARIABLE = "sepdask.worker-timeout", "DASK_SEPDASK__WORKER_TIMEOUT"
+# Workers from a batch queue can take this long to start, or to be replaced.
+_DEFAULT_TIMEOUT = "4h"
+_RECOUNT_SECONDS = 2.0
+_POLL_SECONDS = 0.1
+
+
+def worker_timeout() -> float:
+    """The seconds for which a cluster may have no worker."""
+    value = dask.config.get(_SETTING, _DEFAULT_TIMEOUT)
+    try:
+        if (seconds := float(parse_timedelta(value))) > 0:
+            return seconds
+    except (ValueError, TypeError, KeyError, IndexError):
+        pass
+    raise InputError(
+        f"{_VARIABLE} (or {_SETTING} in Dask's configuration) is {value!r}, "
+        "but must be a time such as '30m' or '12h'."
+    )
+
+
+class Watch:
+    """Counts a cluster's threads now and then, and gives up if there are none for too long."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._timeout = worker_timeout()
+        self._finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
+        self._empty_since: float | None = None
+        self._count()
+
+    def threads(self) -> int:
+        interval = min(_RECOUNT_SECONDS, self._timeout / 4) if self._threads else _POLL_SECONDS
+        if time.monotonic() - self._counted > interval:
+            self._count()
+        return self._threads
+
+    def add(self, future: Future) -> None:
+        future.add_done_callback(self._finished.put)
+
+    def next_finished(self) -> Future:
+        """One of the futures that were added."""
+        while True:
+            try:
+                return self._finished.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                self.threads()
+
+    def gather(self, futures: list[Future]) -> list[Any]:
+        """Even a finished task must be waited for again, if its worker dies with the result."""
+        gathering = self._client.gather(futures, asynchronous=True)
+        results = asyncio.run_coroutine_threadsafe(gathering, self._client.loop.asyncio_loop)
+        try:
+            while concurrent.futures.wait([results], _POLL_SECONDS).not_done:
+                self.threads()
+            return results.result()
+        finally:
+            results.cancel()
+
+    def _count(self) -> None:
+        self._threads = sum(self._ask().values())
+        self._counted = time.monotonic()
+        if self._threads:
+            self._empty_since = None
+        elif self._empty_since is None:
+            self._empty_since = self._counted
+        elif self._counted - self._empty_since > self._timeout:
+            raise JobError(
+                f"The cluster has had no workers for {format_time(self._timeout)}. Check why they "
+                "stopped or did not start, and run the job again. To wait longer, set "
+                f"{_VARIABLE} to a time such as '12h'."
+            )
+
+    def _ask(self) -> dict[str, Any]:
+        try:
+            return self._client.nthreads()
+        except Exception as error:
+            if self._client.status == "running" and not isinstance(error, OSError):
+                raise
+            raise JobError(
+                "The connection to the Dask scheduler was lost. Check that it is running, "
+                "and run the job again."
+            ) from error
+
+
+def wait_for_worker(client: Client) -> None:
+    watch = Watch(client)
+    while not watch.threads():
+        time.sleep(_POLL_SECONDS)
+
+
+def gather(client: Client, futures: list[Future]) -> list[Any]:
+    return Watch(client).gather(futures)
