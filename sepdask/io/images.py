@@ -125,7 +125,7 @@ def find_labels(item: Any, level: int | None) -> Source | Stored:
     found = in_one_channel(find_image(item, level))
     stored = found.stored if isinstance(found, Source) else found
     if holds_probabilities(stored):
-        return find_image(f"{stored.location}{SEGMENTATION}", level)
+        return find_image(f"{stored.location}{SEGMENTATION}", stored.level)
     return found
 
 

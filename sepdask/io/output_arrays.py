@@ -4,6 +4,10 @@ Shards are encoded here, not by zarr, because each is written exactly once and w
 is several times faster, and gives the bytes that the record of finished shards must checksum.
 """
 
+import itertools
+import math
+import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +21,8 @@ _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CHECKED_BYTES = [_LITTLE_ENDIAN, {"name": "crc32c"}]
 _LZ4_LEVEL = 5
 _ABSENT = 2**64 - 1
+_INDEX_ROW = struct.Struct("<QQ")
+_CHECKSUM = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -120,26 +126,75 @@ class OutputArray:
         chunk = np.empty(self.tiling.chunk, self.dtype.newbyteorder("<"))
         pieces: list[bytes] = []
         offset = 0
-        for channel, cell in np.ndindex(index.shape[:2]):
-            if _fill(chunk, values[channel][cells[cell].slices]):
-                packed = blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE)
-                pieces.append(with_checksum(packed))
-                index[channel, cell] = offset, len(pieces[-1])
-                offset += len(pieces[-1])
+        for channel, plane in enumerate(values):
+            # One value that is broadcast, as for a constant shard, makes the same chunks again.
+            is_repeated = not any(plane.strides)
+            packed: dict[Shape, bytes] = {}
+            for cell, box in enumerate(cells):
+                part = plane[box.slices]
+                if not is_repeated or part.shape not in packed:
+                    packed[part.shape] = _packed(part, chunk)
+                if piece := packed[part.shape]:
+                    pieces.append(piece)
+                    index[channel, cell] = offset, len(piece)
+                    offset += len(piece)
         return [*pieces, with_checksum(index.tobytes())] if pieces else []
 
+    def decode(
+        self, files: Mapping[int, bytes], frame: int, channel: int, region: Region
+    ) -> np.ndarray | None:
+        """The values in ``region``, which starts at a chunk, or None if no chunk is stored there.
 
-def _fill(chunk: np.ndarray, values: np.ndarray) -> bool:
-    """Copy ``values`` into ``chunk``, padded with zeros, and say whether any bit is set."""
+        ``files`` are the shards that it touches, by number. The caller has checked them.
+        """
+        chunk = self.tiling.chunk
+        counts = Grid(region.shape, chunk).counts
+        first = Grid(region.start, chunk).counts
+        values = None
+        for step in itertools.product(*map(range, counts)):
+            place = tuple(a + i for a, i in zip(first, step, strict=True))
+            if (found := self._chunk(files, frame, channel, place)) is None:
+                continue
+            if math.prod(counts) == 1:
+                values = found
+                break
+            if values is None:
+                values = np.zeros(np.multiply(counts, chunk), self.dtype)
+            values[*(slice(i * n, (i + 1) * n) for i, n in zip(step, chunk, strict=True))] = found
+        return None if values is None else values[Region.whole(region.shape).slices]
+
+    def _chunk(
+        self, files: Mapping[int, bytes], frame: int, channel: int, place: Shape
+    ) -> np.ndarray | None:
+        per_shard = Grid(self.tiling.shard, self.tiling.chunk).counts
+        shard, within = zip(*map(divmod, place, per_shard), strict=True)
+        file = files[self.shards.number(frame, shard)]
+        if not file:
+            return None
+        row = channel
+        for i, count in zip(within, per_shard, strict=True):
+            row = row * count + i
+        rows_to_end = self.n_channels * math.prod(per_shard) - row
+        offset, size = _INDEX_ROW.unpack_from(file, -_CHECKSUM - rows_to_end * _INDEX_ROW.size)
+        if offset == _ABSENT:
+            return None
+        plain = blosc.decompress(memoryview(file)[offset : offset + size - _CHECKSUM])
+        return np.frombuffer(plain, self.dtype.newbyteorder("<")).reshape(self.tiling.chunk)
+
+
+def _packed(values: np.ndarray, chunk: np.ndarray) -> bytes:
+    """``values``, padded with zeros in the buffer ``chunk``; nothing if no bit is set."""
     if values.size < chunk.size:
         chunk[...] = 0
     chunk[Region.whole(values.shape).slices] = values
-    return bool(chunk.view(np.uint8).max())
+    if not chunk.view(np.uint8).max():
+        return b""
+    return with_checksum(blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE))
 
 
 def with_checksum(data: bytes) -> bytes:
     """Apply Zarr's crc32c codec."""
-    return data + google_crc32c.value(data).to_bytes(4, "little")
+    return data + google_crc32c.value(data).to_bytes(_CHECKSUM, "little")
 
 
 def array_metadata(

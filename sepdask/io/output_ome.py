@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sepdask.geometry import Shape
 from sepdask.io.output_arrays import OutputArray
+from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source
 
 _AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
@@ -14,10 +16,17 @@ _GOLDEN_RATIO = 0.618034
 
 
 def image_attributes(
-    array: OutputArray, like: Source, name: str, channel_names: Sequence[str] = ()
+    array: OutputArray,
+    like: Source,
+    steps: Sequence[Shape],
+    name: str,
+    channel_names: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """For the group that holds ``array``, which lies where the image ``like`` does."""
-    ome = _multiscales(array, like, name)
+    """For the group that holds ``array``, which lies where the image ``like`` does.
+
+    ``steps`` are the factors along the spatial axes from each level of its pyramid to the next.
+    """
+    ome = _multiscales(array, like, steps, name)
     if channel_names:
         top = 1 if array.dtype.kind == "f" else int(np.iinfo(array.dtype).max)
         window = {"min": 0, "max": top, "start": 0, "end": top}
@@ -35,15 +44,25 @@ def label_list_attributes(names: Sequence[str]) -> dict[str, Any]:
 
 
 def label_attributes(
-    array: OutputArray, like: Source, name: str, values: Sequence[int]
+    array: OutputArray, like: Source, steps: Sequence[Shape], name: str, values: Sequence[int]
 ) -> dict[str, Any]:
     """For the group ``labels/name``, in which ``values`` get a colour."""
     colours = [{"label-value": v, "rgba": [*_colour(i), 255]} for i, v in enumerate(values)]
     label = {"colors": colours, "source": {"image": "../../"}}
-    return {"ome": _multiscales(array, like, name) | {"image-label": label}}
+    return {"ome": _multiscales(array, like, steps, name) | {"image-label": label}}
 
 
-def _multiscales(array: OutputArray, like: Source, name: str) -> dict[str, Any]:
+def stored_level_count(folder: OutputFolder) -> int | None:
+    """How many levels the output in ``folder`` declares, or None if there is none to read."""
+    try:
+        return len(folder.read_json("zarr.json")["attributes"]["ome"]["multiscales"][0]["datasets"])
+    except (OSError, TypeError, LookupError):
+        return None
+
+
+def _multiscales(
+    array: OutputArray, like: Source, steps: Sequence[Shape], name: str
+) -> dict[str, Any]:
     axes = [
         {"name": axis, "type": _AXIS_TYPES[axis]}
         | ({"unit": like.units[axis]} if axis != "c" and axis in like.units else {})
@@ -51,9 +70,17 @@ def _multiscales(array: OutputArray, like: Source, name: str) -> dict[str, Any]:
     ]
     scale = [1.0 if a == "c" else float(like.scale.get(a, 1)) for a in array.axes]
     origin = [0.0 if a == "c" else float(like.origin.get(a, 0)) for a in array.axes]
-    transforms = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": origin}]
-    level = {"path": array.path.rpartition("/")[2], "coordinateTransformations": transforms}
-    return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": [level]}]}
+    leading = (1,) * (len(axes) - len(array.spatial_shape))
+    spans = np.cumprod([(1,) * len(axes), *((*leading, *step) for step in steps)], axis=0)
+    levels = []
+    for level, span in enumerate(spans):
+        # A translation is the first voxel's centre, which lies amid those that it stands for.
+        transforms = [
+            {"type": "scale", "scale": (span * scale).tolist()},
+            {"type": "translation", "translation": (origin + (span - 1) / 2 * scale).tolist()},
+        ]
+        levels.append({"path": str(level), "coordinateTransformations": transforms})
+    return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": levels}]}
 
 
 def _colour(index: int) -> list[int]:

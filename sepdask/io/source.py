@@ -8,9 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sepdask.errors import InputError
+from sepdask.errors import InputError, UnreadableError, without_credentials
 from sepdask.geometry import Region, Shape
 from sepdask.io.axes import CANONICAL, MICROMETRES, choose_axes
+from sepdask.io.files import unreadable
+from sepdask.io.retries import with_retries
 
 
 class Pixels(Protocol):
@@ -38,6 +40,7 @@ class Stored:
     units: Mapping[int, str] = field(default_factory=dict)
     has_levels: bool = False
     provenance: Mapping[str, Any] | None = None  # the root attribute "sepdask" of our own outputs
+    level: int = 0  # which one of a pyramid this is
 
 
 class Source:
@@ -48,7 +51,7 @@ class Source:
 
     def __init__(self, stored: Stored, *, axes: str | None = None) -> None:
         self.stored = stored
-        self.name = stored.name
+        self.name = without_credentials(stored.name)
         self.location = stored.location
         self.dtype = stored.pixels.dtype.newbyteorder("=")
         shape = stored.pixels.shape
@@ -141,13 +144,21 @@ class Source:
         if not 0 <= frame < self.n_frames:
             raise InputError(f"{self.name} has {self.n_frames} frames, so no frame {frame}.")
 
+    def _read_stored(self, region: Region) -> np.ndarray:
+        try:
+            return with_retries(lambda: self.stored.pixels.read(region))
+        except UnreadableError as error:
+            raise error from None  # a store's own message may hold a secret
+        except OSError as error:
+            raise unreadable(f"Region {region} of {self.name}", error) from None
+
     def _read_box(self, region: Region, first: int, stop: int, frame: int) -> np.ndarray:
         spans = dict(zip(self.spatial_axes, region.slices, strict=True))
         spans |= {"c": slice(first, stop), "t": slice(frame, frame + 1)}
         box = [slice(0, 1)] * len(self.stored.pixels.shape)
         for axis, position in self._position.items():
             box[position] = spans[axis]
-        data = self.stored.pixels.read(
+        data = self._read_stored(
             Region(tuple(span.start for span in box), tuple(span.stop for span in box))
         )
         data = np.moveaxis(data, [self._position[a] for a in self.axes], range(len(self.axes)))

@@ -17,7 +17,8 @@ from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.arrays import read_array
 from sepdask.io.axes import standard_unit
-from sepdask.io.files import damaged, file_stamp
+from sepdask.io.files import cell_part, cells_in, damaged, file_stamp, unreadable
+from sepdask.io.retries import with_retries
 from sepdask.io.source import Stored
 from sepdask.io.zarr_chunks import chunk_files
 
@@ -39,8 +40,23 @@ class ZarrPixels:
             return self.files.read(region)
         try:
             return np.asarray(self.array[region.slices])
-        except (ValueError, RuntimeError) as error:
-            raise damaged(f"Region {region} of {_location(self.array)}", error) from error
+        except MemoryError:
+            raise
+        except Exception:  # each store and codec has its own type, and none names the chunk
+            return self._read_file_by_file(region)
+
+    def _read_file_by_file(self, region: Region) -> np.ndarray:
+        out = np.empty(region.shape, self.dtype)
+        file_shape = self.array.shards or self.chunks
+        for cell in cells_in(region, file_shape):
+            part = cell_part(cell, file_shape, region)
+            try:
+                out[part.relative_to(region).slices] = self.array[part.slices]
+            except Exception as error:
+                name = f"The chunk {self.array.metadata.encode_chunk_key(cell)}"
+                describe = damaged if isinstance(error, ValueError | RuntimeError) else unreadable
+                raise describe(f"{name} of {_location(self.array)}", error) from error
+        return out
 
     def fingerprint(self) -> dict[str, Any]:
         """The metadata and, on a file system, the stamps of evenly spread chunk files."""
@@ -56,25 +72,29 @@ class ZarrPixels:
         return {"array": _location(self.array), "sha256": digest.hexdigest()}
 
 
-def read_zarr(location: str, level: int | None) -> Stored:
-    """``location`` is an absolute path or a URL."""
+def read_zarr(location: str, level: int | None, *, unfinished: bool = False) -> Stored:
+    """``location`` is an absolute path or a URL. ``unfinished`` is only to describe our output."""
+    is_url = "://" in location
     try:
-        node = zarr.open(location if "://" in location else Path(location), mode="r")
+        node = with_retries(lambda: zarr.open(location if is_url else Path(location), mode="r"))
     except ImportError as error:
         raise InputError(f"{location} needs a package that is not installed: {error}") from error
     except FileNotFoundError:
         raise MissingInputError(
             f"There is no zarr array or group at {location} (no zarr.json, .zarray or .zgroup)."
         ) from None
-    except (ValueError, TypeError, KeyError, OSError) as error:
-        raise InputError(f"{location} cannot be opened as zarr: {error}") from error
-    return read_zarr_node(node, level)
+    except Exception as error:  # each store has its own type, whose message may hold a secret
+        cause = None if is_url else error
+        raise InputError(f"{location} cannot be opened as zarr: {error}") from cause
+    return read_zarr_node(node, level, unfinished=unfinished)
 
 
-def read_zarr_node(node: zarr.Array | zarr.Group, level: int | None) -> Stored:
+def read_zarr_node(
+    node: zarr.Array | zarr.Group, level: int | None, *, unfinished: bool = False
+) -> Stored:
     location = _location(node)
     ancestors = _ancestors(node)
-    provenance = _finished_provenance([node, *ancestors])
+    provenance = {} if unfinished else _finished_provenance([node, *ancestors])
     try:
         if isinstance(node, zarr.Group):
             stored = _read_group(node, level)
@@ -150,7 +170,17 @@ def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) ->
     scale, origin = _compose(transforms, array.ndim)
     plain = _read_plain(array)
     location = plain.location and _location(group)
-    return Stored(plain.pixels, plain.name, location, names, scale, origin, units, has_levels=True)
+    return Stored(
+        plain.pixels,
+        plain.name,
+        location,
+        names,
+        scale,
+        origin,
+        units,
+        has_levels=True,
+        level=level,
+    )
 
 
 def _compose(

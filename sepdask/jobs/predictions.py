@@ -93,11 +93,14 @@ class Comparison:
 
 
 def open_prediction(item: Any, truth: Source, axes: str | None, level: int | None) -> Prediction:
-    """``axes`` and ``level`` are the truth's. They do not apply to our own outputs."""
+    """``axes`` and ``level`` are the truth's. Our own outputs may begin at that level."""
     found = in_one_channel(find_image(item, None))
     stored = found.stored if isinstance(found, Source) else found
     if stored.provenance and "classes" in stored.provenance:
-        return _our_output(found if isinstance(found, Source) else Source(found))
+        image = found if isinstance(found, Source) else Source(found)
+        if level and stored.has_levels and image.spatial_shape != truth.spatial_shape:
+            image = as_source(item, level=level)
+        return _our_output(image)
     if level and stored.has_levels:
         found = find_image(item, level)
     if isinstance(found, Stored):
@@ -133,5 +136,5 @@ def _our_output(image: Source) -> Prediction:
     classes, background = tuple(record["classes"]), record["background"]
     if not holds_probabilities(image.stored):
         return Prediction(image, None, classes, background)
-    labels = as_source(f"{image.location}{SEGMENTATION}")
+    labels = as_source(f"{image.location}{SEGMENTATION}", level=image.stored.level)
     return Prediction(labels, image, classes, background, tuple(record["probability_classes"]))

@@ -1,0 +1,145 @@
+"""Coarser levels of an output: each is one more stage, which reads the level before it."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sepdask.engine.record import Record
+from sepdask.engine.stages import Block, Stage
+from sepdask.engine.workload import Workload
+from sepdask.errors import JobError
+from sepdask.geometry import Grid, Region, Shape, round_up
+from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_ome import stored_level_count
+from sepdask.io.source import Source
+from sepdask.kernels.halving import Rule
+
+# The longest side of the last level, by the number of spatial axes.
+_LOADED_AT_ONCE = {2: 512, 3: 256}
+
+
+@dataclass(frozen=True)
+class Pyramid:
+    """The levels of the output in ``folder``. ``steps`` are the factors from each to the next."""
+
+    folder: OutputFolder
+    steps: tuple[Shape, ...]
+
+    @classmethod
+    def of(cls, image: Source, folder: OutputFolder, *, overwrite: bool) -> "Pyramid":
+        """An output that is resumed keeps the number of levels that it was begun with."""
+        begun_with = None if overwrite else stored_level_count(folder)
+        shape = image.spatial_shape
+        voxel = [abs(size) or 1.0 for size in image.voxel_size or (1.0,) * len(shape)]
+        steps: list[Shape] = []
+        longest = 1 if begun_with else _LOADED_AT_ONCE[len(shape)]
+        while max(shape) > longest and len(steps) + 1 != begun_with:
+            steps.append(_factors(shape, voxel))
+            shape = Grid(shape, steps[-1]).counts
+            voxel = [size * factor for size, factor in zip(voxel, steps[-1], strict=True)]
+        return cls(folder, tuple(steps))
+
+    def stages(self, first: Stage, rules: Sequence[Sequence[Rule]]) -> list[Stage]:
+        """``first`` and its coarser levels. There is a rule for each channel of each array."""
+        stages = [first]
+        for level, factors in enumerate(self.steps, start=1):
+            finer = stages[-1]
+            arrays = tuple(_coarser(array, level, factors) for array in finer.arrays)
+            halving = _Halving(self.folder, finer.record, factors, rules)
+            name = f"level{level}"
+            stages.append(Stage(name, arrays, _work(arrays), halving.compute, finer.name, factors))
+        return stages
+
+
+def _factors(shape: Shape, voxel: Sequence[float]) -> Shape:
+    """An axis waits while that brings the voxel nearer to a cube."""
+    finest = min(size for size, n in zip(voxel, shape, strict=True) if n > 1)
+    waits = (n == 1 or size > math.sqrt(2) * finest for size, n in zip(voxel, shape, strict=True))
+    return tuple(1 if wait else 2 for wait in waits)
+
+
+def _coarser(array: OutputArray, level: int, factors: Shape) -> OutputArray:
+    """Chunks and shards keep their shapes, as far as the level is large enough."""
+    shape = Grid(array.spatial_shape, factors).counts
+    chunk = tuple(map(min, array.tiling.chunk, shape))
+    shard = tuple(map(min, array.tiling.shard, map(round_up, shape, chunk)))
+    path = f"{array.path.rpartition('/')[0]}/{level}".lstrip("/")
+    return replace(array, path=path, spatial_shape=shape, tiling=Tiling(chunk, shard))
+
+
+def _work(arrays: Sequence[OutputArray]) -> Workload:
+    """No block is held: only a shard of results, and a file of the finer level."""
+    first = arrays[0]
+    voxel_bytes = [array.n_channels * array.dtype.itemsize for array in arrays]
+    return Workload(
+        shape=first.spatial_shape,
+        n_frames=first.n_frames,
+        input_chunk=first.tiling.shard,
+        halo=(0,) * len(first.spatial_shape),
+        read_bytes=0,
+        written_bytes=sum(voxel_bytes),
+        scratch_bytes=math.prod(first.tiling.shard) * max(voxel_bytes),
+    )
+
+
+@dataclass(frozen=True)
+class _Halving:
+    """Decodes the finer level a chunk at a time, and halves each while it is in the cache."""
+
+    folder: OutputFolder
+    finer: Record
+    factors: Shape
+    rules: Sequence[Sequence[Rule]]
+
+    def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
+        for shard in block.shards.values():
+            yield [self._halved(i, shard, block.frame) for i in range(len(self.finer.arrays))]
+
+    def _halved(self, which: int, shard: Region, frame: int) -> np.ndarray:
+        array = self.finer.arrays[which]
+        result = np.zeros((array.n_channels, *shard.shape), array.dtype)
+        start = tuple(map(math.prod, zip(shard.start, self.factors, strict=True)))
+        stop = map(math.prod, zip(shard.stop, self.factors, strict=True))
+        under = Region(start, tuple(map(min, stop, array.spatial_shape)))
+        for part in self._cut(under, array.tiling.shard):
+            files = {n: self._checked_file(which, n) for n in self._shards_in(part, frame)}
+            if not any(files.values()):
+                continue
+            for piece in self._cut(part, array.tiling.chunk):
+                for channel, rule in enumerate(self.rules[which]):
+                    values = array.decode(files, frame, channel, piece)
+                    if values is not None:
+                        halved = rule(values, self.factors)
+                        corner = Grid(piece.relative_to(under).start, self.factors).counts
+                        result[channel][Region.whole(halved.shape).shifted(corner).slices] = halved
+            del files  # or they would be held while the next are read
+        return result
+
+    def _cut(self, region: Region, cell: Shape) -> Iterator[Region]:
+        """Into cells, or pairs of them where an odd length would part a pair of voxels."""
+        even = tuple(map(math.lcm, cell, self.factors))
+        return (part.shifted(region.start) for part in Grid(region.shape, even))
+
+    def _shards_in(self, region: Region, frame: int) -> list[int]:
+        shards = self.finer.shards
+        stop = Grid(region.stop, shards.space.cell).counts
+        indices = itertools.product(*map(range, shards.index(region), stop))
+        return [shards.number(frame, index) for index in indices]
+
+    def _checked_file(self, which: int, number: int) -> bytes:
+        """Empty only where the record says that the shard is all zeros."""
+        key = self.finer.arrays[which].key(number)
+        entry = self.finer.entry(self.folder, number)
+        stored = self.folder.read(key) or b""
+        if entry is None or entry[which] != (len(stored), zlib.crc32(stored)):
+            damaged = self.finer.key(number) if entry is None else key
+            raise JobError(
+                f"{self.folder}/{damaged} is missing or damaged, so no coarser level can be made "
+                f"from it. Run `sepdask verify --repair {self.folder}`, and then this job again."
+            )
+        return stored

@@ -1,0 +1,62 @@
+"""Rules that halve an array along the axes whose factor is 2, and leave the others.
+
+An odd axis keeps its last voxel, which stands alone. Each rule takes zeros to zeros, and has one
+order of operations, so pieces that start at even indices give the same bits as the whole.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+Factors = tuple[int, ...]
+Rule = Callable[[np.ndarray, Factors], np.ndarray]
+
+
+def highest(values: np.ndarray, factors: Factors) -> np.ndarray:
+    return _in_pairs(np.maximum, values, factors)
+
+
+def lowest(values: np.ndarray, factors: Factors) -> np.ndarray:
+    return _in_pairs(np.minimum, values, factors)
+
+
+def objects_first(
+    labels: np.ndarray, factors: Factors, *, background: int, zero_is_object: bool
+) -> np.ndarray:
+    """The highest class that is not background; else the background; else 0, as outside a mask."""
+    if background == 0:
+        return highest(labels, factors)
+    is_object = labels != background
+    objects = highest(labels * is_object, factors)
+    if zero_is_object:
+        return np.where(highest(is_object, factors), objects, labels.dtype.type(background))
+    return np.where(objects, objects, highest(labels, factors))
+
+
+def mean(values: np.ndarray, factors: Factors) -> np.ndarray:
+    """Integers are rounded to the nearest, ties to even. NaN and infinity are left out."""
+    count = math.prod(factors)
+    if values.dtype.kind == "f":
+        finite = np.isfinite(values)
+        shares = np.divide(values, count, out=np.zeros(values.shape), where=finite, dtype=float)
+        weights = _in_pairs(np.add, finite.view(np.uint8), factors) / count
+        result = np.full(weights.shape, np.nan)
+        np.divide(_in_pairs(np.add, shares, factors), weights, out=result, where=weights > 0)
+        return result.astype(values.dtype)
+    # Quotients and remainders are summed apart, so that no type overflows.
+    shift = count.bit_length() - 1
+    rest = _in_pairs(np.add, values & (count - 1), factors)
+    floor = _in_pairs(np.add, values >> shift, factors) + (rest >> shift)
+    return floor + (2 * (rest & (count - 1)) + (floor & 1) > count)
+
+
+def _in_pairs(combine: np.ufunc, values: np.ndarray, factors: Factors) -> np.ndarray:
+    """The last axis comes last, when least is left: only its pairs are not whole rows."""
+    for axis, factor in enumerate(factors):
+        if factor == 2:
+            if values.shape[axis] % 2:
+                values = np.concatenate([values, values.take([-1], axis)], axis)
+            before = (slice(None),) * axis
+            values = combine(values[*before, 0::2], values[*before, 1::2])
+    return values
