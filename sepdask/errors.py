@@ -1,12 +1,25 @@
 """Exceptions and warnings. A message gives the value, the rule that it breaks, and the remedy."""
 
+import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 from numbers import Integral
 
+# A password may hold a slash, but what follows a colon may also be a port.
+_USER = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/?]*)@")
+_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]+")
+
+
+def without_credentials(text: str) -> str:
+    """``text``, less the user, the password and the query of each URL in it."""
+    return _QUERY.sub(r"\1...", _USER.sub("", text))
+
 
 class SepdaskError(Exception):
     """An expected failure, which the command line reports without a traceback."""
+
+    def __init__(self, *details: object) -> None:
+        super().__init__(*(without_credentials(d) if isinstance(d, str) else d for d in details))
 
 
 class InputError(SepdaskError, ValueError):
@@ -15,6 +28,10 @@ class InputError(SepdaskError, ValueError):
 
 class MissingInputError(InputError, FileNotFoundError):
     """A named input does not exist."""
+
+
+class UnreadableError(InputError):
+    """Some of an image's pixels are damaged, or their storage failed."""
 
 
 class OutputExistsError(InputError, FileExistsError):

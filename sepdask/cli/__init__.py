@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sepdask.cli.commands import app
+from sepdask.cli.results import printable
 from sepdask.errors import InputError, SepdaskError, StoppedError
 
 _FAILED, _REFUSED, _RESUMABLE = 1, 2, 75
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             print(error, file=sys.stderr)
             sys.exit(_RESUMABLE)
         except (SepdaskError, OSError) as error:
-            print(f"Error: {error}", file=sys.stderr)
+            print(*map(printable, f"Error: {error}".split("\n")), sep="\n", file=sys.stderr)
             sys.exit(_REFUSED if isinstance(error, InputError) else _FAILED)
     sys.exit(0)
 

@@ -14,9 +14,11 @@ from sepdask.cli.options import (
     Axes,
     Block,
     Chunk,
+    DryRun,
     Json,
     Level,
     Memory,
+    Part,
     Scheduler,
     Shard,
     Workers,
@@ -30,6 +32,8 @@ from sepdask.cli.results import (
     show,
     throughput,
 )
+from sepdask.cli.verify import info, verify
+from sepdask.engine.stopping import stoppable
 
 app = typer.Typer(
     help="Segment and denoise very large microscopy images with learned separable filters.",
@@ -179,30 +183,37 @@ def segment(
     scheduler: Scheduler = None,
     memory: Memory = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
+    dry_run: DryRun = False,
+    part: Part = None,
     as_json: Json = False,
 ) -> None:
     """Apply a model to an image of any size, and write OME-Zarr."""
-    report = sd.segment(
-        image,
-        model,
-        out,
-        mask=mask,
-        probabilities=probabilities,
-        axes=axes,
-        level=level,
-        chunk=parse_size("--chunk", chunk),
-        shard=parse_size("--shard", shard),
-        block=parse_size("--block", block),
-        overwrite=overwrite,
-        workers=workers,
-        scheduler=scheduler,
-        memory=memory,
-        progress=True,
-    )
+    with stoppable(out):  # also while the libraries load
+        report = sd.segment(
+            image,
+            model,
+            out,
+            mask=mask,
+            probabilities=probabilities,
+            axes=axes,
+            level=level,
+            chunk=parse_size("--chunk", chunk),
+            shard=parse_size("--shard", shard),
+            block=parse_size("--block", block),
+            overwrite=overwrite,
+            dry_run=dry_run,
+            part=part,
+            workers=workers,
+            scheduler=scheduler,
+            memory=memory,
+            progress=True,
+        )
     show(*job_result(report), as_json=as_json)
 
 
 app.command()(denoise)
+app.command()(verify)
+app.command()(info)
 
 
 @app.command()

@@ -10,15 +10,18 @@ from sepdask.cli.options import (
     Axes,
     Block,
     Chunk,
+    DryRun,
     Json,
     Level,
     Memory,
+    Part,
     Scheduler,
     Shard,
     Workers,
     parse_size,
 )
-from sepdask.cli.results import job_result, show
+from sepdask.cli.results import job_result, own_attributes, show
+from sepdask.engine.stopping import stoppable
 
 
 def denoise(
@@ -62,38 +65,42 @@ def denoise(
     scheduler: Scheduler = None,
     memory: Memory = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
+    dry_run: DryRun = False,
+    part: Part = None,
     as_json: Json = False,
 ) -> None:
     """Denoise an image of any size, and write OME-Zarr."""
-    from sepdask.io.images import as_source
-
-    report = sd.denoise(
-        image,
-        out=out,
-        sigma=sigma or None,
-        method=method,
-        dictionary=dictionary,
-        stride=parse_size("--stride", stride),
-        noise=noise,
-        gain=gain or None,
-        offset=offset or None,
-        mask=mask,
-        dtype=dtype,
-        seed=seed,
-        axes=axes,
-        level=level,
-        chunk=parse_size("--chunk", chunk),
-        shard=parse_size("--shard", shard),
-        block=parse_size("--block", block),
-        overwrite=overwrite,
-        workers=workers,
-        scheduler=scheduler,
-        memory=memory,
-        progress=True,
-    )
+    with stoppable(out):  # also while the libraries load
+        report = sd.denoise(
+            image,
+            out=out,
+            sigma=sigma or None,
+            method=method,
+            dictionary=dictionary,
+            stride=parse_size("--stride", stride),
+            noise=noise,
+            gain=gain or None,
+            offset=offset or None,
+            mask=mask,
+            dtype=dtype,
+            seed=seed,
+            axes=axes,
+            level=level,
+            chunk=parse_size("--chunk", chunk),
+            shard=parse_size("--shard", shard),
+            block=parse_size("--block", block),
+            overwrite=overwrite,
+            dry_run=dry_run,
+            part=part,
+            workers=workers,
+            scheduler=scheduler,
+            memory=memory,
+            progress=True,
+        )
     fields, lines = job_result(report)
-    fields["noise"] = (as_source(report.output).stored.provenance or {})["noise"]
-    for channel, found in enumerate(fields["noise"]):
+    if not dry_run:
+        fields["noise"] = own_attributes(report.output)["noise"]
+    for channel, found in enumerate(fields.get("noise", [])):
         described = ", ".join(f"{name} {value:.5g}" for name, value in found.items())
         lines.append(f"Noise in channel {channel}: {described}")
     show(fields, lines, as_json=as_json)

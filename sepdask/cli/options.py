@@ -23,6 +23,11 @@ Memory = Annotated[
 Chunk = Annotated[str | None, Option(metavar="Z,Y,X", help="The output's chunks.")]
 Shard = Annotated[str | None, Option(metavar="Z,Y,X", help="The output's files.")]
 Block = Annotated[str | None, Option(metavar="Z,Y,X", help="One task's work.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan, and write nothing.")]
+Part = Annotated[
+    str | None,
+    Option(metavar="I/N", help="Do part I (from 0) of N. Then run once more without this."),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
 

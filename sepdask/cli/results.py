@@ -11,12 +11,18 @@ from typing import TYPE_CHECKING, Any
 from sepdask.errors import InputError, OutputExistsError
 
 if TYPE_CHECKING:
+    from sepdask.engine.plan import Plan
     from sepdask.engine.run import JobReport
     from sepdask.jobs.metrics import ClassScores, Scores
 
 
 def show(fields: Mapping[str, Any], lines: Iterable[str], *, as_json: bool) -> None:
     print(json.dumps(fields, default=str) if as_json else "\n".join(lines))
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that text from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(message: str) -> None:
@@ -44,15 +50,30 @@ def score_lines(scores: "Scores") -> list[str]:
     return [*lines, f"Variation of information {information:.4f} bits  Rand index {rand_index:.4f}"]
 
 
-def job_result(report: "JobReport") -> tuple[dict[str, Any], list[str]]:
-    """The fields and the lines to show for a job that wrote an output."""
+def job_result(report: "JobReport | Plan") -> tuple[dict[str, Any], list[str]]:
+    """The fields and the lines to show for a job that wrote an output, or for a dry run."""
+    from sepdask.engine.plan import Plan
+
+    if isinstance(report, Plan):
+        return asdict(report), [str(report)]
+    what = f"part {report.part} of {report.output}" if report.part else report.output
     lines = [
-        f"Wrote {report.output}: {report.voxels:,} voxels in {report.seconds:.1f} s, "
+        f"Wrote {what}: {report.voxels:,} voxels in {report.seconds:.1f} s, "
         f"{throughput(report.voxels_per_second)}"
     ]
     if report.blocks_skipped:
         lines.append(f"{report.blocks_skipped} of {report.blocks} blocks were already done.")
-    return asdict(report) | {"voxels_per_second": report.voxels_per_second}, lines
+    if not report.complete:
+        lines.append("After the parts, run the command once without --part to complete the output.")
+    own = own_attributes(report.output)
+    provenance = {name: own.get(name) for name in ("version", "libraries", "job")}
+    rate = {"voxels_per_second": report.voxels_per_second}
+    return asdict(report) | rate | {"provenance": provenance}, lines
+
+
+def own_attributes(output: Path) -> dict[str, Any]:
+    """What an output says of itself, finished or not."""
+    return json.loads((output / "zarr.json").read_bytes())["attributes"]["sepdask"]
 
 
 def throughput(voxels_per_second: float) -> str:

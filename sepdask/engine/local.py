@@ -42,7 +42,8 @@ def thread_cluster(threads: int) -> Iterator[SpecCluster]:
     inproc.global_manager._ip = inproc.global_manager._ip or _LOOPBACK
     # No memory limit: the process also holds the caller's data, for which Dask would pause.
     options = {"nthreads": threads, "memory_limit": 0}
-    with threadpool_limits(1), _cluster(Worker, 1, {"protocol": "inproc://"}, options) as cluster:
+    network = {"protocol": "inproc://"}
+    with threadpool_limits(1), _cluster(_HastyWorker, 1, network, options) as cluster:
         yield cluster
 
 
@@ -74,7 +75,13 @@ def _cluster(
         )
 
 
-class _ProcessWorker(Worker):
+class _HastyWorker(Worker):
+    async def close(self, *arguments: Any, **options: Any) -> Any:
+        # A task that still runs was cancelled, and a job that is told to stop cannot wait for it.
+        return await super().close(*arguments, **options | {"executor_wait": False})
+
+
+class _ProcessWorker(_HastyWorker):
     async def start_unsafe(self) -> Worker:
         # Ctrl-C reaches the whole process group, but stopping is the driver's decision.
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -10,6 +10,7 @@ import numpy as np
 
 from sepdask.engine.record import Record
 from sepdask.engine.stages import Block, Stage
+from sepdask.engine.task import on_output
 from sepdask.engine.workload import Workload
 from sepdask.errors import JobError
 from sepdask.geometry import Grid, Region, Shape, round_up
@@ -134,8 +135,8 @@ class _Halving:
     def _checked_file(self, which: int, number: int) -> bytes:
         """Empty only where the record says that the shard is all zeros."""
         key = self.finer.arrays[which].key(number)
-        entry = self.finer.entry(self.folder, number)
-        stored = self.folder.read(key) or b""
+        entry = on_output(self.folder, lambda: self.finer.entry(self.folder, number))
+        stored = on_output(self.folder, lambda: self.folder.read(key)) or b""
         if entry is None or entry[which] != (len(stored), zlib.crc32(stored)):
             damaged = self.finer.key(number) if entry is None else key
             raise JobError(

@@ -1,38 +1,40 @@
 """Running a job's stages block by block, into an output that can be resumed."""
 
-import itertools
-import signal
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import Capacity, capacity, map_unordered
+from sepdask.engine.cluster import map_unordered, planned_capacity
+from sepdask.engine.enquiry import Enquiry
+from sepdask.engine.options import RunOptions, on_demand
+from sepdask.engine.parts import WHOLE, shards_by_block, unfinished_blocks
+from sepdask.engine.plan import Plan, make_plan
 from sepdask.engine.progress import progress
 from sepdask.engine.record import RECORDS_GROUP
 from sepdask.engine.shapes import Request, choose_block, choose_tiling
-from sepdask.engine.stages import Block, Job, Stage
-from sepdask.errors import JobError, OutputExistsError, StoppedError
-from sepdask.geometry import Grid, Shape
-from sepdask.io.dependencies import stored_behind
+from sepdask.engine.stages import Job, Stage
+from sepdask.engine.stopping import stoppable
+from sepdask.engine.task import on_output, run_block
+from sepdask.errors import JobError, OutputExistsError
+from sepdask.geometry import Shape
 from sepdask.io.output import (
     Layout,
     Stamp,
-    confirm_owner,
     create_output,
     find_resumable,
+    holds_output,
     mark_complete,
 )
-from sepdask.io.output_arrays import ShardGrid, Tiling
+from sepdask.io.output_arrays import Tiling
 from sepdask.io.output_folder import OutputFolder
-from sepdask.io.source import Source
+
+_MOST_CHUNKS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class JobReport:
     """What one run did.
 
     ``voxels`` counts those computed in this run, and ``seconds`` includes starting a cluster.
-    Of the ``blocks``, each of shape ``block``, an earlier run had finished ``blocks_skipped``.
+    Of the ``blocks`` of every stage, or of this ``part``, other runs finished ``blocks_skipped``.
+    ``block`` is their shape in the first stage. An output can be opened once it is ``complete``.
     """
 
     output: Path
@@ -49,6 +52,8 @@ class JobReport:
     blocks: int
     blocks_skipped: int
     block: Shape
+    part: str | None
+    complete: bool
 
     @property
     def voxels_per_second(self) -> float:
@@ -56,6 +61,36 @@ class JobReport:
 
 
 @dataclass(frozen=True)
+class _Output:
+    """A job laid out in a folder, where it may not exist yet."""
+
+    folder: OutputFolder
+    stamp: Stamp
+    stages: Sequence[Stage]
+    groups: dict[str, dict[str, Any]]
+
+    @classmethod
+    def new(cls, job: Job, folder: OutputFolder, request: Request) -> "_Output":
+        stamp = Stamp(job.fingerprint, choose_tiling(job.work, request), complete=False)
+        return cls(folder, stamp, *job.build(stamp.tiling))
+
+    @classmethod
+    def existing(cls, job: Job | Enquiry, folder: OutputFolder, request: Request) -> "_Output":
+        job = job.recall(folder) if isinstance(job, Enquiry) else job
+        stamp = find_resumable(folder, job.fingerprint)
+        if stamp is None:
+            raise JobError(f"The output {folder} was removed just now. Run the job again.")
+        _refuse_other_tiling(folder, stamp.tiling, request)
+        return cls(folder, stamp, *job.build(stamp.tiling))
+
+    @property
+    def layout(self) -> Layout:
+        arrays = {array.path: array.metadata() for stage in self.stages for array in stage.arrays}
+        records = {stage.record.path: stage.record.metadata() for stage in self.stages}
+        return Layout(self.groups | {RECORDS_GROUP: {}}, arrays | records)
+
+
+@dataclass
 class _Tally:
     block: Shape
     blocks: int
@@ -63,45 +98,24 @@ class _Tally:
     voxels: int = 0
 
 
-def input_fingerprint(source: Source, role: str, folder: OutputFolder) -> dict[str, Any]:
-    """The fingerprint of an input, which is refused if the output could harm it."""
-    behind = stored_behind(source)
-    for stored in (source.stored, *behind):
-        if stored.location is not None:
-            folder.refuse_overlap(role, stored.location)
-    # Dask names an array after the path that it came from, not after what is there now.
-    files = {stored.name: stored.pixels.fingerprint() for stored in behind}
-    return source.fingerprint() | ({"files": files} if files else {})
-
-
 def run_job(
-    job: Job,
-    folder: OutputFolder,
-    request: Request,
-    cluster: AbstractContextManager[Client],
-    *,
-    overwrite: bool,
-    show_progress: bool,
-) -> JobReport:
-    """Create or resume the output, and finish it. ``cluster`` is entered only if there is work."""
+    job: Job | Enquiry, folder: OutputFolder, request: Request, options: RunOptions
+) -> JobReport | Plan:
+    """Plan a job; then create or resume its output, and finish that or one part of it."""
     started = time.perf_counter()
-    earlier = find_resumable(folder, job.fingerprint, overwrite=overwrite)
-    if earlier is not None:
-        _refuse_other_tiling(folder, earlier.tiling, request)
-    stamp = earlier or Stamp(job.fingerprint, choose_tiling(job.work, request), complete=False)
-    stages, groups = job.build(stamp.tiling)
-    if stamp.complete:
-        tallies = [_plan(stage, request, Capacity(threads=1, task_memory=0)) for stage in stages]
-    else:
-        layout = _layout(stages, groups)
-        with _stoppable(folder), cluster as client:
-            if earlier is None:
-                create_output(folder, stamp, layout, overwrite=overwrite)
-            tallies = [
-                _run_stage(client, stage, folder, stamp, request, show_progress) for stage in stages
-            ]
-            with _writing(folder):
-                mark_complete(folder, stamp, layout)
+    with stoppable(folder), on_demand(options) as cluster:
+        resuming = holds_output(folder) and not options.overwrite
+        if resuming:
+            output = _Output.existing(job, folder, request)
+        else:
+            folder.check_creatable()
+            output = _Output.new(job.sketch() if isinstance(job, Enquiry) else job, folder, request)
+        if options.dry_run:
+            return _plan(output, request, options)
+        if not resuming:
+            output = _create(job, output, request, options, cluster)
+        folder.sweep_siblings()
+        tallies = _finish(output, request, options, cluster)
     return JobReport(
         output=folder.path,
         voxels=tallies[0].voxels,
@@ -109,6 +123,8 @@ def run_job(
         blocks=sum(tally.blocks for tally in tallies),
         blocks_skipped=sum(tally.blocks - tally.computed for tally in tallies),
         block=tallies[0].block,
+        part=options.part and str(options.part),
+        complete=output.stamp.complete or options.part is None,
     )
 
 
@@ -122,96 +138,92 @@ def _refuse_other_tiling(folder: OutputFolder, stored: Tiling, request: Request)
             )
 
 
-def _layout(stages: Sequence[Stage], groups: dict[str, dict[str, Any]]) -> Layout:
-    arrays = {array.path: array.metadata() for stage in stages for array in stage.arrays}
-    records = {stage.record.path: stage.record.metadata() for stage in stages}
-    return Layout(groups | {RECORDS_GROUP: {}}, arrays | records)
+def _plan(output: _Output, request: Request, options: RunOptions) -> Plan:
+    capacity = planned_capacity(**options.cluster)
+    if options.part is not None:  # blocks must be small enough to keep every part's cores busy
+        capacity = replace(capacity, threads=capacity.threads * options.part.count)
+    return make_plan(output.stages, request, capacity, timed=options.dry_run)
 
 
-def _plan(stage: Stage, request: Request, cluster: Capacity) -> _Tally:
-    shards = stage.record.shards
-    block = choose_block(stage.work, shards.space.cell, request.block, cluster)
-    return _Tally(block, shards.n_frames * len(Grid(shards.space.shape, block)))
+def _create(
+    job: Job | Enquiry,
+    output: _Output,
+    request: Request,
+    options: RunOptions,
+    cluster: Callable[[], Client],
+) -> _Output:
+    """If another run gets there first, its shards and findings are adopted."""
+    _plan(output, request, options)  # which refuses a budget that cannot work
+    if isinstance(job, Enquiry):
+        output = _Output.new(job.settle(cluster), output.folder, request)
+    if create_output(output.folder, output.stamp, output.layout, overwrite=options.overwrite):
+        return output
+    return _Output.existing(job, output.folder, request)
+
+
+def _finish(
+    output: _Output, request: Request, options: RunOptions, cluster: Callable[[], Client]
+) -> list[_Tally]:
+    stages = output.stages if options.part is None else output.stages[:1]
+    plan = None if output.stamp.complete else _plan(output, request, options)
+    tallies = []
+    for stage in stages:
+        shards = stage.record.shards
+        wanted = (options.part or WHOLE).of(shards)
+        if plan is None:  # nothing is left to do, so no budget or scheduler may be in the way
+            given = None if stage.source else request.block
+            block = choose_block(stage.work, shards.space.cell, given, planned_capacity())
+        else:
+            block = plan.blocks[stage.name]
+        tallies.append(_Tally(block, sum(1 for _ in shards_by_block(shards, block, wanted))))
+        if plan is not None:
+            _run_stage(stage, wanted, tallies[-1], output, cluster, options.progress)
+    if plan is not None and options.part is None:
+        on_output(output.folder, lambda: mark_complete(output.folder, output.stamp, output.layout))
+    return tallies
 
 
 def _run_stage(
-    client: Client, stage: Stage, folder: OutputFolder, stamp: Stamp, request: Request, show: bool
-) -> _Tally:
-    plan = _plan(stage, request, capacity(client))
-    done = stage.record.finished(folder)
-    blocks = _unfinished_blocks(stage.record.shards, plan.block, done)
-    computed = voxels = 0
-    with progress(stage.name, int(np.count_nonzero(~done)), show=show) as advance:
-        for block, _ in map_unordered(client, _run_block, blocks, stage, folder, stamp):
-            computed += 1
-            voxels += block.voxels
-            advance(len(block.shards))
-    if missing := np.count_nonzero(~stage.record.finished(folder)):
-        raise JobError(
-            f"The workers finished, but {missing} shards are not recorded in {folder}. "
+    stage: Stage,
+    wanted: range,
+    tally: _Tally,
+    output: _Output,
+    cluster: Callable[[], Client],
+    show: bool,
+) -> None:
+    folder = output.folder
+
+    def read_record() -> tuple[np.ndarray, int]:
+        """Which shards are finished, and how many of those wanted are not."""
+        done = on_output(folder, lambda: stage.record.finished(folder))
+        return done, int(np.count_nonzero(~done[wanted.start : wanted.stop]))
+
+    done, left = read_record()
+    if not left:
+        return
+    blocks = unfinished_blocks(stage.record.shards, tally.block, wanted, done)
+    outcomes = map_unordered(cluster(), run_block, blocks, stage, folder, output.stamp)
+    unreadable: list[str] = []
+    with progress(stage.name, left, show=show, unit="shards") as advance, closing(outcomes):
+        for block, outcome in outcomes:
+            tally.computed += bool(outcome.stored)
+            tally.voxels += sum(block.shards[number].size for number in outcome.stored)
+            unreadable = sorted({*unreadable, *outcome.unreadable})[: _MOST_CHUNKS_NAMED + 1]
+            advance(len(block.shards) - len(outcome.unreadable))
+    if left := read_record()[1]:
+        raise JobError(_why_unfinished(folder, left, unreadable))
+
+
+def _why_unfinished(folder: OutputFolder, left: int, unreadable: list[str]) -> str:
+    if not unreadable:
+        return (
+            f"The workers finished, but {left} shards are not recorded in {folder}. "
             "Check that all machines share that folder, and run the job again."
         )
-    return _Tally(plan.block, plan.blocks, computed, voxels)
-
-
-def _unfinished_blocks(shards: ShardGrid, block: Shape, done: np.ndarray) -> Iterator[Block]:
-    in_shards = tuple(b // s for b, s in zip(block, shards.space.cell, strict=True))
-    for frame in range(shards.n_frames):
-        for box in Grid(shards.space.counts, in_shards):
-            indices = itertools.product(*map(range, box.start, box.stop))
-            numbers = (shards.number(frame, index) for index in indices)
-            if todo := {n: shards.locate(n)[1] for n in numbers if not done[n]}:
-                yield Block(frame, todo)
-
-
-def _run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: Stamp) -> None:
-    """Each shard is stored while the next is computed, as syncing it mostly waits."""
-
-    def store(number: int, encoded: list[list[bytes]]) -> None:
-        with _writing(folder):
-            # A task can outlive its run, and must not write into the output that replaced its own.
-            confirm_owner(folder, stamp)
-            stage.record.commit(folder, number, encoded)
-
-    results = stage.compute(block)
-    with ThreadPoolExecutor(1) as writer:
-        storing = writer.submit(lambda: None)
-        for number in block.shards:
-            values = next(results)
-            storing.result()
-            encoded = [a.encode(number, v) for a, v in zip(stage.arrays, values, strict=True)]
-            storing = writer.submit(store, number, encoded)
-            del values, encoded  # or they would be held while the next shard is computed
-        storing.result()
-
-
-@contextmanager
-def _writing(folder: OutputFolder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise JobError(
-            f"Writing to {folder} failed: {error}. What was finished is kept: "
-            "put that right and run the job again."
-        ) from error
-
-
-@contextmanager
-def _stoppable(folder: OutputFolder) -> Iterator[None]:
-    """Turn Ctrl-C, and a SIGTERM that the program does not handle itself, into StoppedError."""
-    take_over = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    lines = unreadable[:_MOST_CHUNKS_NAMED] + ["And more."] * (len(unreadable) > _MOST_CHUNKS_NAMED)
+    remedy = (
+        "The rest is kept. Once the input can be read, run the job again. If you had to replace "
+        "a file, the input may count as changed, and the job then needs --overwrite."
     )
-    if take_over:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise StoppedError(
-            f"Stopped before {folder} was finished. Run the same job again, "
-            "without --overwrite, to resume it."
-        ) from None
-    finally:
-        if take_over:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    summary = f"{left} shards of {folder} are unfinished, as their input could not be read:"
+    return "\n".join([summary, *(f"  {line}" for line in lines), remedy])

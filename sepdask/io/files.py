@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sepdask.errors import InputError
+from sepdask.errors import UnreadableError
 from sepdask.geometry import Region, Shape
 
 
@@ -16,8 +16,17 @@ def file_stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def damaged(what: object, cause: object) -> InputError:
-    return InputError(f"{what} is damaged or incomplete ({cause}). Restore it, or write it again.")
+def damaged(what: object, cause: object) -> UnreadableError:
+    if isinstance(cause, OSError) and cause.errno:
+        return unreadable(what, cause)
+    return UnreadableError(
+        f"{what} is damaged or incomplete ({cause}). Restore it, or write it again."
+    )
+
+
+def unreadable(what: object, cause: Exception) -> UnreadableError:
+    reason = str(cause) or type(cause).__name__
+    return UnreadableError(f"{what} cannot be read ({reason}). Check its storage and permissions.")
 
 
 def cells_in(region: Region, cell: Shape) -> Iterator[Shape]:

@@ -1,16 +1,22 @@
 """Whose an output is, and whether it is finished: the ``sepdask`` attributes of its groups."""
 
 import json
+import platform
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 from sepdask._version import __version__
 from sepdask.errors import InputError, JobError, OutputExistsError
 from sepdask.io.output_arrays import Tiling, group_metadata
+from sepdask.io.output_copy import COPY_KEY, copy_document
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.retries import with_retries
 
 FORMAT_VERSION = 1
+_LIBRARIES = ("dask", "distributed", "numba", "numcodecs", "numpy", "zarr")
 _OVERWRITE = "Choose another output, or replace this one with --overwrite (overwrite=True)."
 
 
@@ -31,14 +37,16 @@ class Layout:
     arrays: Mapping[str, dict[str, Any]]
 
 
-def find_resumable(
-    folder: OutputFolder, job: dict[str, Any], *, overwrite: bool = False
-) -> Stamp | None:
-    """The stamp of this job's earlier output, or None if a new one may be made. Writes nothing."""
+def holds_output(folder: OutputFolder) -> bool:
+    """Whether an output is there. Anything else that is there is refused."""
+    return _existing_attributes(folder) is not None
+
+
+def _existing_attributes(folder: OutputFolder) -> dict[str, Any] | None:
     try:
-        if folder.is_vacant():
+        if with_retries(folder.is_vacant):
             return None
-        attributes = _own_attributes(folder)
+        attributes = with_retries(lambda: _own_attributes(folder))
     except OSError as error:
         raise InputError(f"The output {folder} cannot be read: {error}.") from error
     if attributes is None:
@@ -46,7 +54,13 @@ def find_resumable(
             f"{folder} exists and is not a sepdask output, so it is never replaced, even with "
             "--overwrite. Choose another output, or remove it yourself."
         )
-    if overwrite:
+    return attributes
+
+
+def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> Stamp | None:
+    """The stamp of this job's earlier output, or None if the place is free. Writes nothing."""
+    attributes = _existing_attributes(folder)
+    if attributes is None:
         return None
     stamp = _parse(attributes)
     if stamp is None:
@@ -61,21 +75,20 @@ def find_resumable(
     return stamp
 
 
-def create_output(folder: OutputFolder, stamp: Stamp, layout: Layout, *, overwrite: bool) -> None:
-    """Make an unfinished output. Losing a race to an identical job is not a failure."""
-    documents = {_metadata_key(path): document for path, document in layout.arrays.items()}
-    documents |= dict(_group_documents(stamp, layout))
+def create_output(folder: OutputFolder, stamp: Stamp, layout: Layout, *, overwrite: bool) -> bool:
+    """Make an unfinished output. False if another run has just made one there."""
+    documents = _array_documents(layout) | _groups_with_copy(stamp, layout)
+
+    def create() -> bool:
+        return folder.create(documents, replace=overwrite and _own_attributes(folder) is not None)
+
     try:
-        replace = overwrite and _own_attributes(folder) is not None
-        created = folder.create(documents, replace=replace)
+        return with_retries(create)
     except OSError as error:
         raise InputError(
             f"The output {folder} cannot be created: {error.strerror}. "
             "Choose a new folder in a place that you can write to."
         ) from error
-    if not created:
-        find_resumable(folder, stamp.job)
-        confirm_owner(folder, stamp)
 
 
 def confirm_owner(folder: OutputFolder, stamp: Stamp) -> None:
@@ -94,7 +107,7 @@ def confirm_owner(folder: OutputFolder, stamp: Stamp) -> None:
 def mark_complete(folder: OutputFolder, stamp: Stamp, layout: Layout) -> None:
     confirm_owner(folder, stamp)
     folder.sweep()
-    for key, document in _group_documents(Stamp(stamp.job, stamp.tiling, True), layout):
+    for key, document in _groups_with_copy(Stamp(stamp.job, stamp.tiling, True), layout).items():
         folder.write_json(key, document)
 
 
@@ -109,6 +122,15 @@ def mark_unfinished(folder: OutputFolder) -> None:
             folder.write_json(key, document)
 
 
+def _array_documents(layout: Layout) -> dict[str, Any]:
+    return {_metadata_key(path): document for path, document in layout.arrays.items()}
+
+
+def _groups_with_copy(stamp: Stamp, layout: Layout) -> dict[str, Any]:
+    groups = dict(_group_documents(stamp, layout))
+    return groups | {COPY_KEY: copy_document(_array_documents(layout) | groups)}
+
+
 def _group_documents(stamp: Stamp, layout: Layout) -> Iterator[tuple[str, dict[str, Any]]]:
     """The root comes last. Every image says if it is finished, as it can be opened alone."""
     for path in sorted(layout.groups, reverse=True):
@@ -117,10 +139,16 @@ def _group_documents(stamp: Stamp, layout: Layout) -> Iterator[tuple[str, dict[s
         own |= attributes.get("sepdask", {})
         if not path:
             own |= {"chunk": stamp.tiling.chunk, "shard": stamp.tiling.shard}
-            own |= {"job": stamp.job, "version": __version__}
+            own |= {"job": stamp.job, "version": __version__, "libraries": _library_versions()}
         if not path or "multiscales" in attributes.get("ome", {}):
             attributes["sepdask"] = own
         yield _metadata_key(path), group_metadata(attributes)
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    versions = {name: import_module(name).__version__ for name in _LIBRARIES}
+    return {"python": platform.python_version()} | versions
 
 
 def _metadata_key(path: str) -> str:

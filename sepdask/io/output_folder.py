@@ -1,5 +1,7 @@
 """The folder that holds an output: files by key, each of which appears whole or not at all."""
 
+import errno
+import hashlib
 import json
 import os
 import shutil
@@ -59,6 +61,14 @@ class OutputFolder:
             return not any(self.path.iterdir())
         return not self.path.exists()
 
+    def check_creatable(self) -> None:
+        parent = next(path for path in self.path.parents if path.exists())
+        if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+            raise InputError(
+                f"The output {self} cannot be created, as {parent} is not a folder that you can "
+                "write to. Choose another place."
+            )
+
     def create(self, documents: Mapping[str, Any], *, replace: bool) -> bool:
         """Make the folder with its JSON ``documents``, in one step. False if it is taken."""
         draft = OutputFolder(self._sibling("new"))
@@ -66,22 +76,36 @@ class OutputFolder:
         try:
             for key, document in documents.items():
                 draft.write_json(key, document)
+            if not all((draft.path / key).exists() for key in documents):
+                raise _swept(draft.path)
             if replace:
                 self.path.rename(old)
-            try:
-                draft.path.rename(self.path)
-            except OSError:
-                if self.is_vacant():
-                    raise
-                return False
-            _sync_folder(self.path.parent)
-            return True
+            draft.path.rename(self.path)
+        except OSError:
+            if replace or self.is_vacant():
+                raise
+            return False
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
             shutil.rmtree(old, ignore_errors=True)
+        _sync_folder(self.path.parent)
+        return True
 
     def _sibling(self, purpose: str) -> Path:
-        return self.path.with_name(f".sepdask-{purpose}-{uuid.uuid4().hex}")
+        return self.path.with_name(f".sepdask-{purpose}-{self._tag}-{uuid.uuid4().hex}")
+
+    @property
+    def _tag(self) -> str:
+        """Tells this output's siblings from those of others in the same folder."""
+        return hashlib.sha256(os.fsencode(self.path.name)).hexdigest()[:16]
+
+    def sweep_siblings(self) -> None:
+        """Remove what runs left beside the output, if killed while making or replacing it."""
+        with suppress(OSError):
+            for path in list(self.path.parent.glob(f".sepdask-???-{self._tag}-*")):
+                with suppress(OSError):
+                    # Moved first, so that a run that is alive cannot publish half of its draft.
+                    shutil.rmtree(path.rename(self._sibling("old")), ignore_errors=True)
 
     def read(self, key: str) -> bytes | None:
         """The file at ``key``, or None if there is none."""
@@ -103,7 +127,7 @@ class OutputFolder:
     def write(self, key: str, pieces: Iterable[bytes], *, durable: bool = True) -> None:
         """Store a file. If ``durable``, it survives a power cut once this returns."""
         target = self.path / key
-        target.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(target.parent)
         draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}{_PARTIAL}")
         try:
             with draft.open("wb") as file:
@@ -112,8 +136,11 @@ class OutputFolder:
                     file.flush()
                     os.fsync(file.fileno())
             draft.replace(target)
-        finally:
+        except FileNotFoundError:
+            raise _swept(draft) from None
+        except BaseException:
             draft.unlink(missing_ok=True)
+            raise
         if durable:
             _sync_folder(target.parent)
 
@@ -125,12 +152,35 @@ class OutputFolder:
         with suppress(FileNotFoundError), os.scandir(self.path / prefix) as entries:
             for entry in entries:
                 if not entry.name.endswith(_PARTIAL):
-                    yield entry.name, entry.stat().st_size
+                    with suppress(FileNotFoundError):
+                        yield entry.name, entry.stat().st_size
 
     def sweep(self) -> None:
-        """Remove what killed writers left half written."""
-        for path in self.path.rglob(f"*{_PARTIAL}"):
-            path.unlink(missing_ok=True)
+        """Remove what killed writers left half written. One that is alive writes it again."""
+        _sweep(self.path)
+
+
+def _sweep(folder: Path) -> None:
+    # Not rglob, which would hold a folder's whole listing in memory.
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                _sweep(Path(entry.path))
+            elif entry.name.endswith(_PARTIAL):
+                Path(entry.path).unlink(missing_ok=True)
+
+
+def _swept(draft: Path) -> OSError:
+    """An error that is worth a retry."""
+    return OSError(errno.EAGAIN, "Another run removed a file that was being written", str(draft))
+
+
+def _make_folder(path: Path) -> None:
+    """A file survives a power cut only if the folders above it do."""
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync_folder(path.parent)
 
 
 def _same(a: Path, b: Path) -> bool:

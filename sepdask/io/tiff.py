@@ -194,7 +194,8 @@ def _read_page(layout: _Layout, page: _Page, region: Region, out: np.ndarray) ->
                 file.seek(page.offsets[number])
                 data = layout.decode(file.read(page.sizes[number]), number)[0]
             except Exception as error:  # each codec has its own type
-                raise damaged(page.path, error) from error
+                place = f"The strip or tile at byte {page.offsets[number]} of {page.path}"
+                raise damaged(place, error) from error
             paste(np.asarray(data)[None], cell, layout.segment, region, out)
 
 

@@ -93,7 +93,7 @@ class ChunkFiles:
                 if not self.folder.is_dir():
                     raise damaged(self.folder, "it has gone") from None
                 out[part.relative_to(region).slices] = self._fill
-            except (OSError, MemoryError):
+            except MemoryError:
                 raise
             except Exception as error:  # each codec has its own type
                 raise damaged(f"The chunk {path}", error) from error

@@ -1,40 +1,37 @@
 """Denoise an image of any size by sparse coding of its patches."""
 
-import hashlib
-import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
 from distributed import Client
 from numpy.typing import DTypeLike
 
-from sepdask.engine.cluster import check_cluster, connect
+from sepdask.engine.enquiry import Enquiry, Findings
+from sepdask.engine.fingerprints import input_fingerprint
 from sepdask.engine.limits import usable_cores
+from sepdask.engine.options import RunOptions, on_demand
 from sepdask.engine.pyramid import Pyramid
-from sepdask.engine.record import RECORDS_GROUP
-from sepdask.engine.run import Block, Job, JobReport, Stage, input_fingerprint, run_job
+from sepdask.engine.run import run_job
 from sepdask.engine.shapes import Request, ShapeLike
+from sepdask.engine.stages import Block, Job, Stage
 from sepdask.engine.workload import Rehearsal, Workload
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.images import as_companion, as_source
 from sepdask.io.lazy import unmodified_source
-from sepdask.io.output import find_resumable
 from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes
 from sepdask.io.source import Source, read_mask
-from sepdask.jobs.denoise_settings import Findings, Settings
+from sepdask.jobs.denoise_settings import Settings
 from sepdask.kernels.halving import mean
 from sepdask.models.denoiser import Denoiser, Piece
 from sepdask.overlap import is_dask, is_xarray, map_located, real_array
 
-_FINDINGS = f"{RECORDS_GROUP}/findings"
 # A tile in several stages of its making, a batch of patches, and the coder.
 _SCRATCH_BYTES = 64 * 2**20
 
@@ -59,6 +56,8 @@ def denoise(
     shard: ShapeLike = None,
     block: ShapeLike = None,
     overwrite: bool = False,
+    dry_run: bool = False,
+    part: str | None = None,
     client: Client | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -89,13 +88,25 @@ def denoise(
         Where this is 0, values are neither used nor changed, and may be NaN.
     dtype
         The result's type, if not the image's. Values are rounded and clipped, never rescaled.
+    dry_run, part
+        As for `segment`, and only with ``out``. A dry run learns nothing.
     axes, level, chunk, shard, block, overwrite, client, workers, scheduler, memory, progress
         As for `segment`. Without ``out``, the cluster only learns the dictionary, and a NumPy
         array is denoised on ``workers`` threads, by default one for each core.
     """
-    check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
+    options = RunOptions.parse(
+        overwrite=overwrite,
+        dry_run=dry_run,
+        part=part,
+        progress=progress,
+        client=client,
+        workers=workers,
+        scheduler=scheduler,
+        memory=memory,
+    )
     if out is None:
-        _check_without_out(image, chunk=chunk, shard=shard, block=block, level=level)
+        shapes = {"chunk": chunk, "shard": shard, "block": block}
+        _check_without_out(image, **shapes, level=level, part=part, dry_run=dry_run or None)
     else:
         folder = OutputFolder.at(out)
         for role, item in {"image": image, "dictionary": dictionary, "mask": mask}.items():
@@ -117,18 +128,10 @@ def denoise(
     task = _Denoising(source, keep, _result_dtype(dtype, source))
     if isinstance(image.data if is_xarray(image) else image, np.ndarray):
         task.check_whole()
-    with ExitStack() as opened:
-
-        @cache
-        def cluster() -> Client:
-            """Started when it is first needed, and shared by learning and denoising."""
-            return opened.enter_context(
-                connect(client, workers=workers, scheduler=scheduler, memory=memory)
-            )
-
-        if out is not None:
-            request = Request.parse(source.spatial_axes, source.spatial_shape, chunk, shard, block)
-            return _write(task, settings, folder, request, cluster, overwrite, progress)
+    if out is not None:
+        request = Request.parse(source.spatial_axes, source.spatial_shape, chunk, shard, block)
+        return run_job(_enquiry(task, settings, folder, options), folder, request, options)
+    with on_demand(options) as cluster:
         findings = settings.find(source, keep, task.dtype, cluster, progress)
     task = replace(task, denoisers=settings.denoisers(findings))
     return _like(image, task, workers or usable_cores())
@@ -237,16 +240,9 @@ def _like(image: Any, task: _Denoising, threads: int) -> Any:
     return type(image)(result, image.coords, image.dims, image.name, image.attrs)
 
 
-def _write(
-    task: _Denoising,
-    settings: Settings,
-    folder: OutputFolder,
-    request: Request,
-    cluster: Callable[[], Client],
-    overwrite: bool,
-    progress: bool,
-) -> JobReport:
-    """What is estimated or learned is kept in the output, as another CPU might find otherwise."""
+def _enquiry(
+    task: _Denoising, settings: Settings, folder: OutputFolder, options: RunOptions
+) -> Enquiry:
     image, mask = task.image, task.mask
     asked = {
         "kind": "denoise",
@@ -255,48 +251,20 @@ def _write(
         "dtype": task.dtype.name,
         **settings.fingerprint(),
     }
-    findings = _stored_findings(folder)
-    if overwrite or find_resumable(folder, _with_digest(asked, findings)) is None:
-        _check_creatable(folder)
-        findings = json.loads(json.dumps(settings.find(image, mask, task.dtype, cluster, progress)))
-    task = replace(task, denoisers=settings.denoisers(findings))
-    pyramid = Pyramid.of(image, folder, overwrite=overwrite)
+    pyramid = Pyramid.of(image, folder, overwrite=options.overwrite)
 
-    def build(tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+    def build(task: _Denoising, tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         counts = image.n_frames, image.n_channels
         array = OutputArray("0", task.dtype, image.axes, *counts, image.spatial_shape, tiling)
         root = image_attributes(array, image, pyramid.steps, "denoised")
         root["sepdask"] = {"noise": [asdict(denoiser.noise) for denoiser in task.denoisers]}
-        groups = {"": root, _FINDINGS: {"channels": findings}}
         first = Stage("denoise", (array,), task.work, task.compute)
-        return pyramid.stages(first, [[mean] * image.n_channels]), groups
+        return pyramid.stages(first, [[mean] * image.n_channels]), {"": root}
 
-    @contextmanager
-    def on_demand() -> Iterator[Client]:
-        yield cluster()
+    def define(findings: Findings) -> Job:
+        ready = replace(task, denoisers=settings.denoisers(findings))
+        return Job(asked, ready.work, partial(build, ready))
 
-    job = Job(_with_digest(asked, findings), task.work, build)
-    return run_job(job, folder, request, on_demand(), overwrite=overwrite, show_progress=progress)
-
-
-def _check_creatable(folder: OutputFolder) -> None:
-    """Before learning, not after."""
-    parent = next(path for path in folder.path.parents if path.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
-        raise InputError(
-            f"The output {folder} cannot be created, as {parent} is not a folder that you can "
-            "write to. Choose another place."
-        )
-
-
-def _stored_findings(folder: OutputFolder) -> Findings:
-    try:
-        return folder.read_json(f"{_FINDINGS}/zarr.json")["attributes"]["channels"]
-    except (OSError, TypeError, KeyError):
-        return []
-
-
-def _with_digest(asked: dict[str, Any], findings: Findings) -> dict[str, Any]:
-    """So that neither damaged findings nor those of a racing job are mixed into an output."""
-    digest = hashlib.sha256(json.dumps(findings, sort_keys=True).encode()).hexdigest()
-    return asked | {"findings": digest}
+    guess = partial(settings.guess, image, mask, for_timing=options.dry_run)
+    find = partial(settings.find, image, mask, task.dtype, progress=options.progress)
+    return Enquiry(asked, guess, find, define)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
+from sepdask.engine.enquiry import Findings
 from sepdask.engine.shapes import ShapeLike, parse_shape
 from sepdask.errors import InputError, SepdaskWarning, one_of, whole_number
 from sepdask.filters.archive import Archive
@@ -22,7 +23,7 @@ from sepdask.filters.banks import SeparableBank, bank_to_archive
 from sepdask.geometry import Shape
 from sepdask.io.source import Source
 from sepdask.kernels.program import NUMERICS_VERSION
-from sepdask.learn.dictionary_atoms import default_size
+from sepdask.learn.dictionary_atoms import default_size, first_dictionary
 from sepdask.learn.dictionary_learning import METHODS, fit_dictionary
 from sepdask.learn.noise import doubts, estimate_photon_noise, estimate_sigma
 from sepdask.models.denoiser import DENOISING_VERSION, Denoiser
@@ -32,9 +33,6 @@ from sepdask.models.noise import GaussianNoise, Noise, PhotonNoise
 from sepdask.models.patch_coding import Atoms
 
 _STRIDES = {2: 1, 3: 2}
-
-Findings = list[dict[str, Any]]
-"""As JSON, each channel's ``noise``, and its ``dictionary`` if one was learned."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,10 @@ class Settings:
         cluster: Callable[[], Client],
         progress: bool,
     ) -> Findings:
-        """Estimate and learn whatever was not given. Only learning calls ``cluster``."""
+        """Estimate and learn whatever was not given. Only learning calls ``cluster``.
+
+        Each channel gets its ``noise``, and its ``dictionary`` if one was learned.
+        """
         findings: Findings = []
         for channel in range(source.n_channels):
             noise = self.given[channel] if self.given else self._estimate(source, mask, channel)
@@ -120,6 +121,19 @@ class Settings:
                 progress=progress,
             )
             findings[-1]["dictionary"] = _to_json(learned.to_archive())
+        return findings
+
+    def guess(self, source: Source, mask: Source | None, *, for_timing: bool) -> Findings:
+        """Findings to plan with. The noise decides how long coding takes, but not its memory."""
+        findings: Findings = []
+        for channel in range(source.n_channels):
+            noise = self.given[channel] if self.given else GaussianNoise(1.0)
+            if for_timing and not self.given:
+                noise = self._estimate(source, mask, channel)
+            findings.append({"noise": asdict(noise)})
+            if self.method is not None and noise != GaussianNoise(0):
+                start = first_dictionary(self.method, self.size, None)
+                findings[-1]["dictionary"] = _to_json(start.to_archive())
         return findings
 
     def denoisers(self, findings: Findings) -> tuple[Denoiser, ...]:

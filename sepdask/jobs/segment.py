@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import check_cluster, connect
+from sepdask.engine.fingerprints import input_fingerprint
+from sepdask.engine.options import RunOptions
+from sepdask.engine.plan import Plan
 from sepdask.engine.pyramid import Pyramid
-from sepdask.engine.run import Block, Job, JobReport, Stage, input_fingerprint, run_job
+from sepdask.engine.run import JobReport, run_job
 from sepdask.engine.shapes import Request, ShapeLike
+from sepdask.engine.stages import Block, Job, Stage
 from sepdask.engine.workload import Rehearsal, Workload
 from sepdask.errors import InputError, one_of
 from sepdask.geometry import Region
+from sepdask.io.coarse_masks import is_known_outside
 from sepdask.io.images import as_companion, as_source
 from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes, label_attributes, label_list_attributes
 from sepdask.io.source import Source, read_mask
 from sepdask.kernels.halving import Rule, highest, lowest, objects_first
+from sepdask.models.constant_tiles import classify_varying
 from sepdask.models.features import NotFiniteError
 from sepdask.models.loading import load_model
 from sepdask.models.model import Model
@@ -42,12 +47,14 @@ def segment(
     shard: ShapeLike = None,
     block: ShapeLike = None,
     overwrite: bool = False,
+    dry_run: bool = False,
+    part: str | None = None,
     client: Client | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     memory: str | int | None = None,
     progress: bool = False,
-) -> JobReport:
+) -> JobReport | Plan:
     """Segment ``image`` block by block, and write OME-Zarr to ``out``.
 
     The result does not depend on the blocks or the cluster. Running the same job again
@@ -61,7 +68,7 @@ def segment(
     model
         A model, or the path of its file.
     mask
-        An image of the same spatial shape, with one frame or as many as ``image``.
+        An image of the same field, perhaps coarser, with one frame or as many as ``image``.
         Where it is 0, so are the labels and the probabilities.
     probabilities
         How to store them: "uint8" is round(255 p). With "none", the image is the labels.
@@ -70,14 +77,28 @@ def segment(
         a block is one task's whole shards. Chosen from the image and the cluster if left out.
     overwrite
         Replace an earlier sepdask output. Nothing else is ever replaced.
+    dry_run
+        Return the job's plan in place of a report, and write nothing.
+    part
+        "I/N" does only that share of the full-resolution shards, with I from 0. Parts may run
+        at once. A last run without ``part`` completes the output.
     client, workers, scheduler, memory
         Where to run: on a Dask client, on new processes with ``memory`` each, or on the
         scheduler at an address. By default, on the current client or else on threads.
     progress
-        Show a progress bar on stderr.
+        Show progress on stderr.
     """
     one_of("probabilities", probabilities, ("uint8", "float32", "none"))
-    check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
+    options = RunOptions.parse(
+        overwrite=overwrite,
+        dry_run=dry_run,
+        part=part,
+        progress=progress,
+        client=client,
+        workers=workers,
+        scheduler=scheduler,
+        memory=memory,
+    )
     folder = OutputFolder.at(out)
     for role, item in {"image": image, "model": model, "mask": mask}.items():
         if isinstance(item, str | os.PathLike):
@@ -101,14 +122,7 @@ def segment(
     }
     pyramid = Pyramid.of(source, folder, overwrite=overwrite)
     segmenter = _Segmenter(source, keep, loaded, probabilities, pyramid)
-    return run_job(
-        Job(fingerprint, segmenter.work, segmenter.build),
-        folder,
-        request,
-        connect(client, workers=workers, scheduler=scheduler, memory=memory),
-        overwrite=overwrite,
-        show_progress=progress,
-    )
+    return run_job(Job(fingerprint, segmenter.work, segmenter.build), folder, request, options)
 
 
 @dataclass(frozen=True)
@@ -184,28 +198,36 @@ class _Segmenter:
         }
 
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
-        """Read the block once, and classify it a shard at a time."""
-        region = block.region
-        mask = None if self.mask is None else read_mask(self.mask, region, block.frame)
-        outer = region.grown(self.model.halo, self.image.spatial_shape)
+        """Read the box around the shards that touch the mask, and classify one at a time."""
+        keeps = self._kept(block)
         data = None
-        for shard in block.shards.values():
-            keep = None if mask is None else mask[shard.relative_to(region).slices]
-            if keep is not None and not keep.any():
-                yield [np.zeros((n, *shard.shape), dtype) for n, dtype in self.results]
+        for number, shard in block.shards.items():
+            if number not in keeps:
+                yield [np.broadcast_to(t.type(0), (n, *shard.shape)) for n, t in self.results]
                 continue
             if data is None:
+                wanted = Block(block.frame, {n: block.shards[n] for n in keeps})
+                outer = wanted.region.grown(self.model.halo, self.image.spatial_shape)
                 data = self.image.read(outer, channels=self.model.channels, frame=block.frame)
-            yield self._classify(data, outer, shard, keep, block.frame)
+            yield self._classify(data, outer, shard, keeps[number], block.frame)
+
+    def _kept(self, block: Block) -> dict[int, np.ndarray | None]:
+        """The mask of each shard that is not wholly outside it; None where all is inside."""
+        if self.mask is None:
+            return dict.fromkeys(block.shards)
+        region = block.region
+        if is_known_outside(self.mask, region, block.frame):
+            return {}
+        mask = read_mask(self.mask, region, block.frame)
+        parts = {n: mask[shard.relative_to(region).slices] for n, shard in block.shards.items()}
+        return {n: None if part.all() else part for n, part in parts.items() if part.any()}
 
     def _classify(
         self, data: np.ndarray, outer: Region, shard: Region, keep: np.ndarray | None, frame: int
     ) -> list[np.ndarray]:
+        region = shard.relative_to(outer)
         try:
-            probabilities, labels = self.model.classify(
-                data, shard.relative_to(outer), probabilities=self.probabilities, keep=keep
-            )
+            return classify_varying(self.model, data, region, self.probabilities, keep)
         except NotFiniteError as error:
             time = frame if "t" in self.image.axes else None
             raise error.within(self.image.name, outer.start, time) from None
-        return [labels[None]] if probabilities is None else [probabilities, labels[None]]

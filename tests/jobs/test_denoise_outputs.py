@@ -11,7 +11,7 @@ import zarr
 
 import sepdask as sd
 from sepdask.cli import main
-from sepdask.jobs import denoise as job
+from sepdask.engine import options as run_options
 from sepdask.jobs import denoise_settings
 from sepdask.models.dictionaries import KroneckerDictionary
 
@@ -71,7 +71,7 @@ def test_resuming_neither_estimates_nor_learns_again(monkeypatch):
     forbid(monkeypatch, denoise_settings, "fit_dictionary", "estimate_sigma")
     assert 0 < sd.denoise("in.zarr", out="out").voxels < PLANE.size
     assert files("out") == finished
-    forbid(monkeypatch, job, "connect")
+    forbid(monkeypatch, run_options, "connect")
     assert sd.denoise("in.zarr", out="out").voxels == 0
 
 

@@ -1,0 +1,103 @@
+"""What a worker does with one block."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from distributed import Status, get_worker
+
+from sepdask.engine.stages import Block, Stage
+from sepdask.errors import JobError, UnreadableError
+from sepdask.io.output import Stamp, confirm_owner
+from sepdask.io.output_folder import OutputFolder
+from sepdask.io.retries import with_retries
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Outcome:
+    """The shards that a task stored, and why it could not read the input of others."""
+
+    stored: list[int] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+
+def run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: Stamp) -> Outcome:
+    outcome = Outcome()
+    # Another run may have stored some since this one read the record.
+    todo = on_output(
+        folder, lambda: [n for n in block.shards if stage.record.entry(folder, n) is None]
+    )
+
+    def attempt(numbers: list[int]) -> None:
+        try:
+            part = Block(block.frame, {n: block.shards[n] for n in numbers})
+            _compute_and_store(part, stage, folder, stamp, outcome.stored)
+        except UnreadableError as error:
+            if len(numbers) == 1:
+                outcome.unreadable.append(str(error))
+                return
+        else:
+            return
+        # Halving finds the shards that need the chunk, in few reads of the others.
+        left = [n for n in numbers if n not in outcome.stored]
+        for half in filter(None, (left[: len(left) // 2], left[len(left) // 2 :])):
+            attempt(half)
+
+    if todo:
+        attempt(todo)
+    return outcome
+
+
+def on_output(folder: OutputFolder, action: Callable[[], Result]) -> Result:
+    """Do something repeatable to the output, with retries and a failure that says what to do."""
+    try:
+        return with_retries(action)
+    except OSError as error:
+        raise JobError(
+            f"The storage of {folder} failed: {error}. What was finished is kept: "
+            "put that right and run the job again."
+        ) from error
+
+
+def _compute_and_store(
+    block: Block, stage: Stage, folder: OutputFolder, stamp: Stamp, stored: list[int]
+) -> None:
+    """Each shard is stored while the next is computed, as syncing it mostly waits."""
+
+    def commit(number: int, encoded: list[list[bytes]]) -> None:
+        # A task can outlive its run, and must not write into the output that replaced its own.
+        confirm_owner(folder, stamp)
+        stage.record.commit(folder, number, encoded)
+        stored.append(number)
+
+    _end_if_unwanted()
+    results = stage.compute(block)
+    last = next(reversed(block.shards))
+    with ThreadPoolExecutor(1) as writer:
+        storing = None
+        for number in block.shards:
+            try:
+                values = next(results)
+            finally:
+                if storing is not None:
+                    storing.result()
+            _end_if_unwanted()
+            encoded = [a.encode(number, v) for a, v in zip(stage.arrays, values, strict=True)]
+            if number == last:  # so a block of one shard starts no thread
+                on_output(folder, partial(commit, number, encoded))
+            else:
+                storing = writer.submit(on_output, folder, partial(commit, number, encoded))
+            del values, encoded  # or they would be held while the next shard is computed
+
+
+def _end_if_unwanted() -> None:
+    """Dask cannot interrupt a thread, so a task that was cancelled has to notice."""
+    worker = get_worker()
+    task = worker.state.tasks.get(worker.get_current_task())
+    closed = worker.status in (Status.closing, Status.closed)
+    if closed or task is None or task.state == "cancelled":
+        raise JobError("A task was cancelled while it ran. Run the job again.")
