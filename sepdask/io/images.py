@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ import zarr
 
 from sepdask.errors import InputError, MissingInputError, whole_number
 from sepdask.io.arrays import read_array, read_xarray
+from sepdask.io.coarse_masks import stretched
 from sepdask.io.lazy import to_xarray, unmodified_source
 from sepdask.io.pictures import PicturePixels, read_picture
 from sepdask.io.source import Source, Stored
@@ -77,12 +81,18 @@ def as_companion(
     """Open the labels or mask (``role``) of ``image``: one channel, of the same spatial shape.
 
     ``axes`` and ``level`` are those given for the image, and are used as far as they apply.
-    Only a mask may have a single frame that stands for all.
+    Only a mask may have a single frame that stands for all, or be coarser. Of a mask's pyramid,
+    the finest level that is no larger than the image is used, down to the image's own level.
     """
-    found = find_labels(item, level)
-    if not isinstance(found, Source):
-        found = Source(found, axes=fitting_axes(found, axes) or _order_like(image, found, role))
-    if found.spatial_shape != image.spatial_shape:
+
+    def at(level: int | None) -> Source:
+        found = find_labels(item, level)
+        if isinstance(found, Source):
+            return found
+        return Source(found, axes=fitting_axes(found, axes) or _order_like(image, found, role))
+
+    found = _finest_within(image, at) if role == "mask" else at(level)
+    if found.spatial_shape != image.spatial_shape and role != "mask":
         raise InputError(
             f"The shape of the {role} ({found.name}) is {found.spatial_shape}, but that of "
             f"{image.name} is {image.spatial_shape}. They must be the same."
@@ -97,6 +107,15 @@ def as_companion(
             f"The {role} ({found.name}) has {found.n_frames} frames, but {image.name} has "
             f"{image.n_frames}. Give as many frames{', or one for all' if role == 'mask' else ''}."
         )
+    return found if found.spatial_shape == image.spatial_shape else stretched(found, image)
+
+
+def _finest_within(image: Source, at: Callable[[int | None], Source]) -> Source:
+    found = at(None)
+    with suppress(InputError):  # it has no more levels, and is refused for its shape
+        for level in range(1, image.stored.level + 1):
+            if any(map(operator.gt, found.spatial_shape, image.spatial_shape)):
+                found = at(level)
     return found
 
 
@@ -150,13 +169,17 @@ def _order_like(image: Source, companion: Stored, role: str) -> str | None:
     shape = companion.pixels.shape
     if companion.axis_names or order == image.spatial_axes:
         return None
-    if shape == image.spatial_shape == tuple(image.sizes[axis] for axis in order):
+    as_stored = tuple(image.sizes[axis] for axis in order)
+    is_coarse = (
+        role == "mask" and len(shape) == len(order) and math.prod(shape) < math.prod(as_stored)
+    )
+    if is_coarse or shape == image.spatial_shape == as_stored:
         raise InputError(
             f"{image.name} is stored as {order}, and the {role} ({companion.name}) could be "
             f"{order} or {image.spatial_axes}. Name its axes, or say axes='{image.stored_axes}' "
             "(--axes) if it is stored as the image is."
         )
-    return order if shape == tuple(image.sizes[axis] for axis in order) else None
+    return order if shape == as_stored else None
 
 
 def fitting_axes(stored: Stored, axes: str | None) -> str | None:

@@ -21,6 +21,7 @@ from sepdask.errors import InputError
 from sepdask.filters.sweeps import share
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.averaging import add_patches, cut_patches
+from sepdask.kernels.constant import is_constant
 from sepdask.models.noise import Noise
 from sepdask.models.patch_coding import Atoms, PatchCoder, patch_coder
 
@@ -109,7 +110,11 @@ class Denoiser:
         _store(own.values, out, True)
         if self.atoms is None or (own.inside is not None and not own.inside.any()):
             return
-        change = self._change(piece.within(tile.grown(self.halo, piece.shape)), tile)
+        context = piece.within(tile.grown(self.halo, piece.shape))
+        # Its patches are exactly their means, which nothing changes. Masked ones may be rounded.
+        if is_constant(context.values) and (context.inside is None or context.inside.all()):
+            return
+        change = self._change(context, tile)
         # Constant areas have no noise, so they need no correction of bias either.
         _store(self.noise.restore(own.values, change), out, np.abs(change) > 0)
 

@@ -160,9 +160,9 @@ def test_a_blob_keeps_its_centre_and_the_last_column_survives():
     values[:, -1] = 5
     sd.denoise(spaced(values, y=0.6, x=0.25), out="out", sigma=1e-6, dictionary=HAAR)
     assert len(levels("out")) == 4
-    for level in range(4):
+    for level, last in enumerate([5, 5, 2.5, 1.25]):  # alone, and then one of a pair
         image = sd.open_image("out", level=level).load()
-        assert image[:, -1].min() > 4.99
+        np.testing.assert_allclose(image[:, -1], last, 1e-4)
         blob = image[:, :-1]
         centre = [float((blob * blob[axis]).sum() / blob.sum()) for axis in "yx"]
         assert centre == pytest.approx([7 + 0.6 * 30.3, 7 + 0.25 * 700.6], abs=1e-3)
