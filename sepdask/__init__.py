@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sepdask.jobs.segment import segment
     from sepdask.jobs.separate_network import separate_network
     from sepdask.jobs.train import train
+    from sepdask.jobs.verify import verify
     from sepdask.learn.similarity import dictionary_similarity
     from sepdask.models.dictionaries import Dictionary, KroneckerDictionary, RankOneDictionary
     from sepdask.models.loading import load
@@ -69,6 +70,7 @@ __all__ = [
     "separate_network",
     "ssim",
     "train",
+    "verify",
 ]
 
 # Imported on first use, so that the command line starts without numba, dask or zarr.
@@ -107,6 +109,7 @@ _HOMES = {
     "separate_network": "jobs.separate_network",
     "ssim": "jobs.quality",
     "train": "jobs.train",
+    "verify": "jobs.verify",
 }
 
 

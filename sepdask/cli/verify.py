@@ -1,0 +1,121 @@
+"""The commands that look at what is stored: verify and info."""
+
+from dataclasses import asdict
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+import sepdask as sd
+from sepdask.cli.options import Axes, Json, Memory, Scheduler, Workers
+from sepdask.cli.results import printable, show
+
+if TYPE_CHECKING:
+    from sepdask.jobs.verify import Verification
+
+_MOST_SHOWN = 20
+
+
+def verify(
+    out: Annotated[str, Argument(metavar="OUT.ome.zarr", help="An output of sepdask.")],
+    repair: Annotated[
+        bool, Option("--repair", help="Mark what is damaged, so that a rerun makes only that.")
+    ] = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    memory: Memory = None,
+    as_json: Json = False,
+) -> None:
+    """Check that an output is finished, and that every file matches its checksum."""
+    found = sd.verify(
+        out, repair=repair, workers=workers, scheduler=scheduler, memory=memory, progress=True
+    )
+    show({"ok": found.ok} | asdict(found), map(printable, _verdict(found)), as_json=as_json)
+    if not found.ok:
+        raise Exit(1)
+
+
+def _verdict(found: "Verification") -> list[str]:
+    if found.ok:
+        return [f"{found.output} is finished and whole: {found.shards:,} shards were checked."]
+    lines = []
+    if not found.finished:
+        lines.append(
+            f"{found.output} is NOT FINISHED: {found.shards_pending:,} of {found.shards:,} shards "
+            "are still to be made."
+        )
+    if not found.files_damaged:
+        return [*lines, "What is there is whole. Run its job again to finish it."]
+    lines.append(f"{found.output} is DAMAGED:")
+    lines += [f"  {key}: {problem}" for key, problem in islice(found.damage.items(), _MOST_SHOWN)]
+    if found.files_damaged > _MOST_SHOWN:
+        lines.append(f"  and {found.files_damaged - _MOST_SHOWN:,} more files")
+    if not found.repairable:
+        remedy = (
+            "It cannot be repaired, as its metadata has no intact copy. "
+            "Restore those files, or run its job again with --overwrite."
+        )
+    elif found.repaired:
+        remedy = (
+            "It is now marked as unfinished. Run its job again, without --overwrite, to finish "
+            f"it (shards to make again: {found.shards_dropped:,})."
+        )
+    else:
+        remedy = "To mend it, verify it with --repair, and then run its job again."
+    return [*lines, remedy]
+
+
+def info(
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="An image, an output, a model, bank or dictionary.")
+    ],
+    axes: Axes = None,
+    as_json: Json = False,
+) -> None:
+    """Describe an image, an output (finished or not) or a saved model."""
+    from sepdask.jobs.info import info as describe
+
+    fields = describe(source, axes=axes)
+    rows = [f"{name + ':':<12}{value}" for name, value in _rows(fields).items() if value]
+    show(fields, map(printable, [fields["source"], *rows]), as_json=as_json)
+
+
+def _rows(fields: dict[str, Any]) -> dict[str, Any]:
+    if "summary" in fields:
+        kind, _, summary = fields["summary"].partition(": ")
+        return {
+            "Kind": kind,
+            "Holds": summary,
+            "Voxel size": _times(fields.get("voxel_size") or ()),
+            "SHA-256": fields.get("sha256"),
+        }
+    steps, units = fields["voxel_size"], fields["units"]
+    return (_output_rows(fields) if fields["kind"] == "output" else {}) | {
+        "Axes": fields["axes"] or f"not known. {fields['problem']}",
+        "Shape": _times(fields["shape"]),
+        "Type": fields["dtype"],
+        "Chunks": _times(fields["chunks"]),
+        "Voxel size": ", ".join(f"{a} {n:g} {units.get(a, '')}".strip() for a, n in steps.items())
+        or "not given",
+        "Levels": ", ".join(map(_times, fields["levels"])),
+    }
+
+
+def _output_rows(fields: dict[str, Any]) -> dict[str, Any]:
+    job, stages = fields["job"], fields["stages"].items()
+    unfinished = "NOT FINISHED: parts would read as zeros. Run its job again."
+    if fields["marked_finished"]:
+        unfinished = "DAMAGED: its record has gaps. Run 'sepdask verify --repair' on it."
+    classes = fields.get("classes")
+    return {
+        "State": "finished" if fields["finished"] else unfinished,
+        "Job": f"{job['kind']} of {job['image']['location'] or 'an array'}",
+        "Shards": ", ".join(f"{name} {n['done']:,} of {n['shards']:,}" for name, n in stages),
+        "Classes": classes and f"{classes}, background {fields['background']}",
+        "Model": job.get("model"),
+        "Written by": f"sepdask {fields.get('version')}",
+    }
+
+
+def _times(sizes: Any) -> str:
+    return "×".join(map(str, sizes))

@@ -1,0 +1,122 @@
+"""Checking shards against their record, and dropping the entries of those to be made again."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from distributed import Client
+
+from sepdask.engine.cluster import map_unordered
+from sepdask.engine.record import RECORDS_GROUP, Record
+from sepdask.errors import JobError
+from sepdask.geometry import Region
+from sepdask.io.files import cells_in
+from sepdask.io.output_folder import OutputFolder
+
+_READ_BYTES = 4 * 2**20
+_TASK_BYTES = 256 * 2**20
+_TASK_SHARDS = 256
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The ``problem`` of the file at ``key``, which belongs to the shard ``number``."""
+
+    number: int
+    key: str
+    problem: str
+
+    def is_unrecorded(self, record: Record) -> bool:
+        """Whether the shard only has no entry, as is right until it has been made."""
+        return (self.key, self.problem) == (record.key(self.number), "missing")
+
+
+def audit(
+    client: Client, folder: OutputFolder, record: Record, advance: Callable[[int], None]
+) -> Iterator[Finding]:
+    """Each bad file of a stage, in no particular order."""
+    voxels = math.prod(record.shards.space.cell)
+    shard_bytes = voxels * sum(a.n_channels * a.dtype.itemsize for a in record.arrays)
+    step = min(max(_TASK_BYTES // shard_bytes, 1), _TASK_SHARDS)
+    numbers = range(len(record.shards))
+    batches = (numbers[start : start + step] for start in numbers[::step])
+    for batch, findings in map_unordered(client, _check_shards, batches, folder, record):
+        yield from findings
+        advance(len(batch))
+
+
+def _check_shards(numbers: range, folder: OutputFolder, record: Record) -> list[Finding]:
+    # To a worker that cannot see the output, every shard would seem lost.
+    if not any((folder.path / key).exists() for key in ("zarr.json", RECORDS_GROUP)):
+        raise JobError(
+            f"The output {folder} was removed, or a worker cannot see it. "
+            "Verify it on machines that share its file system."
+        )
+    return [
+        Finding(number, key, problem)
+        for number in numbers
+        for key, problem in _check_shard(folder, record, number)
+        if problem
+    ]
+
+
+def _check_shard(
+    folder: OutputFolder, record: Record, number: int
+) -> Iterator[tuple[str, str | None]]:
+    key = record.key(number)
+    try:
+        entry = record.entry(folder, number)
+    except OSError as error:
+        yield key, f"unreadable ({error.strerror})"
+        return
+    if entry is None:
+        yield key, "damaged" if (folder.path / key).exists() else "missing"
+        return
+    for array, (size, crc) in zip(record.arrays, entry, strict=True):
+        yield array.key(number), _file_problem(folder, array.key(number), size, crc)
+
+
+def _file_problem(folder: OutputFolder, key: str, size: int, crc: int) -> str | None:
+    found_size = found_crc = 0
+    try:
+        with (folder.path / key).open("rb") as file:
+            if not size:
+                return "present, but the record says that there is no file"
+            while piece := file.read(_READ_BYTES):
+                found_size, found_crc = found_size + len(piece), zlib.crc32(piece, found_crc)
+    except (FileNotFoundError, NotADirectoryError):
+        return "missing" if size else None
+    except OSError as error:
+        return f"unreadable ({error.strerror})"
+    if found_size != size:
+        return f"{found_size:,} bytes, but {size:,} were written"
+    return None if found_crc == crc else "does not match its checksum"
+
+
+def drop_entries(
+    folder: OutputFolder, records: Sequence[Record], damaged: Mapping[str, np.ndarray]
+) -> int:
+    """Mark the ``damaged`` shards, and all made from them, as unfinished, and count those."""
+    stale = {record.stage: damaged[record.stage].copy() for record in records}
+    by_name = {record.stage: record for record in records}
+    for record in records:
+        if record.source is not None:
+            for number in np.flatnonzero(stale[record.source]).tolist():
+                stale[record.stage][_made_from(by_name[record.source], number, record)] = True
+    # Sources last: if this is killed, the damage is still there to lead to what was made from it.
+    for record in reversed(records):
+        for number in np.flatnonzero(stale[record.stage]).tolist():
+            folder.delete(record.key(number))
+    return sum(int(np.count_nonzero(marks)) for marks in stale.values())
+
+
+def _made_from(source: Record, number: int, level: Record) -> list[int]:
+    frame, region = source.shards.locate(number)
+    factors = level.factors or (1,) * len(region.start)
+    shrunk = Region(
+        tuple(start // factor for start, factor in zip(region.start, factors, strict=True)),
+        tuple(-(-stop // factor) for stop, factor in zip(region.stop, factors, strict=True)),
+    )
+    return [level.shards.number(frame, i) for i in cells_in(shrunk, level.shards.space.cell)]

@@ -1,0 +1,112 @@
+"""Describe an image, an output or a saved value, without reading pixels."""
+
+import zipfile
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from sepdask.engine.inventory import Inventory, take_inventory
+from sepdask.errors import InputError
+from sepdask.io.images import find_image
+from sepdask.io.output_folder import OutputFolder
+from sepdask.io.source import Source, Stored
+from sepdask.io.zarr_images import read_zarr
+
+_DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
+
+
+def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
+    """JSON whose ``kind`` is "image", "output", "model", "bank" or "dictionary"."""
+    if "://" in source.removeprefix("file://") or not source:
+        return {"kind": "image", "source": source} | _image(source, axes)
+    path = OutputFolder.at(source.removeprefix("file://")).path
+    if zipfile.is_zipfile(path) and _begins_as_zip(path):
+        return _saved_value(path)
+    for folder in map(OutputFolder, [path, *path.parents[:_DEEPEST_NESTING]]):
+        if path.is_dir() and (inventory := take_inventory(folder)):
+            return _output(path, folder, inventory, axes)
+    return {"kind": "image", "source": str(path)} | _image(str(path), axes)
+
+
+def _begins_as_zip(path: Path) -> bool:
+    # A zip is recognised by four bytes near its end, which pixels can hold by chance.
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _image(location: str, axes: str | None, *, ours: bool = False) -> dict[str, Any]:
+    def read(level: int) -> Stored:
+        found = read_zarr(location, level, unfinished=True) if ours else find_image(location, level)
+        return found.stored if isinstance(found, Source) else found
+
+    stored = read(0)
+    levels = [list(stored.pixels.shape)]
+    with suppress(InputError):  # which is how the readers say that there are no more
+        for level in count(1) if stored.has_levels else ():
+            levels.append(list(read(level).pixels.shape))
+    fields = {
+        "shape": levels[0],
+        "dtype": stored.pixels.dtype.name,
+        "chunks": list(stored.pixels.chunks),
+        "levels": levels,
+    }
+    try:
+        image = Source(stored, axes=axes)
+    except InputError as error:
+        if axes is not None:
+            raise
+        return {"axes": None} | fields | {"voxel_size": {}, "units": {}, "problem": str(error)}
+    named = stored.axis_names or ()
+    # A z of one plane is stored, though it is not read as an axis.
+    padded = len(image.stored_axes) < len(levels[0])
+    letters = "".join(str(name)[0].lower() for name in named) if padded else image.stored_axes
+    size = {axis: step for axis, step in image.scale.items() if axis != "c"}
+    return {"axes": letters} | fields | {"voxel_size": size, "units": image.units}
+
+
+def _output(
+    path: Path, folder: OutputFolder, inventory: Inventory, axes: str | None
+) -> dict[str, Any]:
+    if inventory.damaged:
+        raise InputError(
+            f"The metadata of the output {folder} is damaged ({', '.join(inventory.damaged)}). "
+            "Run 'sepdask verify --repair' on it."
+        )
+    own = inventory.attributes
+    stages = {
+        record.stage: {"done": int(record.finished(folder).sum()), "shards": len(record.shards)}
+        for record in inventory.records
+    }
+    all_recorded = all(stage["done"] == stage["shards"] for stage in stages.values())
+    return {
+        "kind": "output",
+        "source": str(path),
+        "finished": inventory.finished and all_recorded,
+        "marked_finished": inventory.finished,
+        "stages": stages,
+        **_image(str(path), axes, ours=True),
+        **{name: own[name] for name in ("classes", "background", "noise") if name in own},
+        **{name: own[name] for name in ("job", "version", "libraries") if name in own},
+    }
+
+
+def _saved_value(path: Path) -> dict[str, Any]:
+    # Imported here, as images need no numba.
+    from sepdask.filters.banks import FilterBank, SeparableBank
+    from sepdask.models.loading import load
+    from sepdask.models.model import Model
+
+    value = load(path)
+    fields: dict[str, Any]
+    if isinstance(value, Model):
+        names = ("axes", "channels", "classes", "background", "threshold", "voxel_size", "halo")
+        kind, fields = "model", {name: getattr(value, name) for name in names}
+        fields |= {"classifier": value.classifier.name, "sha256": value.fingerprint()}
+    elif isinstance(value, FilterBank | SeparableBank):
+        rank = value.rank if isinstance(value, SeparableBank) else None
+        kind, fields = "bank", {"filters": len(value), "size": value.size, "rank": rank}
+    else:
+        kind = "dictionary"
+        fields = {"method": value.method, "atoms": len(value), "size": value.size}
+    return {"kind": kind, "source": str(path), "summary": repr(value).strip("<>")} | fields
