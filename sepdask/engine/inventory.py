@@ -98,10 +98,10 @@ def _without_copy(folder: OutputFolder) -> tuple[list[Record], list[str]]:
         except (InputError, OSError):
             bad += _unreadable_arrays(folder, key) or [key]
     for record in records:
-        for node in (record, *record.arrays):
-            key = f"{node.path}/zarr.json"
-            if canonical(_read(folder, key)) != canonical(node.metadata()):
-                bad.append(key)
+        expected = {record.path: record.metadata()} | {a.path: a.metadata() for a in record.arrays}
+        for node, document in expected.items():
+            if canonical(_read(folder, f"{node}/zarr.json")) != canonical(document):
+                bad.append(f"{node}/zarr.json")
         groups = {group for array in record.arrays for group in PurePosixPath(array.path).parents}
         keys = sorted(str(group / "zarr.json") for group in groups)
         bad += [key for key in keys if not _is_group(_read(folder, key))]
