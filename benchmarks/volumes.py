@@ -13,6 +13,12 @@ CHUNK = (64, 64, 64)
 LZ4 = zarr.codecs.BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
 _SHARD = (128, 256, 256)
 _DARKEST, _RANGE = 1000, 2048
+_SHARDED = {"chunks": CHUNK, "shards": _SHARD}
+LAYOUTS = {
+    "64³ sharded": _SHARDED,
+    "256³ plain": {"chunks": (256, 256, 256)},
+    "1×1024×1024 planes": {"chunks": (1, 1024, 1024)},
+}
 
 
 def logistic_model() -> sd.Model:
@@ -20,11 +26,9 @@ def logistic_model() -> sd.Model:
     return random_model((13, 13, 13), 16, offset=_DARKEST + _RANGE / 2, scale=12**0.5 / _RANGE)
 
 
-def write_noisy_volume(path: Path, shape: tuple[int, int, int]) -> None:
+def write_noisy_volume(path: Path, shape: tuple[int, int, int], layout: dict = _SHARDED) -> None:
     """Eleven bits of noise in every uint16 voxel, so that nothing can be skipped."""
-    array = zarr.create_array(
-        path, shape=shape, dtype="uint16", chunks=CHUNK, shards=_SHARD, compressors=LZ4
-    )
+    array = zarr.create_array(path, shape=shape, dtype="uint16", compressors=LZ4, **layout)
     random = np.random.default_rng(0)
-    for region in Grid(shape, _SHARD):
+    for region in Grid(shape, tuple(map(max, array.shards or array.chunks, (16, 1, 1)))):
         array[region.slices] = random.integers(_DARKEST, _DARKEST + _RANGE, region.shape, np.uint16)

@@ -162,7 +162,7 @@ def _decoding_advice(work: Workload, block: Shape, shard: Shape, cluster: Capaci
     if math.prod(work.input_chunk) <= math.prod(cubes.input_chunk):
         return [f"{fact}, because the blocks are small. More memory would allow larger ones."]
     return [
-        f"{fact}, and no block that fits in memory brings that down to {_MOST_DECODING:g}, because "
+        f"{fact}, and no block of a workable size brings that down to {_MOST_DECODING:g}, because "
         f"the input is stored in chunks of {_box(work.input_chunk)}. For a faster job, first "
         f"{_conversion(work)}."
     ]

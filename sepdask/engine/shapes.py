@@ -22,7 +22,7 @@ _SHARD_VOXELS = (2**18, 2**24)
 # Enough shards to share among the cores of a machine; few enough for a file system.
 _SHARDS_WANTED, _MOST_SHARDS = 32, 2**15
 # A few seconds of work; but more where such blocks would decode each voxel over twice.
-_USUAL_BLOCK_VOXELS, _MOST_BLOCK_VOXELS, _FAIR_DECODING = 2**27, 2**30, 2.0
+_USUAL_BLOCK_VOXELS, _MOST_BLOCK_VOXELS, _FAIR_DECODING = 2**27, 2**31, 2.0
 # Decoding a voxel, and running a task at all, in units of the time to compute a voxel.
 _DECODE_COST, _TASK_COST = 0.25, 2e5
 

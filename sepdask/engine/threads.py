@@ -23,8 +23,21 @@ def _libraries(n_modules: int) -> list[Any]:
 
 def _cap(library: Any, undo: ExitStack) -> None:
     if (threads := library.num_threads) not in (1, None):
-        undo.callback(library.set_num_threads, threads)
-        library.set_num_threads(1)
+        undo.callback(_set_threads, library, threads)
+        _set_threads(library, 1)
+
+
+def _set_threads(library: Any, threads: int) -> None:
+    # Newer threadpoolctl ignores all threads but the first that set OpenBLAS, until it lets go.
+    let_go = getattr(library, "clear_controlling_thread", lambda force: None)
+    let_go(force=True)
+    library.set_num_threads(threads)
+    let_go(force=False)
+
+
+def _counts_by_thread(library: Any) -> bool:
+    layer = getattr(library, "threading_layer", None)
+    return library.internal_api in ("openmp", "mkl") or layer == "openmp"
 
 
 class _ProcessCaps:
@@ -58,10 +71,8 @@ _PROCESS = _ProcessCaps()
 def single_threaded() -> Iterator[None]:
     libraries = _libraries(len(sys.modules))
     with ExitStack() as undo:
-        # OpenMP and numba keep a count for each thread that calls them.
-        for library in libraries:
-            if library.user_api == "openmp":
-                _cap(library, undo)
+        for library in filter(_counts_by_thread, libraries):
+            _cap(library, undo)
         if numba := sys.modules.get("numba"):
             # Asking for the count would start a pool, which our own kernels never need.
             with suppress(ValueError, AttributeError):
@@ -69,5 +80,5 @@ def single_threaded() -> Iterator[None]:
                 undo.callback(numba.set_num_threads, numba.get_num_threads())
                 numba.set_num_threads(1)
         undo.callback(_PROCESS.leave)
-        _PROCESS.enter([library for library in libraries if library.user_api != "openmp"])
+        _PROCESS.enter([library for library in libraries if not _counts_by_thread(library)])
         yield

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sepdask.engine.cluster import Capacity
-from sepdask.engine.shapes import Request, Workload, choose_block, choose_tiling
+from sepdask.engine.limits import Capacity
+from sepdask.engine.shapes import Request, choose_block, choose_tiling
+from sepdask.engine.workload import Workload
 from sepdask.errors import InputError
 from sepdask.geometry import Grid
 
