@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -165,7 +165,7 @@ def _in_process(client: Client) -> bool:
 
 def map_unordered(
     client: Client, function: Callable[..., Result], items: Iterable[Item], *shared: Any
-) -> Iterator[tuple[Item, Result]]:
+) -> Generator[tuple[Item, Result], None, None]:
     """Yield ``(item, function(item, *shared))`` for each item, as the results arrive.
 
     Items are taken lazily and few are in flight. ``shared`` reaches each worker once.
@@ -178,15 +178,19 @@ def map_unordered(
         try:
             while True:
                 room = max(_TASKS_PER_THREAD * max(watch.threads(), 1) + 1 - len(in_flight), 0)
-                for item in islice(remaining, room):
-                    key = f"{name}-{uuid.uuid4().hex}"
-                    future = client.submit(_call, handle, _Opaque(item), key=key)
-                    in_flight[future] = item
-                    watch.add(future)
+                # In batches, which grow as the driver falls behind, and cost far less for each.
+                if batch := list(islice(remaining, room)):
+                    keys = [f"{name}-{uuid.uuid4().hex}" for _ in batch]
+                    hidden = list(map(_Opaque, batch))
+                    futures = client.map(_call, [handle] * len(batch), hidden, key=keys)
+                    in_flight.update(zip(futures, batch, strict=True))
+                    for future in futures:
+                        watch.add(future)
                 if not in_flight:
                     return
-                future = watch.next_finished()
-                yield in_flight.pop(future), _results(watch, [future])[0]
+                finished = watch.finished()
+                for future, result in zip(finished, _results(watch, finished), strict=True):
+                    yield in_flight.pop(future), result
         finally:
             if in_flight and client.status == "running":
                 client.cancel(list(in_flight))

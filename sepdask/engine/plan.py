@@ -193,7 +193,8 @@ def _stored_bytes(stage: Stage) -> int:
 
 def _count_metadata(stages: Sequence[Stage]) -> int:
     """One file for each array and group, and a few for what a job keeps beside its records."""
-    paths = [PurePosixPath(item.path) for s in stages for item in (*s.arrays, s.record)]
+    names = [a.path for s in stages for a in s.arrays] + [s.record.path for s in stages]
+    paths = map(PurePosixPath, names)
     return len({node for path in paths for node in (path, *path.parents)}) + 4
 
 

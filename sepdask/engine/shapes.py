@@ -148,7 +148,8 @@ def fitting_blocks(work: Workload, shard: Shape, cluster: Capacity) -> list[Shap
         sorted({s * k for i in range(1, min(count, 8) + 1) for k in (i, 2 * i, -(-count // i))})
         for s, count in zip(shard, Grid(work.shape, shard).counts, strict=True)
     ]
-    budget = work.budget(cluster)
+    # The caller's own process holds other data, and no limit would restart it.
+    budget = work.budget(cluster) // (2 if cluster.in_process else 1)
     return [
         block
         for block in itertools.product(*lengths)

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import queue
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -52,24 +53,28 @@ class Watch:
     def add(self, future: Future) -> None:
         future.add_done_callback(self._finished.put)
 
-    def next_finished(self) -> Future:
-        """One of the futures that were added."""
+    def finished(self) -> list[Future]:
+        """The futures that have finished since the last call, waiting for at least one."""
         while True:
             try:
-                return self._finished.get(timeout=_POLL_SECONDS)
+                first = self._finished.get(timeout=_POLL_SECONDS)
+                return [first, *(self._finished.get() for _ in range(self._finished.qsize()))]
             except queue.Empty:
                 self.threads()
 
-    def gather(self, futures: list[Future]) -> list[Any]:
+    def gather(self, futures: Sequence[Future]) -> list[Any]:
         """Even a finished task must be waited for again, if its worker dies with the result."""
-        gathering = self._client.gather(futures, asynchronous=True)
-        results = asyncio.run_coroutine_threadsafe(gathering, self._client.loop.asyncio_loop)
+        gathering = self._client.gather(list(futures), asynchronous=True)
+        loop: Any = self._client.loop
+        results = asyncio.run_coroutine_threadsafe(gathering, loop.asyncio_loop)
         try:
             while concurrent.futures.wait([results], _POLL_SECONDS).not_done:
                 self.threads()
             return results.result()
         finally:
-            results.cancel()
+            # Not results.cancel(), after which Dask would log an error for each future.
+            if not results.done() and self._client.status == "running":
+                self._client.cancel(futures)
 
     def _count(self) -> None:
         self._threads = sum(self._ask().values())
@@ -103,5 +108,5 @@ def wait_for_worker(client: Client) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def gather(client: Client, futures: list[Future]) -> list[Any]:
+def gather(client: Client, futures: Sequence[Future]) -> list[Any]:
     return Watch(client).gather(futures)
