@@ -78,7 +78,8 @@ def _cluster(
 class _HastyWorker(Worker):
     async def close(self, *arguments: Any, **options: Any) -> Any:
         # A task that still runs was cancelled, and a job that is told to stop cannot wait for it.
-        return await super().close(*arguments, **options | {"executor_wait": False})
+        options["executor_wait"] = False
+        return await super().close(*arguments, **options)
 
 
 class _ProcessWorker(_HastyWorker):

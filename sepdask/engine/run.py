@@ -123,7 +123,7 @@ def run_job(
         blocks=sum(tally.blocks for tally in tallies),
         blocks_skipped=sum(tally.blocks - tally.computed for tally in tallies),
         block=tallies[0].block,
-        part=options.part and str(options.part),
+        part=None if options.part is None else str(options.part),
         complete=output.stamp.complete or options.part is None,
     )
 
@@ -179,6 +179,8 @@ def _finish(
         if plan is not None:
             _run_stage(stage, wanted, tallies[-1], output, cluster, options.progress)
     if plan is not None and options.part is None:
+        # Apart, or two runs that retried would go on sweeping away each other's files.
+        on_output(output.folder, output.folder.sweep)
         on_output(output.folder, lambda: mark_complete(output.folder, output.stamp, output.layout))
     return tallies
 

@@ -106,7 +106,6 @@ def confirm_owner(folder: OutputFolder, stamp: Stamp) -> None:
 
 def mark_complete(folder: OutputFolder, stamp: Stamp, layout: Layout) -> None:
     confirm_owner(folder, stamp)
-    folder.sweep()
     for key, document in _groups_with_copy(Stamp(stamp.job, stamp.tiling, True), layout).items():
         folder.write_json(key, document)
 

@@ -11,9 +11,8 @@ from distributed import Client
 
 from sepdask.engine.fingerprints import input_fingerprint
 from sepdask.engine.options import RunOptions
-from sepdask.engine.plan import Plan
 from sepdask.engine.pyramid import Pyramid
-from sepdask.engine.run import JobReport, run_job
+from sepdask.engine.run import run_job
 from sepdask.engine.shapes import Request, ShapeLike
 from sepdask.engine.stages import Block, Job, Stage
 from sepdask.engine.workload import Rehearsal, Workload
@@ -54,8 +53,8 @@ def segment(
     scheduler: str | None = None,
     memory: str | int | None = None,
     progress: bool = False,
-) -> JobReport | Plan:
-    """Segment ``image`` block by block, and write OME-Zarr to ``out``.
+) -> Any:
+    """Segment ``image`` block by block, write OME-Zarr to ``out``, and return a report.
 
     The result does not depend on the blocks or the cluster. Running the same job again
     resumes it, or does nothing if it is finished.

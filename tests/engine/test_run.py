@@ -127,6 +127,7 @@ def test_runs_that_create_the_output_at_one_moment_cooperate(segment, monkeypatc
         return create(*arguments, **options)
 
     monkeypatch.setattr(OutputFolder, "create", create_together)
+    monkeypatch.setattr(retries, "PAUSES", (0.02, 0.1, 0.5, 2))
     with ThreadPoolExecutor(len(parts)) as pool:
         list(pool.map(lambda part: segment(part=part), parts))
     assert segment().voxels == 0
