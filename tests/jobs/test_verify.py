@@ -161,3 +161,12 @@ def test_stored_outputs_verify(verify):
     assert verify(FIXTURES / "denoise_v1/out.zarr")
     found = verify(FIXTURES / "output_v1_unfinished.zarr")
     assert (found.ok, found.shards, found.shards_pending, found.damage) == (False, 2, 1, {})
+
+
+def test_a_stored_copy_of_the_metadata_restores_it(verify, tmp_path):
+    stored = FIXTURES / "output_v1_copy.zarr"
+    assert verify(stored)
+    out = shutil.copytree(stored, tmp_path / "out.zarr")
+    (out / "1/zarr.json").unlink()
+    assert verify(out, repair=True).damage == {"1/zarr.json": "missing"}
+    assert contents(out)["1/zarr.json"] == contents(stored)["1/zarr.json"]
