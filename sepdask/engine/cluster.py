@@ -1,12 +1,12 @@
 """Finding a Dask cluster, and mapping a function over it."""
 
+import itertools
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, TypeVar
 
 from dask.utils import format_bytes, parse_bytes
@@ -171,6 +171,8 @@ def map_unordered(
     Items are taken lazily and few are in flight. ``shared`` reaches each worker once.
     """
     name = getattr(function, "__name__", "task").strip("_<>")
+    # One group of tasks, as the scheduler keeps a few kilobytes of each group for good.
+    group, numbers = f"{name}-{uuid.uuid4().hex}", itertools.count()
     remaining = iter(items)
     in_flight: dict[Future, Item] = {}
     watch = Watch(client)
@@ -179,8 +181,8 @@ def map_unordered(
             while True:
                 room = max(_TASKS_PER_THREAD * max(watch.threads(), 1) + 1 - len(in_flight), 0)
                 # In batches, which grow as the driver falls behind, and cost far less for each.
-                if batch := list(islice(remaining, room)):
-                    keys = [f"{name}-{uuid.uuid4().hex}" for _ in batch]
+                if batch := list(itertools.islice(remaining, room)):
+                    keys = [(group, next(numbers)) for _ in batch]
                     hidden = list(map(_Opaque, batch))
                     futures = client.map(_call, [handle] * len(batch), hidden, key=keys)
                     in_flight.update(zip(futures, batch, strict=True))
