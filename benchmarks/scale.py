@@ -3,6 +3,7 @@
 Each block is one task, and one synced shard with its entry in the record. Each job has a new
 driver, which also holds the scheduler. Memory is Linux's own high-water mark.
 The workers have many threads, so that the scheduler has as many tasks in hand as on a cluster.
+Dask's logs are as short as on the clusters that sepdask starts.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from distributed import Client, LocalCluster
 import sepdask as sd
 from benchmarks.common import hardware, random_model
 from benchmarks.memory import peak_mib
+from sepdask.engine.local import SHORT_LOGS
 
 SIDE, ACROSS, WORKERS = 4, 100, 2
 ALLOWED_MIB = 50
@@ -35,7 +37,7 @@ def measure(blocks: int, threads: int, folder: Path) -> tuple[float, float, floa
     sizes = {"n_workers": WORKERS, "threads_per_worker": threads // WORKERS, "memory_limit": 0}
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with (
-        dask.config.set({"distributed.worker.profile.enabled": False}),
+        dask.config.set({"distributed.worker.profile.enabled": False} | SHORT_LOGS),
         LocalCluster(**sizes, **local, scheduler_kwargs={"dashboard": False}) as cluster,
         Client(cluster) as client,
     ):

@@ -9,11 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import dask
 from dask.utils import format_bytes, parse_bytes
 from distributed import Client, Future, KilledWorker, WorkerPlugin, get_worker
 
 from sepdask.engine.limits import Capacity, usable_cores, usable_memory
-from sepdask.engine.local import process_cluster, thread_cluster
+from sepdask.engine.local import SHORT_LOGS, process_cluster, thread_cluster
 from sepdask.engine.threads import single_threaded
 from sepdask.engine.waiting import Watch, wait_for_worker, worker_timeout
 from sepdask.engine.workload import LARGEST_PLUGIN, pickled_size
@@ -47,10 +48,10 @@ def connect(
             client = opened.enter_context(_reach(scheduler))
         elif workers is not None or memory is not None:
             cluster = opened.enter_context(process_cluster(*_process_sizes(workers, memory)))
-            client = opened.enter_context(Client(cluster, set_as_default=False))
+            client = opened.enter_context(_new_client(cluster))
         elif client is None and (client := _current_client()) is None:
             cluster = opened.enter_context(thread_cluster(usable_cores()))
-            client = opened.enter_context(Client(cluster, set_as_default=False))
+            client = opened.enter_context(_new_client(cluster))
         yield client
 
 
@@ -109,11 +110,16 @@ def _current_client() -> Client | None:
         return None
 
 
+def _new_client(cluster: Any) -> Client:
+    with dask.config.set(SHORT_LOGS):
+        return Client(cluster, set_as_default=False)
+
+
 def _reach(scheduler: str) -> Client:
     if not isinstance(scheduler, str) or not scheduler:
         raise InputError(f"scheduler is {scheduler!r}, but must be like 'tcp://host:8786'.")
     try:
-        return Client(scheduler, set_as_default=False)
+        return _new_client(scheduler)
     except (OSError, ValueError) as error:
         raise InputError(
             f"No Dask scheduler answers at {scheduler!r} ({error}). "

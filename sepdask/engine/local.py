@@ -23,6 +23,8 @@ _NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
 _NEVER_PAUSE = {"distributed": {"worker": {"memory": {"pause": False, "spill": False}}}}
 # Nobody sees Dask's profiles without a dashboard, and taking them costs a share of a core.
 _UNWATCHED = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
+# For debugging, Dask keeps the last 1,000 messages of each connection, and ours are batches.
+SHORT_LOGS = {"distributed.admin.low-level-log-length": 10}
 _WORKER_ENVIRONMENT = {
     "BLOSC_NTHREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -50,7 +52,7 @@ def thread_cluster(threads: int) -> Iterator[SpecCluster]:
 def process_cluster(workers: int, memory: int) -> SpecCluster:
     """Single-threaded processes, each restarted if it dies or passes ``memory`` bytes."""
     network = {"protocol": "tcp://", "host": _LOOPBACK}
-    with dask.config.set(_UNWATCHED):
+    with dask.config.set(_UNWATCHED | SHORT_LOGS):
         config = copy.deepcopy(dask.config.merge(dask.config.config, _NEVER_PAUSE))
     options = {
         "nthreads": 1,
@@ -67,7 +69,7 @@ def _cluster(
     common = network | _NO_DASHBOARD
     quiet = {"silence_logs": logging.CRITICAL}
     worker = {"cls": worker_class, "options": common | options | quiet}
-    with dask.config.set(_UNWATCHED):
+    with dask.config.set(_UNWATCHED | SHORT_LOGS):
         return SpecCluster(
             scheduler={"cls": Scheduler, "options": common | {"port": 0}},
             workers=dict.fromkeys(range(count), worker),
