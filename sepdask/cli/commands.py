@@ -188,7 +188,7 @@ def segment(
     as_json: Json = False,
 ) -> None:
     """Apply a model to an image of any size, and write OME-Zarr."""
-    with stoppable(out):  # also while the libraries load
+    with stoppable(out, lambda: overwrite):  # also while the libraries load
         report = sd.segment(
             image,
             model,

@@ -70,7 +70,7 @@ def denoise(
     as_json: Json = False,
 ) -> None:
     """Denoise an image of any size, and write OME-Zarr."""
-    with stoppable(out):  # also while the libraries load
+    with stoppable(out, lambda: overwrite):  # also while the libraries load
         report = sd.denoise(
             image,
             out=out,

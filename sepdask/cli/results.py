@@ -61,6 +61,8 @@ def job_result(report: "JobReport | Plan") -> tuple[dict[str, Any], list[str]]:
         f"Wrote {what}: {report.voxels:,} voxels in {report.seconds:.1f} s, "
         f"{throughput(report.voxels_per_second)}"
     ]
+    if report.complete and not report.voxels:
+        lines = [f"{report.output} is complete. Its finest level was already done."]
     if report.blocks_skipped:
         lines.append(f"{report.blocks_skipped} of {report.blocks} blocks were already done.")
     if not report.complete:

@@ -116,9 +116,9 @@ class Record:
             else:
                 folder.delete(array.key(number))
             entry.append((sum(map(len, pieces)), _crc32(pieces)))
-        # An entry that a power cut loses or cuts short only costs its shard again.
+        # Synced too: a power cut can leave a file of the right length that holds only zeros.
         stored = with_checksum(np.array(entry, "<u8").tobytes())
-        folder.write(self.key(number), [stored], durable=False)
+        folder.write(self.key(number), [stored])
 
 
 def _stored_array(path: str, document: dict[str, Any]) -> OutputArray:

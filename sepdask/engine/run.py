@@ -103,7 +103,8 @@ def run_job(
 ) -> JobReport | Plan:
     """Plan a job; then create or resume its output, and finish that or one part of it."""
     started = time.perf_counter()
-    with stoppable(folder), on_demand(options) as cluster:
+    is_replacing = options.overwrite
+    with stoppable(folder, lambda: is_replacing), on_demand(options) as cluster:
         resuming = holds_output(folder) and not options.overwrite
         if resuming:
             output = _Output.existing(job, folder, request)
@@ -114,6 +115,7 @@ def run_job(
             return _plan(output, request, options)
         if not resuming:
             output = _create(job, output, request, options, cluster)
+        is_replacing = False
         folder.sweep_siblings()
         tallies = _finish(output, request, options, cluster)
     return JobReport(

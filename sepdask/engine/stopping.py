@@ -4,7 +4,7 @@ import _thread
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,16 +17,26 @@ _DEFAULTS: dict[signal.Signals, Any] = {
 
 
 @contextmanager
-def stoppable(output: object) -> Iterator[None]:
-    """Turn Ctrl-C, and a SIGTERM that the program does not handle itself, into StoppedError."""
+def stoppable(output: object, is_replacing: Callable[[], bool]) -> Iterator[None]:
+    """Turn Ctrl-C, and a SIGTERM that the program does not handle itself, into StoppedError.
+
+    ``is_replacing`` says whether an old output is still to be overwritten.
+    """
     received: list[signal.Signals] = []
     try:
         with _interrupting(received):
             yield
     except BaseException as error:
         # Compiled code that is interrupted may raise something else.
-        if not (received or isinstance(error, KeyboardInterrupt)):
+        if isinstance(error, StoppedError) or not (
+            received or isinstance(error, KeyboardInterrupt)
+        ):
             raise
+        if is_replacing():
+            raise StoppedError(
+                f"Stopped before {output} was replaced, so any old result is still there. "
+                "Run the same job again, with --overwrite."
+            ) from None
         raise StoppedError(
             f"Stopped before {output} was finished. Run the same job again, "
             "without --overwrite, to resume it."

@@ -92,6 +92,8 @@ def _by_shape(mask: Source, image: Source) -> list[_Axis]:
         sides = list(zip(small[-2:], large[-2:], strict=True))
         if any(m == n for m, n in sides) and not all(_is_binned(m, n) for m, n in sides):
             raise _refusal(mask, image, "it looks cropped, and declares no voxel size to tell")
+    if small[-2:] == large[-2:] and not _is_binned(small[0], large[0]):
+        raise _refusal(mask, image, "it looks cropped in z, and declares no voxel size to tell")
     return [_Axis(Fraction(m, n), Fraction(m, 2 * n), m) for m, n in zip(small, large, strict=True)]
 
 

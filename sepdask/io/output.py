@@ -49,6 +49,11 @@ def _existing_attributes(folder: OutputFolder) -> dict[str, Any] | None:
         attributes = with_retries(lambda: _own_attributes(folder))
     except OSError as error:
         raise InputError(f"The output {folder} cannot be read: {error}.") from error
+    if attributes is None and (folder.path / "sepdask/zarr.json").is_file():
+        raise OutputExistsError(
+            f"{folder} looks like a sepdask output whose zarr.json is damaged. Run sepdask verify "
+            "--repair on it, or choose another output."
+        )
     if attributes is None:
         raise OutputExistsError(
             f"{folder} exists and is not a sepdask output, so it is never replaced, even with "

@@ -124,25 +124,23 @@ class OutputFolder:
     def write_json(self, key: str, document: Any) -> None:
         self.write(key, [json.dumps(document, indent=2).encode()])
 
-    def write(self, key: str, pieces: Iterable[bytes], *, durable: bool = True) -> None:
-        """Store a file. If ``durable``, it survives a power cut once this returns."""
+    def write(self, key: str, pieces: Iterable[bytes]) -> None:
+        """Store a file, which survives a power cut once this returns."""
         target = self.path / key
         _make_folder(target.parent)
         draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}{_PARTIAL}")
         try:
             with draft.open("wb") as file:
                 file.writelines(pieces)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
+                file.flush()
+                os.fsync(file.fileno())
             draft.replace(target)
         except FileNotFoundError:
             raise _swept(draft) from None
         except BaseException:
             draft.unlink(missing_ok=True)
             raise
-        if durable:
-            _sync_folder(target.parent)
+        _sync_folder(target.parent)
 
     def delete(self, key: str) -> None:
         (self.path / key).unlink(missing_ok=True)

@@ -19,8 +19,9 @@ import numpy as np
 import zarr
 from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 
-from sepdask.geometry import Region, Shape
+from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.files import cell_part, cells_in, damaged, paste
+from sepdask.io.own_shards import RecordedShards
 
 _ABSENT = 2**64 - 1  # in a shard's index
 _BLOSC_HEADER = 16
@@ -76,6 +77,7 @@ class ChunkFiles:
     chunk: _Encoding
     index: _Encoding | None = None
     index_at_start: bool = False
+    recorded: RecordedShards | None = None
 
     def read(self, region: Region) -> np.ndarray:
         out = np.empty(region.shape, self.chunk.dtype.newbyteorder("="))
@@ -92,12 +94,18 @@ class ChunkFiles:
             except FileNotFoundError:
                 if not self.folder.is_dir():
                     raise damaged(self.folder, "it has gone") from None
+                if self.recorded and not self.recorded.is_empty(self._number(cell)):
+                    cause = "it is missing; sepdask verify --repair and a rerun mend that"
+                    raise damaged(f"The shard {path}", cause) from None
                 out[part.relative_to(region).slices] = self._fill
             except MemoryError:
                 raise
             except Exception as error:  # each codec has its own type
                 raise damaged(f"The chunk {path}", error) from error
         return out
+
+    def _number(self, cell: Shape) -> int:
+        return int(np.ravel_multi_index(cell, Grid(self.metadata.shape, self.file_shape).counts))
 
     @property
     def _fill(self) -> Any:
@@ -143,7 +151,9 @@ def chunk_files(array: zarr.Array, folder: Path) -> ChunkFiles | None:
     if chunk is None or index is None:
         return None
     at_start = sharding["index_location"] == "start"
-    return ChunkFiles(folder, metadata, array.shards, chunk, index, at_start)
+    return ChunkFiles(
+        folder, metadata, array.shards, chunk, index, at_start, RecordedShards.of(folder)
+    )
 
 
 def _encoding(codecs: Sequence[dict[str, Any]], shape: Shape, dtype: np.dtype) -> _Encoding | None:

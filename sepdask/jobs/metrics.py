@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-# Of float32's 23 mantissa bits, 13 are kept: a bin is 0.01% of its distance from 0 or 1.
-_DROPPED_BITS = 10
-_HALF = int(np.float32(0.5).view(np.int32)) >> _DROPPED_BITS
+# Of float64's 52 mantissa bits, 13 are kept: a bin is 0.01% of its distance from 0 or 1.
+_DROPPED_BITS = 39
+_HALF = int(np.float64(0.5).view(np.int64)) >> _DROPPED_BITS
 _CURVE_STEP = 1e-3  # how far a drawn curve may stray from the whole one
 
 
@@ -55,8 +55,8 @@ def probability_bins(probabilities: np.ndarray) -> np.ndarray:
     if probabilities.dtype.kind != "f":
         return probabilities
     is_high = probabilities > 0.5
-    distance = np.abs(np.where(is_high, 1 - probabilities, probabilities)).astype(np.float32)
-    bins = distance.view(np.int32) >> _DROPPED_BITS
+    distance = np.abs(np.where(is_high, 1 - probabilities, probabilities)).astype(np.float64)
+    bins = distance.view(np.int64) >> _DROPPED_BITS
     return np.where(is_high, 2 * _HALF + 1 - bins, bins)
 
 

@@ -315,3 +315,38 @@ def test_a_signal_does_not_wait_for_a_block_or_for_learning(segment, stop, busy)
         finally:
             job.kill()
     assert (job.returncode, b"Traceback" in errors) == (75, False), errors
+
+
+def test_a_stop_before_the_old_output_is_replaced_says_so(segment, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr("sepdask.engine.run.create_output", interrupt)
+        with pytest.raises(sd.StoppedError, match=r"still there.* with --overwrite"):
+            segment(out="clean", overwrite=True)
+    monkeypatch.setattr("sepdask.engine.run._finish", interrupt)
+    with pytest.raises(sd.StoppedError, match="without --overwrite"):
+        segment(out="clean", overwrite=True)
+
+
+def test_a_lost_shard_of_an_output_is_not_read_as_zeros(segment):
+    mask = np.ones(IMAGE.shape, bool)
+    mask[:, : SHARD[1]] = False
+    segment(mask=mask)
+    for image in ("out", "out/labels/segmentation"):
+        assert not sd.open_image(image).values[..., : SHARD[1]].any()
+        max(path for path in Path(image, "0/c").rglob("*") if path.is_file()).unlink()
+        with pytest.raises(sd.SepdaskError, match=r"missing.*verify --repair"):
+            sd.open_image(image).compute()
+
+
+def test_a_damaged_root_is_pointed_to_repair(segment):
+    Path("clean/zarr.json").write_bytes(b"")
+    with pytest.raises(sd.InputError, match="verify --repair"):
+        segment(out="clean")
+
+
+def test_a_mask_that_is_short_only_in_z_is_refused(make_model, tmp_path):
+    with pytest.raises(sd.InputError, match="cropped in z"):
+        sd.segment(np.ones((50, 8, 8)), make_model(), tmp_path / "out", mask=np.ones((40, 8, 8)))

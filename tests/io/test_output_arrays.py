@@ -15,7 +15,7 @@ def write(path, array, values):
     for number in range(len(array.shards)):
         frame, region = array.shards.locate(number)
         if pieces := array.encode(number, values[frame, :, *region.slices]):
-            folder.write(array.key(number), pieces, durable=False)
+            folder.write(array.key(number), pieces)
     return zarr.open_array(path / "0", mode="r")
 
 

@@ -109,8 +109,8 @@ def test_filters_are_near_rank_one_before_they_are_cut(client, monkeypatch):
 def test_only_arrays_the_size_of_the_bank_reach_the_client(client, monkeypatch):
     gathered, gather = [], client.gather
 
-    def weighed(futures):
-        results = gather(futures)
+    async def weighed(futures, asynchronous):
+        results = await gather(futures, asynchronous=asynchronous)
         gathered.extend(len(pickle.dumps(result)) for result in results)
         return results
 

@@ -113,8 +113,8 @@ def test_other_files_are_refused_and_kept(client, finished, tmp_path):
     (tmp_path / "notes").write_text("mine")
     for name, message in {
         "bank": "not a checkpoint",
-        "cut": "another name",
-        "notes": "damaged",
+        "cut": "damaged",
+        "notes": "another name",
     }.items():
         before = (tmp_path / name).read_bytes()
         with pytest.raises(sd.InputError, match=message):
