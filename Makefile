@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TEST_WORKERS ?= 2
 
-.PHONY: demo test lint
+.PHONY: demo test test-services lint
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed
@@ -11,6 +11,10 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest --numprocesses $(TEST_WORKERS) --dist loadfile
+
+# As root. The namespace has only loopback, so no server can reach anything, or be reached.
+test-services: $(VENV)/.installed-test $(VENV)/.installed-cloud $(VENV)/.installed-hpc
+	SEPDASK_SERVICES=1 unshare --net sh -c 'ip link set lo up && $(BIN)/python -m pytest --show-capture=stderr tests/services'
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

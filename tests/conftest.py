@@ -10,6 +10,9 @@ from sepdask import Model, SeparableBank
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation
 
+# Left to their defaults, cloud libraries look for credentials at a metadata address.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+
 settings.register_profile(
     "seeded",
     derandomize=True,

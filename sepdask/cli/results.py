@@ -73,9 +73,13 @@ def job_result(report: "JobReport | Plan") -> tuple[dict[str, Any], list[str]]:
     return asdict(report) | rate | {"provenance": provenance}, lines
 
 
-def own_attributes(output: Path) -> dict[str, Any]:
+def own_attributes(output: Path | str) -> dict[str, Any]:
     """What an output says of itself, finished or not."""
-    return json.loads((output / "zarr.json").read_bytes())["attributes"]["sepdask"]
+    from sepdask.engine.task import on_output
+    from sepdask.io.output_folder import OutputFolder
+
+    folder = OutputFolder.at(output)
+    return on_output(folder, lambda: folder.read_json("zarr.json"))["attributes"]["sepdask"]
 
 
 def throughput(voxels_per_second: float) -> str:

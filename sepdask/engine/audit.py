@@ -14,8 +14,8 @@ from sepdask.errors import JobError
 from sepdask.geometry import Region
 from sepdask.io.files import cells_in
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.retries import with_retries
 
-_READ_BYTES = 4 * 2**20
 _TASK_BYTES = 256 * 2**20
 _TASK_SHARDS = 256
 
@@ -49,7 +49,7 @@ def audit(
 
 def _check_shards(numbers: range, folder: OutputFolder, record: Record) -> list[Finding]:
     # To a worker that cannot see the output, every shard would seem lost.
-    if not any((folder.path / key).exists() for key in ("zarr.json", RECORDS_GROUP)):
+    if not any(folder.exists(key) for key in ("zarr.json", RECORDS_GROUP)):
         raise JobError(
             f"The output {folder} was removed, or a worker cannot see it. "
             "Verify it on machines that share its file system."
@@ -67,29 +67,32 @@ def _check_shard(
 ) -> Iterator[tuple[str, str | None]]:
     key = record.key(number)
     try:
-        entry = record.entry(folder, number)
+        entry = with_retries(lambda: record.entry(folder, number))
     except OSError as error:
         yield key, f"unreadable ({error.strerror})"
         return
     if entry is None:
-        yield key, "damaged" if (folder.path / key).exists() else "missing"
+        yield key, "damaged" if folder.exists(key) else "missing"
         return
     for array, (size, crc) in zip(record.arrays, entry, strict=True):
         yield array.key(number), _file_problem(folder, array.key(number), size, crc)
 
 
 def _file_problem(folder: OutputFolder, key: str, size: int, crc: int) -> str | None:
-    found_size = found_crc = 0
+    def measure() -> tuple[int, int]:
+        found_size = found_crc = 0
+        for piece in folder.read_pieces(key):
+            found_size, found_crc = found_size + len(piece), zlib.crc32(piece, found_crc)
+        return found_size, found_crc
+
     try:
-        with (folder.path / key).open("rb") as file:
-            if not size:
-                return "present, but the record says that there is no file"
-            while piece := file.read(_READ_BYTES):
-                found_size, found_crc = found_size + len(piece), zlib.crc32(piece, found_crc)
+        found_size, found_crc = with_retries(measure)
     except (FileNotFoundError, NotADirectoryError):
         return "missing" if size else None
     except OSError as error:
         return f"unreadable ({error.strerror})"
+    if not size:
+        return "present, but the record says that there is no file"
     if found_size != size:
         return f"{found_size:,} bytes, but {size:,} were written"
     return None if found_crc == crc else "does not match its checksum"

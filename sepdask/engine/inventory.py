@@ -12,6 +12,7 @@ from sepdask.io.output import FORMAT_VERSION, mark_unfinished
 from sepdask.io.output_arrays import group_metadata
 from sepdask.io.output_copy import COPY_KEY, Documents, canonical, copied_documents
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.retries import with_retries
 
 _ROOT = "zarr.json"
 # Runs that finish one output together each write these, and may differ in them.
@@ -48,14 +49,6 @@ class Inventory:
         mark_unfinished(folder)
 
 
-@dataclass(frozen=True)
-class _AsCopied(OutputFolder):
-    documents: Documents
-
-    def read_json(self, key: str) -> Any:
-        return self.documents.get(key)
-
-
 def take_inventory(folder: OutputFolder) -> Inventory | None:
     """None unless ``folder`` is the root of an output. Reads only metadata."""
     stored_copy = _read(folder, COPY_KEY)
@@ -77,11 +70,11 @@ def take_inventory(folder: OutputFolder) -> Inventory | None:
     else:
         parts = (key.split("/") for key, found in intact.items() if found["node_type"] == "array")
         stages = [path[1] for path in parts if path[0] == RECORDS_GROUP]
-        records = [Record.from_metadata(_AsCopied(folder.path, intact), name) for name in stages]
+        records = [Record.from_metadata(folder, name, intact.get) for name in stages]
         stored = {key: _read(folder, key) for key in intact}
         bad = [key for key in intact if _lasting(stored[key]) != _lasting(intact[key])]
         images = [intact[k] if k in bad else stored[k] for k in intact if _own(intact[k])]
-    damaged = {key: "damaged" if (folder.path / key).exists() else "missing" for key in bad}
+    damaged = {key: "damaged" if folder.exists(key) else "missing" for key in bad}
     finished = all(_own(image).get("complete") is True for image in images)
     return Inventory(attributes, finished, _sources_first(records), damaged, intact)
 
@@ -89,12 +82,12 @@ def take_inventory(folder: OutputFolder) -> Inventory | None:
 def _without_copy(folder: OutputFolder) -> tuple[list[Record], list[str]]:
     """The records that can be read, and the keys of metadata that is not of our making."""
     records, bad = [], []
-    for path in sorted((folder.path / RECORDS_GROUP).glob("*/")):
-        key = f"{RECORDS_GROUP}/{path.name}/zarr.json"
-        if not path.is_dir() or _is_group(_read(folder, key)):
+    for stage in folder.folders(RECORDS_GROUP):
+        key = f"{RECORDS_GROUP}/{stage}/zarr.json"
+        if _is_group(_read(folder, key)):
             continue
         try:
-            records.append(Record.from_metadata(folder, path.name))
+            records.append(Record.from_metadata(folder, stage))
         except (InputError, OSError):
             bad += _unreadable_arrays(folder, key) or [key]
     for record in records:
@@ -106,7 +99,7 @@ def _without_copy(folder: OutputFolder) -> tuple[list[Record], list[str]]:
         keys = sorted(str(group / "zarr.json") for group in groups)
         bad += [key for key in keys if not _is_group(_read(folder, key))]
     recorded = {array.path for record in records for array in record.arrays}
-    levels = {path.name for path in folder.path.glob("[0-9]*")} | {"0"}
+    levels = {name for name in folder.folders("") if name[0].isdigit()} | {"0"}
     if not bad and not levels <= recorded:
         bad.append(f"{RECORDS_GROUP}/*/zarr.json")
     return records, bad
@@ -126,7 +119,7 @@ def _sources_first(records: list[Record]) -> list[Record]:
 
 def _read(folder: OutputFolder, key: str) -> Any:
     try:
-        return folder.read_json(key)
+        return with_retries(lambda: folder.read_json(key))
     except OSError as error:
         raise InputError(f"{folder}/{key} cannot be read: {error.strerror}.") from error
 

@@ -9,7 +9,7 @@ is safe and never changed, so that writers need no lock.
 import re
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,15 +44,18 @@ class Record:
     factors: Shape | None = None
 
     @classmethod
-    def from_metadata(cls, folder: OutputFolder, stage: str) -> "Record":
-        """The record of a stage of any output, whatever job wrote it."""
+    def from_metadata(
+        cls, folder: OutputFolder, stage: str, read: Callable[[str], Any] | None = None
+    ) -> "Record":
+        """The record of a stage of any output. ``read`` gives its documents from elsewhere."""
+        read = read or folder.read_json
         key = f"{RECORDS_GROUP}/{stage}/zarr.json"
         try:
-            attributes = folder.read_json(key)["attributes"]
+            attributes = read(key)["attributes"]
             arrays = []
             for path in attributes["arrays"]:
                 key = f"{path}/zarr.json"
-                arrays.append(_stored_array(path, folder.read_json(key)))
+                arrays.append(_stored_array(path, read(key)))
         except (TypeError, KeyError, IndexError, ValueError) as error:
             raise InputError(
                 f"{folder}/{key} is missing or damaged. Restore it, or run the job again "

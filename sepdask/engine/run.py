@@ -44,9 +44,10 @@ class JobReport:
     ``voxels`` counts those computed in this run, and ``seconds`` includes starting a cluster.
     Of the ``blocks`` of every stage, or of this ``part``, other runs finished ``blocks_skipped``.
     ``block`` is their shape in the first stage. An output can be opened once it is ``complete``.
+    ``output`` is its path, or a string if it is a URL.
     """
 
-    output: Path
+    output: Path | str
     voxels: int
     seconds: float
     blocks: int
@@ -119,7 +120,7 @@ def run_job(
         folder.sweep_siblings()
         tallies = _finish(output, request, options, cluster)
     return JobReport(
-        output=folder.path,
+        output=folder.location,
         voxels=tallies[0].voxels,
         seconds=time.perf_counter() - started,
         blocks=sum(tally.blocks for tally in tallies),

@@ -49,7 +49,7 @@ def _existing_attributes(folder: OutputFolder) -> dict[str, Any] | None:
         attributes = with_retries(lambda: _own_attributes(folder))
     except OSError as error:
         raise InputError(f"The output {folder} cannot be read: {error}.") from error
-    if attributes is None and (folder.path / "sepdask/zarr.json").is_file():
+    if attributes is None and folder.exists(COPY_KEY):
         raise OutputExistsError(
             f"{folder} looks like a sepdask output whose zarr.json is damaged. Run sepdask verify "
             "--repair on it, or choose another output."
@@ -85,10 +85,13 @@ def create_output(folder: OutputFolder, stamp: Stamp, layout: Layout, *, overwri
     documents = _array_documents(layout) | _groups_with_copy(stamp, layout)
 
     def create() -> bool:
-        return folder.create(documents, replace=overwrite and _own_attributes(folder) is not None)
+        replace = overwrite and (_own_attributes(folder) is not None or folder.is_half_made())
+        return folder.create(documents, replace=replace)
 
     try:
         return with_retries(create)
+    except OutputExistsError:
+        raise
     except OSError as error:
         raise InputError(
             f"The output {folder} cannot be created: {error.strerror}. "

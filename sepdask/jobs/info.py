@@ -10,6 +10,7 @@ from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.errors import InputError
 from sepdask.io.images import find_image
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.remote import WRITABLE
 from sepdask.io.source import Source, Stored
 from sepdask.io.zarr_images import read_zarr
 
@@ -18,15 +19,19 @@ _DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
 
 def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
     """JSON whose ``kind`` is "image", "output", "model", "bank" or "dictionary"."""
-    if "://" in source.removeprefix("file://") or not source:
+    source = source.removeprefix("file://")
+    scheme, is_url, path = source.partition("://")
+    if not source or (is_url and (scheme not in WRITABLE or "/" not in path.rstrip("/"))):
         return {"kind": "image", "source": source} | _image(source, axes)
-    path = OutputFolder.at(source.removeprefix("file://")).path
-    if zipfile.is_zipfile(path) and _begins_as_zip(path):
-        return _saved_value(path)
-    for folder in map(OutputFolder, [path, *path.parents[:_DEEPEST_NESTING]]):
-        if path.is_dir() and (inventory := take_inventory(folder)):
-            return _output(path, folder, inventory, axes)
-    return {"kind": "image", "source": str(path)} | _image(str(path), axes)
+    place = OutputFolder.at(source)
+    if isinstance(file := place.location, Path) and not file.is_dir():
+        if zipfile.is_zipfile(file) and _begins_as_zip(file):
+            return _saved_value(file)
+    else:
+        for folder in [place, *place.parents()[:_DEEPEST_NESTING]]:
+            if inventory := take_inventory(folder):
+                return _output(str(place), folder, inventory, axes)
+    return {"kind": "image", "source": str(place)} | _image(str(place), axes)
 
 
 def _begins_as_zip(path: Path) -> bool:
@@ -66,7 +71,7 @@ def _image(location: str, axes: str | None, *, ours: bool = False) -> dict[str, 
 
 
 def _output(
-    path: Path, folder: OutputFolder, inventory: Inventory, axes: str | None
+    path: str, folder: OutputFolder, inventory: Inventory, axes: str | None
 ) -> dict[str, Any]:
     if inventory.damaged:
         raise InputError(
@@ -81,11 +86,11 @@ def _output(
     all_recorded = all(stage["done"] == stage["shards"] for stage in stages.values())
     return {
         "kind": "output",
-        "source": str(path),
+        "source": path,
         "finished": inventory.finished and all_recorded,
         "marked_finished": inventory.finished,
         "stages": stages,
-        **_image(str(path), axes, ours=True),
+        **_image(path, axes, ours=True),
         **{name: own[name] for name in ("classes", "background", "noise") if name in own},
         **{name: own[name] for name in ("job", "version", "libraries") if name in own},
     }

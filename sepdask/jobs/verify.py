@@ -27,7 +27,7 @@ class Verification:
     the output. If it was ``repaired``, a rerun makes ``shards_dropped`` again.
     """
 
-    output: Path
+    output: Path | str
     finished: bool
     shards: int
     shards_pending: int
@@ -93,7 +93,7 @@ def verify(
                     damage[found.key] = found.problem
     repairing = repair and files > 0 and inventory.repairable
     return Verification(
-        output=folder.path,
+        output=folder.location,
         finished=inventory.finished,
         shards=shards,
         shards_pending=pending,
@@ -119,9 +119,9 @@ def _repair(folder: OutputFolder, inventory: Inventory, damaged: dict[str, np.nd
 
 
 def _not_an_output(folder: OutputFolder) -> InputError:
-    if not folder.path.exists():
+    if not folder.exists(""):
         return MissingInputError(f"{folder} does not exist.")
-    if (folder.path / RECORDS_GROUP / "zarr.json").exists():
+    if folder.exists(f"{RECORDS_GROUP}/zarr.json"):
         return InputError(
             f"{folder}/zarr.json is missing or damaged, and has no intact copy, so this cannot be "
             "verified or repaired. Restore that file, or run the job again into a new output."

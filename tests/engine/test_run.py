@@ -26,7 +26,7 @@ from sepdask.cli import main
 from sepdask.engine.cluster import connect
 from sepdask.errors import JobError, without_credentials
 from sepdask.io import retries
-from sepdask.io.output_folder import OutputFolder
+from sepdask.io.local_folder import LocalFolder
 from sepdask.jobs import denoise_settings
 from sepdask.models.dictionaries import KroneckerDictionary
 
@@ -120,13 +120,13 @@ def test_parts_run_in_any_order_with_any_blocks_and_a_last_run_completes(segment
 
 @pytest.mark.parametrize("parts", [["0/3", "1/3", "2/3", "1/3"], [None] * 3])
 def test_runs_that_create_the_output_at_one_moment_cooperate(segment, monkeypatch, parts):
-    together, create = threading.Barrier(len(parts), timeout=60), OutputFolder.create
+    together, create = threading.Barrier(len(parts), timeout=60), LocalFolder.create
 
     def create_together(*arguments, **options):
         together.wait()
         return create(*arguments, **options)
 
-    monkeypatch.setattr(OutputFolder, "create", create_together)
+    monkeypatch.setattr(LocalFolder, "create", create_together)
     monkeypatch.setattr(retries, "PAUSES", (0.02, 0.1, 0.5, 2))
     with ThreadPoolExecutor(len(parts)) as pool:
         list(pool.map(lambda part: segment(part=part), parts))

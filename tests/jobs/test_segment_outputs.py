@@ -19,6 +19,7 @@ import zarr
 import sepdask as sd
 from sepdask.engine.record import Record
 from sepdask.errors import JobError, OutputExistsError
+from sepdask.io.local_folder import LocalFolder
 from sepdask.io.output import find_resumable
 from sepdask.io.output_arrays import OutputArray
 from sepdask.io.output_folder import OutputFolder
@@ -56,7 +57,7 @@ def test_inputs_that_do_not_fit_are_refused(make_model):
     refused(r"mask.*\(16, 24, 31\)", mask=np.ones((16, 24, 31), bool))
     refused("probabilities is 'float64'", probabilities="float64")
     refused("workers is -1", workers=-1)
-    refused("URL", out="s3://bucket/out")
+    refused("cannot be written to", out="memory://bucket/out")
     Path("notes.txt").touch()
     refused("cannot be created", out="notes.txt/out")
     Path("model").write_bytes(Path("model").read_bytes()[:-30])
@@ -169,7 +170,7 @@ def test_a_rerun_computes_only_unrecorded_shards_with_any_block():
 
 
 def test_a_failed_write_is_reported_and_can_be_resumed(monkeypatch):
-    write = OutputFolder.write
+    write = LocalFolder.write
 
     def fill_the_disk(self, key, pieces, **options):
         if key == "labels/segmentation/0/c/1/0/0":
@@ -177,7 +178,7 @@ def test_a_failed_write_is_reported_and_can_be_resumed(monkeypatch):
         write(self, key, pieces, **options)
 
     with monkeypatch.context() as patch, pytest.raises(JobError, match="No space left"):
-        patch.setattr(OutputFolder, "write", fill_the_disk)
+        patch.setattr(LocalFolder, "write", fill_the_disk)
         segment(block=8)
     assert 0 < segment(block=8).blocks_skipped < 24
     segment(block=8, out="clean")

@@ -8,9 +8,9 @@ from distributed import Client
 
 import sepdask as sd
 from sepdask.engine.local import thread_cluster
+from sepdask.io.local_folder import LocalFolder
 from sepdask.io.output_arrays import group_metadata
 from sepdask.io.output_copy import copy_document
-from sepdask.io.output_folder import OutputFolder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -118,8 +118,8 @@ def test_a_repair_that_is_cut_short_hides_nothing(out, clean, job, verify, monke
         return call
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(OutputFolder, "delete", dying(OutputFolder.delete))
-        patch.setattr(OutputFolder, "write", dying(OutputFolder.write))
+        patch.setattr(LocalFolder, "delete", dying(LocalFolder.delete))
+        patch.setattr(LocalFolder, "write", dying(LocalFolder.write))
         verify(out, repair=True)
         raise SystemExit
     if contents(clean).keys() - contents(out).keys() != {"0/c/0/0/0/2"}:

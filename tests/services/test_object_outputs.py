@@ -1,0 +1,125 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import sepdask as sd
+from sepdask.engine.cluster import connect
+from sepdask.io.object_folder import ObjectFolder
+from sepdask.jobs.info import info
+
+IMAGE = np.random.default_rng(0).integers(0, 100, (300, 520), np.uint8)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(scope="module")
+def model(make_model):
+    return make_model("yx")
+
+
+@pytest.fixture(scope="module")
+def local(model, tmp_path_factory):
+    out = sd.segment(IMAGE, model, tmp_path_factory.mktemp("local") / "out", shard=256).output
+    return {str(p.relative_to(out)): p.read_bytes() for p in out.rglob("*") if p.is_file()}
+
+
+def files(s3, url):
+    root = url.removeprefix("s3://")
+    return {path[len(root) + 1 :]: s3.cat_file(path) for path in s3.find(root)}
+
+
+def test_parts_that_start_together_give_the_local_bytes(model, local, s3, bucket, monkeypatch):
+    out, together, create = f"{bucket}/out", threading.Barrier(3, timeout=60), ObjectFolder.create
+    won = []
+
+    def create_together(*arguments, **options):
+        together.wait()
+        won.append(create(*arguments, **options))
+        return won[-1]
+
+    def run(number):
+        sd.segment(IMAGE, model, out, shard=256, part=f"{number}/4", client=client)
+
+    monkeypatch.setattr(ObjectFolder, "create", create_together)
+    with connect() as client, ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(3)))
+    assert sum(won) <= 1
+    assert not info(out)["finished"]
+    with pytest.raises(sd.InputError, match="not finished"):
+        sd.open_image(out)
+    report = sd.segment(IMAGE, model, out)
+    assert report.output == out and report.voxels < IMAGE.size / 4
+    assert files(s3, out) == local
+    assert info(f"{out}/labels/segmentation")["finished"]
+    assert sd.segment(IMAGE, model, out).voxels == 0
+
+
+def test_damage_is_found_and_mended(model, local, s3, bucket):
+    out = f"{bucket}/out"
+    sd.segment(IMAGE, model, out, shard=256)
+    assert sd.verify(out)
+    s3.rm(f"{out}/0/c/0/0/0")
+    s3.pipe(f"{out}/0/c/0/1/1", b"short")
+    s3.pipe(f"{out}/0/zarr.json", b"{}")
+    assert set(sd.verify(out, repair=True).damage) == {"0/c/0/0/0", "0/c/0/1/1", "0/zarr.json"}
+    assert 0 < sd.segment(IMAGE, model, out).voxels < IMAGE.size
+    assert files(s3, out) == local
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_run_killed_while_creating_is_resumed(model, local, s3, bucket, monkeypatch, steps):
+    out, write, left = f"{bucket}/out", ObjectFolder._write_if_absent, iter(range(steps))
+
+    def dying(*arguments):
+        if next(left, None) is None:
+            raise Killed
+        write(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(ObjectFolder, "_write_if_absent", dying)
+        sd.segment(IMAGE, model, out, shard=256)
+    sd.segment(IMAGE, model, out)
+    assert files(s3, out) == local
+
+
+def test_a_run_killed_while_replacing_mixes_nothing(model, local, s3, bucket, monkeypatch):
+    out, checks = f"{bucket}/out", iter([True, False])
+
+    def dying(*_):
+        if not next(checks):
+            raise Killed
+
+    sd.segment(IMAGE[::-1], model, out, shard=128)
+    with pytest.raises(sd.InputError, match="another job"):
+        sd.segment(IMAGE, model, out)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(ObjectFolder, "_confirm_claim", dying)
+        sd.segment(IMAGE, model, out, shard=256, overwrite=True)
+    with pytest.raises(sd.InputError):
+        sd.open_image(f"{out}/labels/segmentation")
+    with pytest.raises(sd.InputError, match="killed while replacing"):
+        sd.segment(IMAGE, model, out)
+    sd.segment(IMAGE, model, out, shard=256, overwrite=True)
+    assert files(s3, out) == local
+
+
+def test_what_is_not_an_output_is_left_alone(model, s3, bucket):
+    s3.pipe(f"{bucket}/mine/notes.txt", b"notes")
+    refusals = {
+        f"{bucket}/mine": "not a sepdask output",
+        f"{bucket}/mine/notes.txt": "not a sepdask output",
+        bucket: "Give a bucket and a name",
+        "s3://no-such-bucket/out": "does not exist",
+        "https://127.0.0.1/out": "cannot be written to",
+    }
+    for out, reason in refusals.items():
+        with pytest.raises(sd.InputError, match=reason):
+            sd.segment(IMAGE, model, out, overwrite=True)
+    with pytest.raises(sd.InputError, match="contains the image"):
+        sd.segment(f"{bucket}/out/image.zarr", model, f"{bucket}/out")
+    sd.segment(IMAGE, model, f"{bucket}/planned", dry_run=True)
+    assert files(s3, bucket) == {"mine/notes.txt": b"notes"}
