@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/sepdask demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest --numprocesses $(TEST_WORKERS) --dist loadfile
+	$(BIN)/python -m pytest --numprocesses $(TEST_WORKERS) --dist loadfile $(TESTS)
 
 # As root. The namespace has only loopback, so no server can reach anything, or be reached.
 test-services: $(VENV)/.installed-test $(VENV)/.installed-cloud $(VENV)/.installed-hpc
