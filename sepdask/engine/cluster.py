@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 
 # Python, Dask, zarr and numba take most of this before any data is read.
 LEAST_MEMORY = 384 * 2**20
+EXPECTED_THREADS = "sepdask-expected-threads"
+"""The scheduler's metadata that counts the threads of workers still in a batch queue too."""
 _TASKS_PER_THREAD = 2
 _UNSEEN_WORKER_MEMORY = 2 * 2**30
 
@@ -67,7 +69,8 @@ def check_cluster(
             f"{given} were given together, but a job runs on one cluster. Give a client, or a "
             "scheduler's address, or workers and memory to start processes on this machine."
         )
-    if client is not None and not (isinstance(client, Client) and client.status == "running"):
+    is_running = isinstance(client, Client) and client.status == "running"
+    if not (client is None or is_running or isinstance(client, Capacity)):
         raise InputError(f"client is {client!r}, but must be a running distributed.Client.")
     if local:
         _process_sizes(workers, memory)
@@ -142,7 +145,8 @@ def capacity(client: Client) -> Capacity:
     ]
     unseen = Capacity.of(1, 1, _UNSEEN_WORKER_MEMORY)
     smallest = min(each, key=lambda worker: worker.task_memory, default=unseen)
-    return replace(smallest, threads=max(sum(worker.threads for worker in each), 1))
+    expected = client.get_metadata(EXPECTED_THREADS, 1)
+    return replace(smallest, threads=max(sum(worker.threads for worker in each), expected))
 
 
 def planned_capacity(
@@ -152,8 +156,13 @@ def planned_capacity(
     scheduler: str | None = None,
     memory: str | int | None = None,
 ) -> Capacity:
-    """The capacity of the cluster that `connect` would give, without starting one."""
+    """The capacity of the cluster that `connect` would give, without starting one.
+
+    For a dry run, a `Capacity` may stand in for the client of a cluster that does not exist yet.
+    """
     check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
+    if isinstance(client, Capacity):
+        return client
     if scheduler is not None:
         with _reach(scheduler) as reached:
             return capacity(reached)
