@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 import distributed.utils
 from distributed import Scheduler, Worker
 
-from sepdask.io import retries
+from sepdask.storage import retries
 
 _FORK = multiprocessing.get_context("fork")
 _LOCAL = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}

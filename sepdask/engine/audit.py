@@ -14,7 +14,7 @@ from sepdask.errors import JobError
 from sepdask.geometry import Region
 from sepdask.io.files import cells_in
 from sepdask.io.output_folder import OutputFolder
-from sepdask.io.retries import with_retries
+from sepdask.storage.retries import with_retries
 
 _TASK_BYTES = 256 * 2**20
 _TASK_SHARDS = 256

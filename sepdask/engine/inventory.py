@@ -12,7 +12,7 @@ from sepdask.io.output import FORMAT_VERSION, mark_unfinished
 from sepdask.io.output_arrays import group_metadata
 from sepdask.io.output_copy import COPY_KEY, Documents, canonical, copied_documents
 from sepdask.io.output_folder import OutputFolder
-from sepdask.io.retries import with_retries
+from sepdask.storage.retries import with_retries
 
 _ROOT = "zarr.json"
 # Runs that finish one output together each write these, and may differ in them.

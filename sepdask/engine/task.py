@@ -12,7 +12,7 @@ from sepdask.engine.stages import Block, Stage
 from sepdask.errors import JobError, UnreadableError
 from sepdask.io.output import Stamp, confirm_owner
 from sepdask.io.output_folder import OutputFolder
-from sepdask.io.retries import with_retries
+from sepdask.storage.retries import with_retries
 
 Result = TypeVar("Result")
 

@@ -8,15 +8,17 @@ write that metadata out, the root last, so the death of the winner holds no othe
 import errno
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from sepdask.errors import InputError, JobError, OutputExistsError
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.remote import WRITABLE, as_os_errors, filesystem
-from sepdask.io.retries import with_retries
+from sepdask.io.output_folder import Item, OutputFolder, Result
+from sepdask.storage.access import WRITABLE, Access
+from sepdask.storage.places import Url
+from sepdask.storage.ranges import LONGEST_REQUEST, concurrently
+from sepdask.storage.stores import filesystem
 
 _CLAIM = ".sepdask-claim"
 _ROOT = "zarr.json"
@@ -25,10 +27,7 @@ _DELETED_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class ObjectFolder(OutputFolder):
-    """``path`` begins with the bucket."""
-
-    scheme: str
-    path: str
+    url: Url
 
     @classmethod
     def of(cls, url: str) -> "ObjectFolder":
@@ -44,29 +43,33 @@ class ObjectFolder(OutputFolder):
                 f"{url} cannot hold an output. Give a bucket and a name in it, as in "
                 f"{scheme}://bucket/result.ome.zarr, with no '//', '..', '*', '?' or '['."
             )
-        filesystem(url)  # which refuses a store whose package is missing
-        return cls(WRITABLE[scheme.lower()], "/".join(parts))
+        access = Access.to(url)
+        filesystem(url, access)  # which refuses a store whose package is missing
+        return cls(Url(f"{WRITABLE[scheme.lower()]}://{'/'.join(parts)}", access))
 
     @property
     def location(self) -> str:
-        return f"{self.scheme}://{self.path}"
+        return self.url.text
 
     @property
-    def _store(self) -> Any:
-        return filesystem(self.location)
-
-    def _at(self, key: str) -> str:
-        return f"{self.path}/{key}".rstrip("/")
+    def path(self) -> str:
+        """It begins with the bucket."""
+        return self.location.partition("://")[2]
 
     def parents(self) -> list[OutputFolder]:
-        parts = self.path.split("/")
-        return [
-            ObjectFolder(self.scheme, "/".join(parts[:n])) for n in range(len(parts) - 1, 1, -1)
-        ]
+        return [ObjectFolder(url) for url in self.url.parents[:-1]]
+
+    def each(
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        size: Callable[[Item], int] = lambda _: 0,
+    ) -> Iterator[Result]:
+        return concurrently(function, items, size)
 
     def _relation_to(self, location: str) -> str | None:
         scheme, _, path = location.partition("://")
-        if WRITABLE.get(scheme.lower()) != self.scheme:
+        if WRITABLE.get(scheme.lower()) != self.location.partition("://")[0]:
             return None
         own, other = f"{self.path}/", f"{path.rstrip('/')}/"
         if own == other:
@@ -77,28 +80,26 @@ class ObjectFolder(OutputFolder):
 
     def is_vacant(self) -> bool:
         # Listed first: a claim precedes every other file, and goes only after the root has come.
-        entries = self._list("")
+        entries = self.url.entries()
         return not any(e["size"] or e["name"] != self.path for e in entries) or self.is_half_made()
 
     def is_half_made(self) -> bool:
         return self.exists(_CLAIM) and not self.exists(_ROOT)
 
     def check_creatable(self) -> None:
-        bucket = self.path.partition("/")[0]
-
-        def look() -> None:
-            # Keys that are good for one prefix may not be good for the bucket itself.
-            with as_os_errors(), suppress(PermissionError):
-                self._store.info(bucket)
-
+        bucket = self.url.parents[-1]
         try:
-            with_retries(look)
+            if bucket.exists():
+                return
+            reason = "it does not exist"
         except OSError as error:
-            reason = "it does not exist" if isinstance(error, FileNotFoundError) else error.strerror
-            raise InputError(
-                f"The output {self} cannot be created in the bucket {bucket}: {reason}. "
-                "Make the bucket, or check its name and the endpoint."
-            ) from None
+            if error.errno == errno.EACCES:  # keys that are good for a prefix may not be for this
+                return
+            reason = str(error.strerror)
+        raise InputError(
+            f"The output {self} cannot be created in the bucket {bucket.name}: {reason}. "
+            "Make the bucket, or check its name and the endpoint."
+        )
 
     def create(self, documents: Mapping[str, Any], *, replace: bool) -> bool:
         run = uuid.uuid4().hex
@@ -119,23 +120,25 @@ class ObjectFolder(OutputFolder):
                 f"{self} is being replaced, or a run was killed while replacing it. "
                 "If none is running, start again with --overwrite (overwrite=True)."
             )
-        for key in sorted(standing["documents"], key=lambda key: key == _ROOT):
+        documents = standing["documents"]
+        for keys in (documents.keys() - {_ROOT}, [_ROOT]):
             # Never over a document, which a quicker run may have marked as finished.
-            self._write_if_absent(key, standing["documents"][key])
+            list(self.each(lambda key: self._write_if_absent(key, documents[key]), keys))
         return bool(standing["run"] == run)
 
     def _clear(self, run: str) -> None:
         """Metadata goes first, so that no reader takes half an image for a whole one."""
         self.delete(_ROOT)
-        with as_os_errors():
-            paths = [path for path in self._store.find(self.path) if path != self._at(_CLAIM)]
+        found = self.url.request(lambda fs: fs.find(self.path))
+        paths = [path for path in found if path != f"{self.path}/{_CLAIM}"]
         metadata = [path for path in paths if path.endswith(f"/{_ROOT}")]
         rest = [path for path in paths if not path.endswith(f"/{_ROOT}")]
         for group in (metadata, rest):
             for start in range(0, len(group), _DELETED_AT_ONCE):
                 self._confirm_claim(run)
-                with as_os_errors():
-                    self._store.rm(group[start : start + _DELETED_AT_ONCE])
+                batch = group[start : start + _DELETED_AT_ONCE]
+                # One by one: fsspec's rm takes names for patterns, and hides some failures.
+                list(self.each(self.delete, (path[len(self.path) + 1 :] for path in batch)))
         self._confirm_claim(run)
 
     def _confirm_claim(self, run: str) -> None:
@@ -145,49 +148,38 @@ class ObjectFolder(OutputFolder):
     def _write_if_absent(self, key: str, document: Any) -> None:
         content = json.dumps(document, indent=2).encode()
         try:
-            with as_os_errors():
-                self._store.pipe_file(self._at(key), content, mode="create")
+            self.url.request(lambda fs: fs.pipe_file(f"{self.path}/{key}", content, mode="create"))
         except OSError:
             # Stores differ in how they say that the condition failed.
             if not self.exists(key):
                 raise
 
     def read(self, key: str) -> bytes | None:
-        with as_os_errors(), suppress(FileNotFoundError):
-            return self._store.cat_file(self._at(key))
+        with suppress(FileNotFoundError):
+            return (self.url / key).read_bytes()
         return None
 
     def read_pieces(self, key: str) -> Iterator[bytes]:
-        with as_os_errors():
-            content = self._store.cat_file(self._at(key))
-        yield content
+        file = self.url / key
+        size = file.stamp()[0]
+        spans = ((a, min(a + LONGEST_REQUEST, size)) for a in range(0, size, LONGEST_REQUEST))
+        return self.each(lambda span: file.read_range(*span), spans, lambda _: LONGEST_REQUEST)
 
     def exists(self, key: str) -> bool:
-        # Not fsspec's exists, which in some stores takes any failure for absence.
-        with as_os_errors(), suppress(FileNotFoundError):
-            self._store.info(self._at(key))
-            return True
-        return False
+        return (self.url / key).exists()
 
     def write(self, key: str, pieces: Iterable[bytes]) -> None:
-        with as_os_errors():
-            self._store.pipe_file(self._at(key), b"".join(pieces))
+        (self.url / key).write_bytes(b"".join(pieces))
 
     def delete(self, key: str) -> None:
-        with as_os_errors(), suppress(FileNotFoundError):
-            self._store.rm_file(self._at(key))
+        with suppress(FileNotFoundError):
+            self.url.request(lambda fs: fs.rm_file(f"{self.path}/{key}"))
 
     def folders(self, prefix: str) -> list[str]:
-        return sorted(_name(entry) for entry in self._list(prefix) if entry["type"] == "directory")
+        return sorted(_name(e) for e in (self.url / prefix).entries() if e["type"] == "directory")
 
     def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
-        return ((_name(e), e["size"]) for e in self._list(prefix) if e["type"] == "file")
-
-    def _list(self, prefix: str) -> list[dict[str, Any]]:
-        with as_os_errors(), suppress(FileNotFoundError):
-            entries = self._store.ls(self._at(prefix), detail=True)
-            return [entry | {"name": entry["name"].rstrip("/")} for entry in entries]
-        return []
+        return ((_name(e), e["size"]) for e in (self.url / prefix).entries() if e["type"] == "file")
 
     def sweep_siblings(self) -> None:
         with suppress(OSError):

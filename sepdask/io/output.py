@@ -13,7 +13,7 @@ from sepdask.errors import InputError, JobError, OutputExistsError
 from sepdask.io.output_arrays import Tiling, group_metadata
 from sepdask.io.output_copy import COPY_KEY, copy_document
 from sepdask.io.output_folder import OutputFolder
-from sepdask.io.retries import with_retries
+from sepdask.storage.retries import with_retries
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("dask", "distributed", "numba", "numcodecs", "numpy", "zarr")

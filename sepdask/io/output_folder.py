@@ -3,11 +3,14 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sepdask.errors import InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class OutputFolder(ABC):
@@ -36,6 +39,15 @@ class OutputFolder(ABC):
                 f"The output {self} {relation} the {role}, {location}, and inputs are never "
                 "changed. Choose another place for the output."
             )
+
+    def each(
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        size: Callable[[Item], int] = lambda _: 0,
+    ) -> Iterator[Result]:
+        """As `map`, for requests in any order. A store runs ahead, by the results' ``size``."""
+        return map(function, items)
 
     def read_json(self, key: str) -> Any:
         """The document at ``key``, or None if there is none."""

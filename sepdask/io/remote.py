@@ -1,41 +1,56 @@
-"""Object stores, through fsspec."""
+"""What a job file needs of object stores: their settings, and patterns of URLs."""
 
-import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import re
+from fnmatch import fnmatchcase
 
-import fsspec
+from sepdask.errors import InputError
+from sepdask.storage.access import WRITABLE, configured
+from sepdask.storage.places import Url, locate
 
-from sepdask.errors import InputError, without_credentials
+__all__ = ["configured", "glob"]
 
-WRITABLE = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "az"}
-"""The schemes of object stores, each with its usual spelling."""
+_WILDCARD = re.compile(r"[*?[]")
 
 
-def filesystem(url: str) -> Any:
-    """It caches no listings, as other machines write to the same places."""
-    try:
-        return fsspec.filesystem(url.partition("://")[0], use_listings_cache=False)
-    except ImportError as error:
+def glob(pattern_url: str) -> list[str]:
+    """The files and folders that match, in order. ``**`` stands for any number of folders.
+
+    It lists a folder at a time, and ``**`` enters no ``.zarr``. fsspec's own would list every
+    chunk of every image.
+    """
+    scheme, _, path = pattern_url.partition("://")
+    bucket, *parts = path.rstrip("/").split("/")
+    if scheme.lower() not in WRITABLE or not bucket or _WILDCARD.search(bucket):
         raise InputError(
-            f"{url} needs a package that is not installed ({error}). "
-            "In a clone of sepdask, run: pip install '.[cloud]'"
-        ) from None
-
-
-@contextmanager
-def as_os_errors() -> Iterator[None]:
-    """Each store's library has exception types of its own, which may hold secrets."""
+            f"{pattern_url} cannot be listed. A pattern begins with s3://, gs:// or az:// and "
+            "the full name of a bucket."
+        )
     try:
-        yield
+        return sorted(set(_matches(f"{scheme}://{bucket}", parts)))
     except OSError as error:
-        if error.strerror is None:
-            error.strerror = without_credentials(str(error)) or type(error).__name__
-        raise
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        denied = "Credential" in type(error).__name__
-        reason = without_credentials(str(error)) or type(error).__name__
-        raise OSError(errno.EACCES if denied else errno.EIO, reason) from None
+        raise InputError(f"{pattern_url} cannot be listed: {error.strerror}.") from None
+
+
+def _matches(folder: str, parts: list[str]) -> list[str]:
+    if parts and not _WILDCARD.search(parts[0]):
+        return _matches(f"{folder}/{parts[0]}", parts[1:])
+    url = locate(folder)
+    assert isinstance(url, Url)
+    if not parts:
+        return [folder] if url.exists() else []
+    first, *rest = parts
+    entries = url.entries()
+    if not entries and not (url.parents or [url])[-1].exists():
+        raise InputError(f"The bucket of {folder} does not exist. Check its name and the endpoint.")
+    found = _matches(folder, rest or ["*"]) if first == "**" else []
+    for entry in entries:
+        name, is_folder = entry["name"].rpartition("/")[2], entry["type"] == "directory"
+        is_hidden = name.startswith(".") and not first.startswith(".")
+        if is_hidden or entry["name"] == folder.partition("://")[2]:
+            continue
+        if first == "**":
+            if is_folder and not name.endswith(".zarr"):
+                found += _matches(f"{folder}/{name}", parts)
+        elif fnmatchcase(name, first) and (is_folder or not rest):
+            found += _matches(f"{folder}/{name}", rest) if rest else [f"{folder}/{name}"]
+    return found

@@ -12,7 +12,7 @@ from sepdask.errors import InputError, UnreadableError, without_credentials
 from sepdask.geometry import Region, Shape
 from sepdask.io.axes import CANONICAL, MICROMETRES, choose_axes
 from sepdask.io.files import unreadable
-from sepdask.io.retries import with_retries
+from sepdask.storage.retries import with_retries
 
 
 class Pixels(Protocol):

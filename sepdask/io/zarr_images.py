@@ -18,9 +18,9 @@ from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.arrays import read_array
 from sepdask.io.axes import standard_unit
 from sepdask.io.files import cell_part, cells_in, damaged, file_stamp, unreadable
-from sepdask.io.retries import with_retries
 from sepdask.io.source import Stored
 from sepdask.io.zarr_chunks import chunk_files
+from sepdask.storage.retries import with_retries
 
 _MOST_FILES_STAMPED = 4096
 _DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0

@@ -10,9 +10,9 @@ from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.errors import InputError
 from sepdask.io.images import find_image
 from sepdask.io.output_folder import OutputFolder
-from sepdask.io.remote import WRITABLE
 from sepdask.io.source import Source, Stored
 from sepdask.io.zarr_images import read_zarr
+from sepdask.storage.access import WRITABLE
 
 _DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
 

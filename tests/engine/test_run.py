@@ -25,10 +25,10 @@ import sepdask as sd
 from sepdask.cli import main
 from sepdask.engine.cluster import connect
 from sepdask.errors import JobError, without_credentials
-from sepdask.io import retries
 from sepdask.io.local_folder import LocalFolder
 from sepdask.jobs import denoise_settings
 from sepdask.models.dictionaries import KroneckerDictionary
+from sepdask.storage import retries
 
 # Long enough for a second level, and so for a later stage.
 IMAGE = np.random.default_rng(0).normal(50, 60, (16, 640)).astype(np.float32)

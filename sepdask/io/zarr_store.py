@@ -1,0 +1,67 @@
+"""Lets zarr read a URL with our settings, retries and errors."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
+
+from sepdask.storage.places import Url
+
+
+class UrlStore(Store):
+    """Read-only. A key is absent only if the server says so."""
+
+    supports_writes = supports_deletes = False
+    supports_listing = True
+
+    def __init__(self, url: Url) -> None:
+        super().__init__(read_only=True)
+        self.url = url
+        # As fsspec spells it, which is what the outputs of earlier versions recorded.
+        self.location = url.request(lambda fs: fs.unstrip_protocol(fs._strip_protocol(url.text)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UrlStore) and other.url == self.url
+
+    def __repr__(self) -> str:
+        return repr(self.url)
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        try:
+            content = await asyncio.to_thread(_read, self.url / key, byte_range)
+        except FileNotFoundError:
+            return None
+        return prototype.buffer.from_bytes(content)
+
+    async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> list[Any]:
+        return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
+
+    async def exists(self, key: str) -> bool:
+        return await asyncio.to_thread((self.url / key).exists)
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        for name in await asyncio.to_thread(_names, self.url / prefix):
+            yield name
+
+    def _unsupported(self, *_: Any) -> Any:
+        raise NotImplementedError("An input is never changed, nor listed whole.")
+
+    set = delete = list = list_prefix = _unsupported
+
+
+def _names(folder: Url) -> list[str]:
+    if folder.is_web:  # only from the page that some servers make
+        links = folder.request(lambda fs: fs.ls(f"{folder}/", detail=False))
+        return sorted({link.rstrip("/").rpartition("/")[2] for link in links})
+    return [url.name for url in folder.iterdir()]
+
+
+def _read(url: Url, part: Any) -> bytes:
+    if part is None:
+        return url.read_bytes()
+    if isinstance(part, RangeByteRequest):
+        return url.read_range(part.start, part.end)
+    if isinstance(part, OffsetByteRequest):
+        return url.read_range(part.offset, url.stamp()[0])
+    return url.read_end(part.suffix)

@@ -1,0 +1,1 @@
+"""Files by path or URL, below everything that reads or writes one."""

@@ -1,0 +1,135 @@
+"""Requests to a store through fsspec: each is retried, and fails in one of a few known ways."""
+
+import errno
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import fsspec
+
+from sepdask.errors import InputError, without_credentials
+from sepdask.storage.access import SERVER_OPTIONS, Access, fsspec_options, store_of
+from sepdask.storage.retries import (
+    LOST_CONNECTIONS,
+    PASSING_STATUSES,
+    StoreError,
+    is_kind,
+    may_pass,
+    with_retries,
+)
+
+Result = TypeVar("Result")
+
+AT_ONCE = 32
+"""The most requests that one read or write has under way."""
+
+UNREACHABLE = errno.ENOTCONN
+"""Of a `StoreError`. Others are EACCES, EIO if it may pass later, and EINVAL."""
+
+_NO_CREDENTIALS = {
+    "ClientAuthenticationError",
+    "DefaultCredentialsError",
+    "NoCredentialsError",
+    "PartialCredentialsError",
+}
+_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")
+
+_opened: dict[Any, Any] = {}
+_opening = threading.Lock()
+# A server that has answered is probably restarting; one that never has is probably misspelt.
+_answered: set[tuple[str, str | None]] = set()
+
+
+def request(url: str, access: Access, action: Callable[[Any], Result]) -> Result:
+    """``action(filesystem)``. It raises FileNotFoundError only if the store says so."""
+    server = _server(url, access)
+
+    def attempt() -> Result:
+        try:
+            return action(filesystem(url, access))
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            failure = _translated(error)
+        raise failure  # out here, as the library's own exception may hold a secret
+
+    try:
+        result = with_retries(attempt, patient=server in _answered)
+    except (FileNotFoundError, InputError):
+        raise
+    except OSError as error:
+        if may_pass(error):
+            _answered.discard(server)
+        raise StoreError(error.errno, error.strerror) from None
+    _answered.add(server)
+    return result
+
+
+def expect_answers(url: str, access: Access) -> None:
+    """For a worker, which may start while a server that answered the driver is restarting."""
+    _answered.add(_server(url, access))
+
+
+def filesystem(url: str, access: Access) -> Any:
+    """One for each process and set of credentials."""
+    store = store_of(url) or url.partition("://")[0]
+    environment = tuple(os.environ[name] for name in os.environ if name.startswith(_VARIABLES))
+    try:
+        kind = fsspec.get_filesystem_class(store)
+        in_url = kind._get_kwargs_from_urls(url) if store == "az" else {}
+        key = (store, access, repr(in_url), os.getpid(), environment)
+        with _opening:
+            if key not in _opened:
+                _opened[key] = kind(**_options(store, access) | in_url)
+                if store == "s3":
+                    _opened[key].retries = 1
+            return _opened[key]
+    except ImportError as error:
+        raise InputError(
+            f"{url} needs a package that is not installed ({error}). "
+            "In a clone of sepdask, run: pip install '.[cloud]'"
+        ) from None
+    except ValueError as error:
+        raise InputError(f"The store of {url} is not set up properly: {error}") from None
+
+
+def _options(store: str, access: Access) -> dict[str, Any]:
+    given = fsspec_options(store)
+    # No listing is cached, as other machines write to the same places.
+    options: dict[str, Any] = given | {"use_listings_cache": False, "skip_instance_cache": True}
+    if access.server:
+        options[SERVER_OPTIONS[store]] = access.server
+    if access.anonymous:
+        options |= {"token": "anon"} if store == "gs" else {"anon": True}
+    if store == "s3":
+        # Retries are ours, or the layers would multiply. Concurrency costs a HEAD for each GET.
+        ours = {"max_pool_connections": AT_ONCE, "retries": {"total_max_attempts": 1}}
+        client = {k: v for k, v in given.get("client_kwargs", {}).items() if k != "endpoint_url"}
+        options |= {"config_kwargs": ours | given.get("config_kwargs", {}), "max_concurrency": 1}
+        options |= {"client_kwargs": client}
+    return options
+
+
+def _server(url: str, access: Access) -> tuple[str, str | None]:
+    store = store_of(url) or ""
+    return store, url.split("/")[2] if store == "http" else access.server
+
+
+def _translated(error: Exception) -> OSError:
+    reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    reason = without_credentials(reason).partition("\n")[0]
+    statuses = [getattr(error, name, None) for name in ("status", "status_code", "code")]
+    status = next((value for value in statuses if isinstance(value, int)), None)
+    if isinstance(error, FileNotFoundError) or status == 404:
+        return FileNotFoundError(errno.ENOENT, "it does not exist")
+    is_denied = isinstance(error, PermissionError) or reason.startswith("Forbidden")  # gcsfs
+    if is_denied or status in (401, 403) or is_kind(error, _NO_CREDENTIALS):
+        remedy = "check the credentials, or set SEPDASK_ANONYMOUS if the bucket is public"
+        return OSError(errno.EACCES, f"access was denied ({reason}); {remedy}")
+    if is_kind(error, LOST_CONNECTIONS):
+        return OSError(UNREACHABLE, f"the server does not answer ({reason})")
+    # Others are bodies that were cut short, for which each library has its own type.
+    is_refusal = isinstance(error, OSError | ValueError | TypeError) or status is not None
+    passes = status in PASSING_STATUSES or may_pass(error) or not is_refusal
+    return OSError(errno.EIO if passes else errno.EINVAL, reason)
