@@ -1,8 +1,8 @@
 """Reading a job file, and checking all of it."""
 
 import tomllib
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any
 
 from dask.utils import parse_timedelta
 
-from sepdask.cli.job_places import is_url
 from sepdask.cli.job_steps import Faults, Step, parse_steps, unknown_key
 from sepdask.engine.launch import ClusterSpec, parse_cluster
 from sepdask.errors import InputError, MissingInputError
@@ -18,6 +17,7 @@ from sepdask.io import remote
 
 FORMAT_VERSION = 1
 _KEYS = ("version", "inputs", "min_age", "cluster", "storage", "steps")
+_STORAGE = ("endpoint", "anonymous")
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,7 @@ def read_job_file(path: Path) -> JobFile:
     if type(version) is not int or version != FORMAT_VERSION:
         found = "missing" if version is None else repr(version)
         faults.append(f"version is {found}. Begin the file with: version = {FORMAT_VERSION}")
-    for key in document:
-        with faults.noted():
-            if key not in _KEYS:
-                raise unknown_key(key, _KEYS)
+    _known_keys(document, _KEYS, faults)
     with faults.noted():
         inputs = _inputs(document.get("inputs"))
     with faults.noted():
@@ -57,8 +54,9 @@ def read_job_file(path: Path) -> JobFile:
     with faults.noted():
         cluster = parse_cluster(_table(document, "cluster"), folder)
     with ExitStack() as configured:
-        with faults.noted():
-            storage = _storage(_table(document, "storage"))
+        with faults.noted("[storage]: "):
+            settings = _known_keys(_table(document, "storage"), _STORAGE, faults, "[storage]: ")
+            storage = partial(remote.configured, **settings)
             configured.enter_context(storage())
         steps = parse_steps(document.get("steps"), folder, faults)
     if faults:
@@ -109,21 +107,9 @@ def _seconds(key: str, value: object) -> float:
     raise InputError(f"{key} is {value!r}, but must be a time with its unit, such as '30 minutes'.")
 
 
-def _storage(table: dict[str, Any]) -> Callable[[], AbstractContextManager[Any]]:
-    faults = Faults()
-    for key, value in table.items():
-        with faults.noted("[storage]: "):
-            if key not in ("endpoint", "anonymous"):
-                # The value is never shown, since people try to put their secrets here.
-                raise unknown_key(key, ("endpoint", "anonymous"))
-            if key == "endpoint" and not _are_urls([value]):
-                raise InputError("endpoint must be a URL, such as 'https://s3.example.org'.")
-            if key == "anonymous" and not (isinstance(value, bool) or _are_urls(value)):
-                raise InputError("anonymous must be true, false, or a list like ['s3://public'].")
-    if faults:
-        raise InputError("\n".join(faults))
-    return partial(remote.configured, **table) if table else nullcontext
-
-
-def _are_urls(values: object) -> bool:
-    return isinstance(values, list) and all(isinstance(v, str) and is_url(v) for v in values)
+def _known_keys(
+    table: dict[str, Any], known: Sequence[str], faults: Faults, where: str = ""
+) -> dict[str, Any]:
+    """The values of the others are never shown, since people try to put their secrets there."""
+    faults.extend(f"{where}{unknown_key(key, known)}" for key in table if key not in known)
+    return {key: value for key, value in table.items() if key in known}

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -16,6 +16,7 @@ from sepdask.errors import InputError, MissingInputError
 from sepdask.io import remote
 from sepdask.io.output import holds_output
 from sepdask.io.output_folder import OutputFolder
+from sepdask.storage.places import Url, locate
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
@@ -67,23 +68,15 @@ def _identity_and_name(location: str) -> str:
 
 def _is_literal(whole: str, pattern: str) -> bool:
     """What exists is taken as it is written, since names such as 'well [2].tif' are common."""
-    if not _WILDCARD.search(pattern) or whole.startswith(("http://", "https://")):
-        return True
-    return not is_url(whole) and os.path.lexists(whole)
+    place = locate(whole)
+    is_web = isinstance(place, Url) and place.is_web
+    return is_web or not _WILDCARD.search(pattern) or ("*" not in pattern and place.exists())
 
 
-def _expand(prefix: str, pattern: str) -> Iterator[str]:
-    if not is_url(pattern):
-        yield from _walk(Path(prefix or "/"), Path(pattern.lstrip("/")).parts)
-        return
-    hidden = {part for part in pattern.split("/") if part.startswith(".")}
-    for url in remote.glob(pattern):
-        *folders, name = url.rstrip("/").split("/")
-        is_inside = any(f.endswith(".zarr") for f in folders[pattern.split("*")[0].count("/") :])
-        if "**" in pattern and is_inside:
-            continue
-        if not any(part.startswith(".") and part not in hidden for part in (*folders, name)):
-            yield url
+def _expand(prefix: str, pattern: str) -> Iterable[str]:
+    if is_url(pattern):
+        return remote.glob(pattern)
+    return _walk(Path(prefix or "/"), Path(pattern.lstrip("/")).parts)
 
 
 def _walk(folder: Path, parts: Sequence[str]) -> Iterator[str]:
@@ -161,9 +154,9 @@ def _clashes(job: JobFile, inputs: list[str]) -> dict[str, str]:
 
 def seconds_unchanged(location: str) -> float:
     """Since any file of an input was last written."""
-    if is_url(location):
-        return time.time() - max(_object_times(location), default=0.0)
-    path = Path(location)
+    path = locate(location)
+    if isinstance(path, Url):
+        return time.time() - _last_upload(path)
     inside = (Path(top, name) for top, _, names in os.walk(path) for name in (".", *names))
     try:
         # Copying tools set the time of modification back, but cannot do so to that of change.
@@ -174,11 +167,11 @@ def seconds_unchanged(location: str) -> float:
         return 0.0  # a copying tool has just renamed its temporary file
 
 
-def _object_times(url: str) -> Iterator[float]:
-    if url.partition("://")[0] not in remote.WRITABLE:
+def _last_upload(url: Url) -> float:
+    if url.is_web:
         raise InputError(f"min_age cannot be used for {url}, as its files cannot be listed.")
-    with remote.as_os_errors():
-        objects = remote.filesystem(url).find(url, detail=True)
-    for details in objects.values():
-        written: datetime = next(details[key] for key in _TIME_KEYS if key in details)
-        yield written.timestamp()
+    objects = url.request(lambda fs: fs.find(url.text, detail=True)).values()
+    times: list[datetime] = [found[key] for found in objects for key in _TIME_KEYS if key in found]
+    if not times:
+        raise MissingInputError(f"{url} does not exist.")
+    return max(times).timestamp()

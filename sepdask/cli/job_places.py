@@ -42,7 +42,7 @@ def identity(location: str) -> str:
 def placeholders_of(location: str) -> dict[str, str]:
     path = without_credentials(location).partition("?")[0]
     path = path if is_url(location) else os.path.normpath(location)
-    *_, parent, name = path.rstrip("/").split("/")
+    *_, parent, name = "", *path.rstrip("/").split("/")
     return {"name": _ENDING.sub("", name), "parent": parent, "input": location}
 
 
