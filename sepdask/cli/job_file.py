@@ -91,7 +91,7 @@ def _table(document: dict[str, Any], key: str) -> dict[str, Any]:
 def _inputs(value: object) -> list[str]:
     if value is None:
         raise InputError('inputs is missing. Above any [table], write: inputs = ["raw/*.tif"]')
-    listed = value if isinstance(value, list) and value else [value]
+    listed: list[Any] = value if isinstance(value, list) and value else [value]
     for item in listed:
         if not isinstance(item, str) or not item or "\0" in item:
             raise InputError(f"inputs holds {item!r}, but must be paths, URLs or globs, in quotes.")

@@ -194,15 +194,16 @@ def _of_type(allowed: list[type], key: str, value: Any) -> None:
 
 
 def _misordered(steps: Mapping[int, Step]) -> Iterator[str]:
+    writers: dict[Template, int] = {}
     for number, step in steps.items():
-        for later, other in steps.items():
-            for key, place in step.places.items():
-                if later < number or place != other.places.get("out"):
-                    continue
-                if key != "out":
-                    yield (
-                        f"step {number}: {key} is the out of step {later}, "
-                        "but a step reads only what is there before it runs."
-                    )
-                elif later != number:
-                    yield f"step {later}: out is also that of step {number}. Give each its own."
+        if "out" in step.places:
+            first = writers.setdefault(step.places["out"], number)
+            if first != number:
+                yield f"step {number}: out is also that of step {first}. Give each its own."
+    for number, step in steps.items():
+        for key, place in step.places.items():
+            if key != "out" and writers.get(place, 0) >= number:
+                yield (
+                    f"step {number}: {key} is the out of step {writers[place]}, "
+                    "but a step reads only what is there before it runs."
+                )
