@@ -177,11 +177,12 @@ def _key_arguments(security: Security | None, folder: Path) -> Iterator[list[str
     if security is None:
         yield []
         return
+    texts = security.get_tls_config_for_role("worker")
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     try:
-        certificate.write_text(security.tls_worker_cert)
+        certificate.write_text(texts["cert"])
         key.touch(0o600)
-        key.write_text(security.tls_worker_key)
+        key.write_text(texts["key"])
         yield [f"--tls-ca-file={certificate}", f"--tls-cert={certificate}", f"--tls-key={key}"]
     finally:
         certificate.unlink(missing_ok=True)
