@@ -11,6 +11,9 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from sepdask.cli.job_file import read_job_file
+from sepdask.engine.launch.spec import SchedulerSpec
+
 ROOT = Path(__file__).parents[2]
 KUBERNETES = "1.31"  # the first in which podFailurePolicy is stable
 MANIFESTS = {
@@ -125,3 +128,15 @@ def test_the_images_get_the_files_and_the_extras_that_the_package_has():
     for text in (docker, apptainer):
         [extras] = re.findall(r"/opt/sepdask\[(.+)\]", text)
         assert set(extras.split(",")) <= project["optional-dependencies"].keys()
+
+
+def test_the_job_file_is_one_that_sepdask_runs(tmp_path, make_model):
+    # Reading a job file opens its model, so a folder stands in for the bucket.
+    text = MANIFESTS["ConfigMap"]["data"]["job.toml"].replace("s3://bucket", str(tmp_path))
+    (tmp_path / "models").mkdir()
+    make_model().save(tmp_path / "models/vessels.model")
+    path = tmp_path / "job.toml"
+    path.write_text(text)
+    job = read_job_file(path)
+    assert isinstance(job.cluster, SchedulerSpec)
+    assert len(job.steps) == 1
