@@ -34,6 +34,10 @@ class UnreadableError(InputError):
     """Some of an image's pixels are damaged, or their storage failed."""
 
 
+class UnreachableError(UnreadableError):
+    """An image's server does not answer, so no other part of it is worth trying."""
+
+
 class OutputExistsError(InputError, FileExistsError):
     """Something that must not be replaced is where the output would go."""
 

@@ -87,7 +87,7 @@ def demo(
 def train(
     image: Annotated[list[str], Option(metavar="PATH", help="An image. Repeat for more.")],
     labels: Annotated[list[str], Option(metavar="PATH", help="Labels, one for each image.")],
-    out: Annotated[Path, Option(metavar="MODEL", help="The model file to write.")],
+    out: Annotated[str, Option(metavar="MODEL", help="The model file to write.")],
     mask: Annotated[
         list[str] | None,
         Option(metavar="PATH", help="Learn only where this is not zero; one for each image."),
@@ -103,7 +103,7 @@ def train(
         int | None, Option(metavar="K", help="Separable filters that replace them.")
     ] = None,
     bank: Annotated[
-        Path | None, Option(metavar="FILE", help="A saved bank to use instead of learning one.")
+        str | None, Option(metavar="FILE", help="A saved bank to use instead of learning one.")
     ] = None,
     samples: Annotated[int | None, Option(metavar="N", help="Labelled voxels to fit to.")] = None,
     channel: Annotated[
@@ -130,9 +130,9 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Learn filters and a classifier from labelled images."""
-    out = out.expanduser()
+    out = out if "://" in out else str(Path(out).expanduser())
     check_model_destination(out, [*image, *labels, *(mask or [])], overwrite=overwrite)
-    if checkpoint is not None and checkpoint.expanduser().resolve() == out.resolve():
+    if checkpoint is not None and checkpoint.expanduser().resolve() == Path(out).resolve():
         raise sd.InputError(f"--checkpoint and --out are both {out}. Give each its own file.")
     model = sd.train(
         image,
@@ -166,7 +166,7 @@ def train(
 @app.command()
 def segment(
     image: Annotated[str, Argument(metavar="IMAGE", help="Path or URL of the image.")],
-    model: Annotated[Path, Option(metavar="FILE", help="A model from 'sepdask train'.")],
+    model: Annotated[str, Option(metavar="FILE", help="A model from 'sepdask train'.")],
     out: Annotated[str, Option(metavar="OUT.ome.zarr", help="The OME-Zarr to write.")],
     mask: Annotated[
         str | None, Option(metavar="PATH", help="Segment only where this is not zero.")

@@ -1,6 +1,5 @@
 """The ``denoise`` command."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -35,7 +34,7 @@ def denoise(
         str | None, Option(metavar="ksvd|rank1|kronecker", help="How to learn the dictionary.")
     ] = None,
     dictionary: Annotated[
-        Path | None, Option(metavar="FILE", help="A saved dictionary to use instead.")
+        str | None, Option(metavar="FILE", help="A saved dictionary to use instead.")
     ] = None,
     stride: Annotated[
         str | None, Option(metavar="N", help="Step between patches: one number, or Z,Y,X.")

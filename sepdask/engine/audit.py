@@ -15,6 +15,7 @@ from sepdask.geometry import Region
 from sepdask.io.files import cells_in
 from sepdask.io.output_folder import OutputFolder
 from sepdask.storage.retries import with_retries
+from sepdask.storage.stores import is_refusal
 
 _TASK_BYTES = 256 * 2**20
 _TASK_SHARDS = 256
@@ -37,9 +38,7 @@ def audit(
     client: Client, folder: OutputFolder, record: Record, advance: Callable[[int], None]
 ) -> Iterator[Finding]:
     """Each bad file of a stage, in no particular order."""
-    voxels = math.prod(record.shards.space.cell)
-    shard_bytes = voxels * sum(a.n_channels * a.dtype.itemsize for a in record.arrays)
-    step = min(max(_TASK_BYTES // shard_bytes, 1), _TASK_SHARDS)
+    step = min(max(_TASK_BYTES // _shard_bytes(record), 1), _TASK_SHARDS)
     numbers = range(len(record.shards))
     batches = (numbers[start : start + step] for start in numbers[::step])
     for batch, findings in map_unordered(client, _check_shards, batches, folder, record):
@@ -54,12 +53,18 @@ def _check_shards(numbers: range, folder: OutputFolder, record: Record) -> list[
             f"The output {folder} was removed, or a worker cannot see it. "
             "Verify it on machines that share its file system."
         )
-    return [
-        Finding(number, key, problem)
-        for number in numbers
-        for key, problem in _check_shard(folder, record, number)
-        if problem
-    ]
+
+    def check(number: int) -> list[Finding]:
+        problems = _check_shard(folder, record, number)
+        return [Finding(number, key, problem) for key, problem in problems if problem]
+
+    checked = folder.each(check, numbers, lambda _: _shard_bytes(record))
+    return [finding for findings in checked for finding in findings]
+
+
+def _shard_bytes(record: Record) -> int:
+    voxels = math.prod(record.shards.space.cell)
+    return voxels * sum(a.n_channels * a.dtype.itemsize for a in record.arrays)
 
 
 def _check_shard(
@@ -69,6 +74,7 @@ def _check_shard(
     try:
         entry = with_retries(lambda: record.entry(folder, number))
     except OSError as error:
+        _end_if_store_is_down(folder, error)
         yield key, f"unreadable ({error.strerror})"
         return
     if entry is None:
@@ -90,12 +96,19 @@ def _file_problem(folder: OutputFolder, key: str, size: int, crc: int) -> str | 
     except (FileNotFoundError, NotADirectoryError):
         return "missing" if size else None
     except OSError as error:
+        _end_if_store_is_down(folder, error)
         return f"unreadable ({error.strerror})"
     if not size:
         return "present, but the record says that there is no file"
     if found_size != size:
         return f"{found_size:,} bytes, but {size:,} were written"
     return None if found_crc == crc else "does not match its checksum"
+
+
+def _end_if_store_is_down(folder: OutputFolder, error: OSError) -> None:
+    """That says nothing of the file, and a repair would drop a good shard for it."""
+    if not is_refusal(error):
+        raise JobError(f"The storage of {folder} failed: {error.strerror}. Verify it again.")
 
 
 def drop_entries(

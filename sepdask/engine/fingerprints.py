@@ -5,8 +5,10 @@ from typing import Any
 
 from sepdask.errors import without_credentials
 from sepdask.io.dependencies import stored_behind
+from sepdask.io.output import VERSIONS
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source
+from sepdask.io.versions import chunk_versions
 
 
 def input_fingerprint(source: Source, role: str, folder: OutputFolder) -> dict[str, Any]:
@@ -17,7 +19,8 @@ def input_fingerprint(source: Source, role: str, folder: OutputFolder) -> dict[s
             folder.refuse_overlap(role, stored.location)
     # Dask names an array after the path that it came from, not after what is there now.
     files = {stored.name: stored.pixels.fingerprint() for stored in behind}
-    return _publishable(source.fingerprint() | ({"files": files} if files else {}))
+    optional = {"files": files, VERSIONS: chunk_versions(source.stored)}
+    return _publishable(source.fingerprint() | {k: v for k, v in optional.items() if v})
 
 
 def _publishable(value: Any) -> Any:

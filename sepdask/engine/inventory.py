@@ -71,7 +71,7 @@ def take_inventory(folder: OutputFolder) -> Inventory | None:
         parts = (key.split("/") for key, found in intact.items() if found["node_type"] == "array")
         stages = [path[1] for path in parts if path[0] == RECORDS_GROUP]
         records = [Record.from_metadata(folder, name, intact.get) for name in stages]
-        stored = {key: _read(folder, key) for key in intact}
+        stored = dict(zip(intact, folder.each(lambda key: _read(folder, key), intact), strict=True))
         bad = [key for key in intact if _lasting(stored[key]) != _lasting(intact[key])]
         images = [intact[k] if k in bad else stored[k] for k in intact if _own(intact[k])]
     damaged = {key: "damaged" if folder.exists(key) else "missing" for key in bad}

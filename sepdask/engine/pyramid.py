@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import stored_level_count
 from sepdask.io.source import Source
 from sepdask.kernels.halving import Rule
+from sepdask.storage.access import store_of
+from sepdask.storage.ranges import FETCH_MEMORY
 
 # The longest side of the last level, by the number of spatial axes.
 _LOADED_AT_ONCE = {2: 512, 3: 256}
@@ -53,7 +56,8 @@ class Pyramid:
             arrays = tuple(_coarser(array, level, factors) for array in finer.arrays)
             halving = _Halving(self.folder, finer.record, factors, rules)
             name = f"level{level}"
-            stages.append(Stage(name, arrays, _work(arrays), halving.compute, finer.name, factors))
+            work = _work(arrays, self.folder)
+            stages.append(Stage(name, arrays, work, halving.compute, finer.name, factors))
         return stages
 
 
@@ -73,7 +77,7 @@ def _coarser(array: OutputArray, level: int, factors: Shape) -> OutputArray:
     return replace(array, path=path, spatial_shape=shape, tiling=Tiling(chunk, shard))
 
 
-def _work(arrays: Sequence[OutputArray]) -> Workload:
+def _work(arrays: Sequence[OutputArray], folder: OutputFolder) -> Workload:
     """No block is held: only a shard of results, and a file of the finer level."""
     first = arrays[0]
     voxel_bytes = [array.n_channels * array.dtype.itemsize for array in arrays]
@@ -84,7 +88,8 @@ def _work(arrays: Sequence[OutputArray]) -> Workload:
         halo=(0,) * len(first.spatial_shape),
         read_bytes=0,
         written_bytes=sum(voxel_bytes),
-        scratch_bytes=math.prod(first.tiling.shard) * max(voxel_bytes),
+        scratch_bytes=math.prod(first.tiling.shard) * max(voxel_bytes)
+        + (FETCH_MEMORY if store_of(folder) else 0),
     )
 
 
@@ -98,17 +103,42 @@ class _Halving:
     rules: Sequence[Sequence[Rule]]
 
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
+        arrays = range(len(self.finer.arrays))
+        files = self._files(block)
         for shard in block.shards.values():
-            yield [self._halved(i, shard, block.frame) for i in range(len(self.finer.arrays))]
+            yield [self._halved(i, shard, block.frame, files) for i in arrays]
 
-    def _halved(self, which: int, shard: Region, frame: int) -> np.ndarray:
-        array = self.finer.arrays[which]
-        result = np.zeros((array.n_channels, *shard.shape), array.dtype)
+    def _files(self, block: Block) -> Iterator[bytes]:
+        """In the order that `_halved` takes them, so that a store can send them ahead."""
+        wanted = [
+            (which, number)
+            for shard in block.shards.values()
+            for which, array in enumerate(self.finer.arrays)
+            for part in self._cut(self._under(shard), array.tiling.shard)
+            for number in self._shards_in(part, block.frame)
+        ]
+        numbers = list({number for _, number in wanted})
+        look_up = partial(self.finer.entry, self.folder)
+        found = on_output(self.folder, lambda: list(self.folder.each(look_up, numbers)))
+        entries = dict(zip(numbers, found, strict=True))
+        sized = [(which, n, entries[n]) for which, n in wanted]
+        return self.folder.each(
+            lambda file: self._checked_file(*file),
+            sized,
+            lambda file: file[2][file[0]][0] if file[2] else 0,
+        )
+
+    def _under(self, shard: Region) -> Region:
         start = tuple(map(math.prod, zip(shard.start, self.factors, strict=True)))
         stop = map(math.prod, zip(shard.stop, self.factors, strict=True))
-        under = Region(start, tuple(map(min, stop, array.spatial_shape)))
+        return Region(start, tuple(map(min, stop, self.finer.arrays[0].spatial_shape)))
+
+    def _halved(self, which: int, shard: Region, frame: int, stored: Iterator[bytes]) -> np.ndarray:
+        array = self.finer.arrays[which]
+        result = np.zeros((array.n_channels, *shard.shape), array.dtype)
+        under = self._under(shard)
         for part in self._cut(under, array.tiling.shard):
-            files = {n: self._checked_file(which, n) for n in self._shards_in(part, frame)}
+            files = {number: next(stored) for number in self._shards_in(part, frame)}
             if not any(files.values()):
                 continue
             for piece in self._cut(part, array.tiling.chunk):
@@ -132,10 +162,9 @@ class _Halving:
         indices = itertools.product(*map(range, shards.index(region), stop))
         return [shards.number(frame, index) for index in indices]
 
-    def _checked_file(self, which: int, number: int) -> bytes:
+    def _checked_file(self, which: int, number: int, entry: list[tuple[int, int]] | None) -> bytes:
         """Empty only where the record says that the shard is all zeros."""
         key = self.finer.arrays[which].key(number)
-        entry = on_output(self.folder, lambda: self.finer.entry(self.folder, number))
         stored = on_output(self.folder, lambda: self.folder.read(key)) or b""
         if entry is None or entry[which] != (len(stored), zlib.crc32(stored)):
             damaged = self.finer.key(number) if entry is None else key

@@ -112,13 +112,16 @@ class Record:
 
     def commit(self, folder: OutputFolder, number: int, encoded: Sequence[list[bytes]]) -> None:
         """Write one encoded shard of each array, and then its entry."""
-        entry = []
-        for array, pieces in zip(self.arrays, encoded, strict=True):
+
+        def store(which: int) -> tuple[int, int]:
+            key, pieces = self.arrays[which].key(number), encoded[which]
             if pieces:
-                folder.write(array.key(number), pieces)
+                folder.write(key, pieces)
             else:
-                folder.delete(array.key(number))
-            entry.append((sum(map(len, pieces)), _crc32(pieces)))
+                folder.delete(key)
+            return sum(map(len, pieces)), _crc32(pieces)
+
+        entry = list(folder.each(store, range(len(self.arrays))))
         # Synced too: a power cut can leave a file of the right length that holds only zeros.
         stored = with_checksum(np.array(entry, "<u8").tobytes())
         folder.write(self.key(number), [stored])

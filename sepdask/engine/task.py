@@ -9,7 +9,7 @@ from typing import TypeVar
 from distributed import Status, get_worker
 
 from sepdask.engine.stages import Block, Stage
-from sepdask.errors import JobError, UnreadableError
+from sepdask.errors import JobError, UnreachableError, UnreadableError
 from sepdask.io.output import Stamp, confirm_owner
 from sepdask.io.output_folder import OutputFolder
 from sepdask.storage.retries import with_retries
@@ -28,14 +28,16 @@ class Outcome:
 def run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: Stamp) -> Outcome:
     outcome = Outcome()
     # Another run may have stored some since this one read the record.
-    todo = on_output(
-        folder, lambda: [n for n in block.shards if stage.record.entry(folder, n) is None]
-    )
+    look_up = partial(stage.record.entry, folder)
+    entries = on_output(folder, lambda: list(folder.each(look_up, block.shards)))
+    todo = [n for n, entry in zip(block.shards, entries, strict=True) if entry is None]
 
     def attempt(numbers: list[int]) -> None:
         try:
             part = Block(block.frame, {n: block.shards[n] for n in numbers})
             _compute_and_store(part, stage, folder, stamp, outcome.stored)
+        except UnreachableError as error:
+            raise JobError(f"{error} What was finished is kept: run the job again.") from None
         except UnreadableError as error:
             if len(numbers) == 1:
                 outcome.unreadable.append(str(error))

@@ -14,6 +14,8 @@ from sepdask.geometry import Shape, round_up
 from sepdask.io.arrays import MemoryPixels
 from sepdask.io.source import Source
 from sepdask.io.zarr_images import ZarrPixels
+from sepdask.storage.access import store_of
+from sepdask.storage.ranges import FETCH_MEMORY
 
 LARGEST_PLUGIN = 256 * 2**20
 """What tasks share travels as a pickle up to this size, and is scattered above it."""
@@ -74,6 +76,7 @@ class Workload:
         copies = 1 if direct and list(channels) == list(span) else 2
         mask_bytes = 0 if mask is None else mask.dtype.itemsize + 2
         arrays = [p.array.nbytes for p in pixels if isinstance(p, MemoryPixels)]
+        is_remote = any(s is not None and store_of(s.location) for s in (image, mask))
         return cls(
             shape=image.spatial_shape,
             n_frames=image.n_frames,
@@ -84,7 +87,7 @@ class Workload:
             chunk_bytes=max(math.prod(p.chunks) * p.dtype.itemsize for p in pixels),
             model_bytes=pickled_size(model),
             array_bytes=sum(arrays),
-            scratch_bytes=scratch_bytes,
+            scratch_bytes=scratch_bytes + is_remote * FETCH_MEMORY,
             rehearsal=rehearsal,
         )
 

@@ -6,11 +6,12 @@ import io
 import json
 import math
 import os
+import re
 import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, MissingInputError, OutputExistsError
+from sepdask.storage.places import Place, Url, locate
+from sepdask.storage.retries import StoreError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 4 * 2**30
@@ -60,16 +63,16 @@ class Archive:
 
     def save(self, path: StrPath) -> None:
         """Write the file in one step, so that a failure leaves any earlier one whole."""
-        target = Path(path).expanduser()
+        target = located(path)
+        if isinstance(target, Url):
+            check_url_for_saving(target)
+            with _store_errors(f"Cannot save to {target}"):
+                return target.write_bytes(self.to_bytes())
         if target.is_dir():
             raise InputError(f"Cannot save to {target}: it is a folder. Give a file name.")
         if not target.parent.is_dir():
             raise InputError(f"Cannot save to {target}: create the folder {target.parent} first.")
-        if target.exists() and not may_be_replaced(target):
-            raise OutputExistsError(
-                f"{target} exists and is not a sepdask file, so it is never replaced. "
-                "Choose another name."
-            )
+        _refuse_foreign(target)
         partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:
@@ -81,7 +84,45 @@ class Archive:
             partial.unlink(missing_ok=True)
 
 
-def may_be_replaced(path: Path) -> bool:
+def check_url_for_saving(target: Url) -> None:
+    if target.is_web or not target.parents:
+        raise InputError(
+            f"Cannot save to {target}. Give a path, or a bucket and a name in it after s3://, "
+            "gs:// or az://."
+        )
+    with _store_errors(f"Cannot save to {target}"):
+        if target.is_dir():
+            raise InputError(f"Cannot save to {target}: it is a folder. Give a file name.")
+        _refuse_foreign(target)
+        with suppress(StoreError):  # keys that are good for a prefix may not be for the bucket
+            if not target.parents[-1].exists():
+                raise InputError(f"Cannot save to {target}: its bucket does not exist.")
+
+
+def _refuse_foreign(target: Place) -> None:
+    if target.exists() and not may_be_replaced(target):
+        raise OutputExistsError(
+            f"{target} exists and is not a sepdask file, so it is never replaced. "
+            "Choose another name."
+        )
+
+
+def located(path: StrPath) -> Place:
+    place = locate(path)
+    if isinstance(place, Path) and re.match(r"(?!file:)\w{2,}://", os.fspath(path)):
+        raise InputError(f"{path} must be a path, or begin with s3://, gs://, az:// or https://.")
+    return place
+
+
+@contextmanager
+def _store_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        raise InputError(f"{what}: {error.strerror}.") from None
+
+
+def may_be_replaced(path: Place) -> bool:
     """Whether it is empty or one of ours, even cut short: our zip starts with meta.json."""
     with path.open("rb") as file:
         start = file.read(39)
@@ -102,11 +143,12 @@ class _NewerFormatError(InputError):
 @contextmanager
 def open_archive(path: StrPath) -> Iterator[Archive]:
     """Read a file. A fault in it, or in the value built from it in the block, is refused."""
-    source = Path(path).expanduser()
-    if not source.is_file():
+    source = located(path)
+    content = _download(source) if isinstance(source, Url) else source
+    if content is None or (isinstance(content, Path) and not content.is_file()):
         raise MissingInputError(f"There is no file at {source}. Check the path.")
     try:
-        yield _read(source)
+        yield _read(content, source)
     except _NewerFormatError:
         raise
     except (
@@ -130,8 +172,16 @@ def open_archive(path: StrPath) -> Iterator[Archive]:
         ) from error
 
 
-def _read(source: Path) -> Archive:
-    with zipfile.ZipFile(source) as file:
+def _download(url: Url) -> io.BytesIO | None:
+    with _store_errors(f"Cannot read {url}"), suppress(FileNotFoundError):
+        if (size := url.stamp()[0]) > MAX_BYTES:
+            raise InputError(f"{url} has {size:,} bytes, so it is not a sepdask file.")
+        return io.BytesIO(url.read_bytes())
+    return None
+
+
+def _read(content: Path | io.BytesIO, source: Place) -> Archive:
+    with zipfile.ZipFile(content) as file:
         size = sum(member.file_size for member in file.infolist())
         if size > MAX_BYTES:
             raise ValueError(f"it unpacks to {size:,} bytes, and the limit is {MAX_BYTES:,}")

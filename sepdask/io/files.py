@@ -1,19 +1,14 @@
-"""What the readers of local files share."""
+"""What the readers of files share."""
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
-from sepdask.errors import UnreadableError
+from sepdask.errors import UnreachableError, UnreadableError
 from sepdask.geometry import Region, Shape
-
-
-def file_stamp(path: Path) -> tuple[int, int]:
-    """Size and time of change: enough to notice that a file was rewritten."""
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+from sepdask.storage.retries import StoreError
+from sepdask.storage.stores import UNREACHABLE
 
 
 def damaged(what: object, cause: object) -> UnreadableError:
@@ -25,6 +20,9 @@ def damaged(what: object, cause: object) -> UnreadableError:
 
 
 def unreadable(what: object, cause: Exception) -> UnreadableError:
+    if isinstance(cause, StoreError):
+        kind = UnreachableError if cause.errno == UNREACHABLE else UnreadableError
+        return kind(f"{what} cannot be read: {cause.strerror}.")
     reason = str(cause) or type(cause).__name__
     return UnreadableError(f"{what} cannot be read ({reason}). Check its storage and permissions.")
 

@@ -7,7 +7,6 @@ import operator
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -18,14 +17,19 @@ import zarr
 from sepdask.errors import InputError, MissingInputError, whole_number
 from sepdask.io.arrays import read_array, read_xarray
 from sepdask.io.coarse_masks import stretched
+from sepdask.io.files import unreadable
 from sepdask.io.lazy import to_xarray, unmodified_source
 from sepdask.io.pictures import PicturePixels, read_picture
 from sepdask.io.source import Source, Stored
 from sepdask.io.tiff import read_tiff
 from sepdask.io.zarr_images import read_zarr, read_zarr_node
+from sepdask.storage.access import store_of
+from sepdask.storage.places import Place, Url, locate
+from sepdask.storage.retries import StoreError
+from sepdask.storage.stores import is_refusal
 
 # Files are known by how they begin, not by their names. A new format adds a row.
-_FILE_READERS: dict[tuple[bytes, ...], Callable[[Path], Stored]] = {
+_FILE_READERS: dict[tuple[bytes, ...], Callable[[Place], Stored]] = {
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): read_tiff,
     (b"\x89PNG", b"GIF8", b"\xff\xd8\xff"): read_picture,
 }
@@ -39,7 +43,7 @@ def open_image(source: Any, *, axes: str | None = None, level: int | None = None
     Parameters
     ----------
     source
-        Path or URL of a zarr array or OME-Zarr image; path of a TIFF, PNG, GIF or JPEG file;
+        Path or URL of a zarr array or OME-Zarr image, or of a TIFF, PNG, GIF or JPEG file;
         or a NumPy, dask, xarray or zarr array.
     axes
         One letter from ``tczyx`` for each stored axis. Overrides what the file declares.
@@ -144,7 +148,7 @@ def find_labels(item: Any, level: int | None) -> Source | Stored:
     found = in_one_channel(find_image(item, level))
     stored = found.stored if isinstance(found, Source) else found
     if holds_probabilities(stored):
-        return find_image(f"{stored.location}{SEGMENTATION}", stored.level)
+        return find_image(_segmentation_of(str(stored.location)), stored.level)
     return found
 
 
@@ -160,7 +164,16 @@ def in_one_channel(found: Source | Stored) -> Source | Stored:
 def holds_probabilities(stored: Stored) -> bool:
     """Whether this is the image of a `segment` output that keeps its classes beside it."""
     kind = (stored.provenance or {}).get("probabilities", "none")
-    return kind != "none" and not str(stored.location).endswith(SEGMENTATION)
+    return kind != "none" and not _path_of(str(stored.location)).endswith(SEGMENTATION)
+
+
+def _segmentation_of(location: str) -> str:
+    path = _path_of(location)
+    return path + SEGMENTATION + location.removeprefix(path)
+
+
+def _path_of(location: str) -> str:
+    return location.partition("?")[0] if store_of(location) == "http" else location
 
 
 def _order_like(image: Source, companion: Stored, role: str) -> str | None:
@@ -196,9 +209,11 @@ def fitting_axes(stored: Stored, axes: str | None) -> str | None:
 
 def _read_location(location: str, level: int | None) -> Stored:
     location = location.removeprefix("file://")
+    if isinstance(path := locate(location), Url):
+        return _read_url(path, level)
     if "://" in location:
         return read_zarr(location.rstrip("/"), level)
-    path = Path(location).expanduser().resolve()
+    path = path.resolve()
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where permission is lacking)
         return read_zarr(str(path), level)
     try:
@@ -208,7 +223,39 @@ def _read_location(location: str, level: int | None) -> Stored:
         raise MissingInputError(f"{path} does not exist.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    for signatures, reader in _FILE_READERS.items():
-        if beginning.startswith(signatures):
-            return reader(path)
-    raise InputError(f"{path} is not an image that sepdask reads. It reads {_FORMATS}.")
+    if reader := _reader_for(beginning):
+        return reader(path)
+    raise _unknown_format(path)
+
+
+def _read_url(url: Url, level: int | None) -> Stored:
+    """A store has no folders, and a web server may answer for one with a page or a refusal."""
+    beginning = None
+    try:
+        if not url.name.endswith(".zarr"):
+            beginning = url.read_range(0, 8)
+    except EOFError:
+        beginning = b""
+    except OSError as error:
+        if not is_refusal(error):
+            raise unreadable(url, error) from None
+    try:
+        reader = _reader_for(beginning or b"")
+        return reader(url) if reader else read_zarr(url.text, level)
+    except MissingInputError:
+        if beginning:
+            raise _unknown_format(url) from None
+        raise MissingInputError(
+            f"There is no file, and no zarr array or group, at {url}."
+        ) from None
+    except StoreError as error:
+        raise unreadable(url, error) from None
+
+
+def _reader_for(beginning: bytes) -> Callable[[Place], Stored] | None:
+    readers = (reader for starts, reader in _FILE_READERS.items() if beginning.startswith(starts))
+    return next(readers, None)
+
+
+def _unknown_format(place: Place) -> InputError:
+    return InputError(f"{place} is not an image that sepdask reads. It reads {_FORMATS}.")

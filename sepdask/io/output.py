@@ -16,6 +16,7 @@ from sepdask.io.output_folder import OutputFolder
 from sepdask.storage.retries import with_retries
 
 FORMAT_VERSION = 1
+VERSIONS = "chunk_versions"
 _LIBRARIES = ("dask", "distributed", "numba", "numcodecs", "numpy", "zarr")
 _OVERWRITE = "Choose another output, or replace this one with --overwrite (overwrite=True)."
 
@@ -184,7 +185,9 @@ def _parse(attributes: dict[str, Any]) -> Stamp | None:
 def _differences(old: dict[str, Any], new: dict[str, Any], within: str = "") -> Iterator[str]:
     for name in new | old:
         before, now = old.get(name), new.get(name)
-        if before == now:
+        # Versions of chunks are known only where a run could look, and older runs did not.
+        is_unknown = VERSIONS in f"{within}{name}".split() and None in (before, now)
+        if before == now or is_unknown:
             continue
         if isinstance(before, dict) and isinstance(now, dict):
             yield from _differences(before, now, f"{within}{name} ")

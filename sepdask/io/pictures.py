@@ -1,7 +1,7 @@
 """Reader for PNG, GIF and JPEG, which cannot be read in pieces and are decoded whole."""
 
+import io
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import imagecodecs
@@ -10,15 +10,16 @@ from PIL import Image, ImageSequence
 
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
-from sepdask.io.files import damaged, file_stamp
+from sepdask.io.files import damaged
 from sepdask.io.source import Stored
+from sepdask.storage.places import Place, Stamp, file_stamp
 
 _NEARLY_BLACK = 16
 _MOST_LABEL_COLOURS_IN_A_GIF = 32
 
 
 class PicturePixels:
-    def __init__(self, path: Path, as_labels: bool) -> None:
+    def __init__(self, path: Place, as_labels: bool) -> None:
         self.path, self.as_labels = path, as_labels
         self.stamp = file_stamp(path)
         array, self.axes = _decode(path, self.stamp, as_labels)
@@ -33,17 +34,18 @@ class PicturePixels:
         return {"file": list(self.stamp)}
 
 
-def read_picture(path: Path, *, as_labels: bool = False) -> Stored:
+def read_picture(path: Place, *, as_labels: bool = False) -> Stored:
     pixels = PicturePixels(path, as_labels)
     return Stored(pixels, str(path), str(path), pixels.axes)
 
 
 @lru_cache(maxsize=4)
-def _decode(path: Path, stamp: tuple[int, int], as_labels: bool) -> tuple[np.ndarray, str]:
+def _decode(path: Place, stamp: Stamp, as_labels: bool) -> tuple[np.ndarray, str]:
     """The pixels and their axes. ``stamp`` keeps a rewritten file out of the cache."""
     try:
-        with Image.open(path) as picture:
-            array, axes = _frames(picture, path)
+        content = path.read_bytes()
+        with Image.open(io.BytesIO(content)) as picture:
+            array, axes = _frames(picture, content)
             # An image's channels must not depend on its content, or a blank one would lose two.
             may_be_grey = as_labels or picture.format == "GIF" or picture.mode in ("P", "L", "LA")
     except Image.DecompressionBombError as error:
@@ -60,7 +62,7 @@ def _decode(path: Path, stamp: tuple[int, int], as_labels: bool) -> tuple[np.nda
     return array, axes
 
 
-def _frames(picture: Image.Image, path: Path) -> tuple[np.ndarray, str]:
+def _frames(picture: Image.Image, content: bytes) -> tuple[np.ndarray, str]:
     if picture.format in ("GIF", "PNG") and getattr(picture, "is_animated", False):
         frames = [np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(picture)]
         return np.stack(frames), "zyx"
@@ -69,7 +71,7 @@ def _frames(picture: Image.Image, path: Path) -> tuple[np.ndarray, str]:
     if picture.mode == "1":
         return np.asarray(picture.convert("L")) > 0, "yx"
     if picture.format == "PNG":  # Pillow would cut 16-bit colour to 8 bits
-        return imagecodecs.png_decode(path.read_bytes()), "yx"
+        return imagecodecs.png_decode(content), "yx"
     return np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture), "yx"
 
 

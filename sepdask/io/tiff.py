@@ -1,10 +1,11 @@
 """Reader for TIFF: plain, BigTIFF, ImageJ and OME. Only the strips or tiles needed are decoded."""
 
+import itertools
 import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,14 +17,16 @@ import tifffile
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.axes import standard_unit
-from sepdask.io.files import cells_in, damaged, file_stamp, paste
+from sepdask.io.files import cells_in, damaged, paste
 from sepdask.io.source import Stored
+from sepdask.storage.places import Place, Stamp, Url, file_stamp
+from sepdask.storage.ranges import LONGEST_GAP, LONGEST_REQUEST, Span, read_ranges
 
 _Spacing = dict[str, tuple[float, str | None]]  # by tifffile's axis letter: step and unit
 
 
 class _Page(NamedTuple):
-    path: Path
+    path: Place
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -38,7 +41,7 @@ class _Layout(NamedTuple):
 
 
 class TiffPixels:
-    def __init__(self, path: Path, series: tifffile.TiffPageSeries) -> None:
+    def __init__(self, path: Place, series: tifffile.TiffPageSeries) -> None:
         self.path = path
         self.stamp = file_stamp(path)
         self.shape: Shape = tuple(series.shape)
@@ -57,6 +60,8 @@ class TiffPixels:
         if file_stamp(self.path) != self.stamp:
             raise InputError(f"{self.path} has changed since it was opened. Open it again.")
         if self.offset is not None:
+            if isinstance(self.path, Url):
+                return self._read_rows(region)
             mapped = np.memmap(self.path, self.stored_dtype, "r", self.offset, self.shape)
             return np.array(mapped[region.slices], self.dtype)
         layout = _layout(self.path, self.stamp)
@@ -69,8 +74,33 @@ class TiffPixels:
         numbers = np.arange(len(layout.pages)).reshape([self.shape[i] for i in outer])
         numbers = np.ravel(numbers[tuple(region.slices[i] for i in outer)])
         out = np.zeros((len(numbers), *within_page.shape), self.dtype)
-        for number, plane in zip(numbers, out, strict=True):
-            _read_page(layout, layout.pages[number], within_page, plane)
+        _read_pages(layout, [layout.pages[number] for number in numbers], within_page, out)
+        return out.reshape(region.shape)
+
+    def _read_rows(self, region: Region) -> np.ndarray:
+        """Of uncompressed pixels. Axes whose steps are too short to skip are fetched whole."""
+        strides = [
+            self.dtype.itemsize * math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))
+        ]
+        axis = next(i for i, stride in enumerate(strides) if stride <= LONGEST_GAP)
+        first, stop, stride = region.start[axis], region.stop[axis], strides[axis]
+        runs = []
+        for outer in itertools.product(*map(range, region.start[:axis], region.stop[:axis])):
+            base = self.offset + sum(i * step for i, step in zip(outer, strides, strict=False))
+            for start in range(first, stop, LONGEST_REQUEST // stride):
+                end = min(start + LONGEST_REQUEST // stride, stop)
+                runs.append(Span(self.path, base + start * stride, base + end * stride))
+        out = np.empty((math.prod(region.shape[: axis + 1]), *region.shape[axis + 1 :]), self.dtype)
+        filled = 0
+        try:
+            for content in read_ranges(runs):
+                rows = np.frombuffer(content, self.stored_dtype).reshape(
+                    -1, *self.shape[axis + 1 :]
+                )
+                out[filled : filled + len(rows)] = rows[:, *region.slices[axis + 1 :]]
+                filled += len(rows)
+        except EOFError as error:
+            raise damaged(self.path, error) from None
         return out.reshape(region.shape)
 
     def fingerprint(self) -> dict[str, Any]:
@@ -80,7 +110,7 @@ class TiffPixels:
         return {"files": [list(file_stamp(path)) for path in paths]}
 
 
-def read_tiff(path: Path) -> Stored:
+def read_tiff(path: Place) -> Stored:
     with _opened(path) as file:
         series = _only_series(file, path)
         pixels = TiffPixels(path, series)
@@ -97,7 +127,7 @@ def read_tiff(path: Path) -> Stored:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
+def _opened(path: Place) -> Iterator[tifffile.TiffFile]:
     """tifffile logs damage and goes on with the pages that it has; we must not."""
     complaints: list[str] = []
     thread = threading.get_ident()
@@ -114,7 +144,10 @@ def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
     logger = logging.getLogger("tifffile")
     logger.addFilter(note)
     try:
-        with tifffile.TiffFile(path) as file:
+        with (
+            path.open() if isinstance(path, Url) else nullcontext(path) as stream,
+            tifffile.TiffFile(stream) as file,
+        ):
             yield file
     except InputError:
         raise
@@ -126,7 +159,7 @@ def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
         raise damaged(path, complaints[0])
 
 
-def _only_series(file: tifffile.TiffFile, path: Path) -> tifffile.TiffPageSeries:
+def _only_series(file: tifffile.TiffFile, path: Place) -> tifffile.TiffPageSeries:
     images = [series for series in file.series if not series.keyframe.is_reduced] or file.series
     if len(images) == 1:
         return images[0]
@@ -163,15 +196,15 @@ def _segment_shape(page: tifffile.TiffPage) -> Shape:
 
 
 @lru_cache(maxsize=16)
-def _layout(path: Path, stamp: tuple[int, int]) -> _Layout:
+def _layout(path: Place, stamp: Stamp) -> _Layout:
     """Parsed once in each process. ``stamp`` keeps a rewritten file out of the cache."""
     with _opened(path) as file:
         series = _only_series(file, path)
         pages = []
         for number, page in enumerate(series):
-            if page is None:
+            if page is None or (isinstance(path, Url) and page.parent is not file):
                 raise damaged(path, f"plane {number} is missing")
-            home = Path(page.parent.filehandle.path)
+            home = path if page.parent is file else Path(page.parent.filehandle.path)
             ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
             if max(ends) > page.parent.filehandle.size:
                 raise damaged(home, f"it ends before plane {number} does")
@@ -183,20 +216,28 @@ def _layout(path: Path, stamp: tuple[int, int]) -> _Layout:
         return _Layout(pages, key.shaped, _segment_shape(key), decode)
 
 
-def _read_page(layout: _Layout, page: _Page, region: Region, out: np.ndarray) -> None:
+def _read_pages(layout: _Layout, pages: list[_Page], region: Region, out: np.ndarray) -> None:
     counts = [-(-n // c) for n, c in zip(layout.shape, layout.segment, strict=True)]
-    with page.path.open("rb") as file:
-        for cell in cells_in(region, layout.segment):
-            number = int(np.ravel_multi_index(cell, counts))
-            try:
-                if page.sizes[number] == 0:  # a sparse file leaves empty tiles out
-                    continue
-                file.seek(page.offsets[number])
-                data = layout.decode(file.read(page.sizes[number]), number)[0]
-            except Exception as error:  # each codec has its own type
-                place = f"The strip or tile at byte {page.offsets[number]} of {page.path}"
-                raise damaged(place, error) from error
-            paste(np.asarray(data)[None], cell, layout.segment, region, out)
+    cells = {int(np.ravel_multi_index(c, counts)): c for c in cells_in(region, layout.segment)}
+
+    def segments() -> Iterator[tuple[Span, int, np.ndarray]]:
+        for page, plane in zip(pages, out, strict=True):
+            for number in cells:
+                try:
+                    offset, size = page.offsets[number], page.sizes[number]
+                except IndexError:
+                    raise damaged(page.path, f"it lists no strip or tile {number}") from None
+                if size:  # a sparse file leaves empty tiles out
+                    yield Span(page.path, offset, offset + size), number, plane
+
+    pieces = read_ranges(span for span, _, _ in segments())
+    for span, number, plane in segments():
+        try:
+            data = layout.decode(next(pieces), number)[0]
+        except Exception as error:  # each codec has its own type
+            place = f"The strip or tile at byte {span.start} of {span.place}"
+            raise damaged(place, error) from error
+        paste(np.asarray(data)[None], cells[number], layout.segment, region, plane)
 
 
 def _ome_spacing(file: tifffile.TiffFile) -> _Spacing:

@@ -1,4 +1,4 @@
-"""Read a local zarr array's chunk files directly, in the calling thread.
+"""Read a zarr array's chunk files directly, in the calling thread.
 
 zarr's own pipeline goes through one event loop per process, and reads an empty shard as fill and
 a truncated blosc chunk as whatever follows it in memory. This is faster, and raises on both.
@@ -10,7 +10,6 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import google_crc32c
@@ -22,8 +21,9 @@ from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.files import cell_part, cells_in, damaged, paste
 from sepdask.io.own_shards import RecordedShards
+from sepdask.storage.places import Place
 
-_ABSENT = 2**64 - 1  # in a shard's index
+ABSENT = 2**64 - 1  # in a shard's index
 _BLOSC_HEADER = 16
 _Decoder = Callable[[Any], Any]
 
@@ -60,6 +60,15 @@ class _Encoding:
     decoders: Sequence[_Decoder]
     order: Any = "C"
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def checked_size(self) -> int:
+        """As stored, if its only codecs are checksums, as an index's are."""
+        return self.nbytes + 4 * len(self.decoders)
+
     def decode(self, data: Any) -> np.ndarray:
         for decoder in self.decoders:
             data = decoder(data)
@@ -71,7 +80,7 @@ class _Encoding:
 
 @dataclass(frozen=True)
 class ChunkFiles:
-    folder: Path
+    folder: Place
     metadata: Any
     file_shape: Shape  # of a shard, or of a chunk if there are no shards
     chunk: _Encoding
@@ -94,15 +103,18 @@ class ChunkFiles:
             except FileNotFoundError:
                 if not self.folder.is_dir():
                     raise damaged(self.folder, "it has gone") from None
-                if self.recorded and not self.recorded.is_empty(self._number(cell)):
-                    cause = "it is missing; sepdask verify --repair and a rerun mend that"
-                    raise damaged(f"The shard {path}", cause) from None
+                self._refuse_if_lost(cell, path)
                 out[part.relative_to(region).slices] = self._fill
             except MemoryError:
                 raise
             except Exception as error:  # each codec has its own type
                 raise damaged(f"The chunk {path}", error) from error
         return out
+
+    def _refuse_if_lost(self, cell: Shape, file: Place) -> None:
+        if self.recorded and not self.recorded.is_empty(self._number(cell)):
+            cause = "it is missing; sepdask verify --repair and a rerun mend that"
+            raise damaged(f"The shard {file}", cause) from None
 
     def _number(self, cell: Shape) -> int:
         return int(np.ravel_multi_index(cell, Grid(self.metadata.shape, self.file_shape).counts))
@@ -113,7 +125,7 @@ class ChunkFiles:
 
     def _read_shard(self, file: BinaryIO, index: _Encoding, part: Region, out: np.ndarray) -> None:
         size = os.fstat(file.fileno()).st_size
-        index_size = 8 * math.prod(index.shape) + 4 * len(index.decoders)
+        index_size = index.checked_size
         if size < index_size:
             raise ValueError("it is cut short")
         file.seek(0 if self.index_at_start else size - index_size)
@@ -121,7 +133,7 @@ class ChunkFiles:
         for cell in cells_in(part, self.chunk.shape):
             within = tuple(i % n for i, n in zip(cell, index.shape, strict=False))
             offset, length = places[within].tolist()
-            if offset == length == _ABSENT:
+            if offset == length == ABSENT:
                 out[cell_part(cell, self.chunk.shape, part).relative_to(part).slices] = self._fill
             elif offset + length > size:
                 raise ValueError("its index points past its end")
@@ -130,7 +142,7 @@ class ChunkFiles:
                 paste(self.chunk.decode(file.read(length)), cell, self.chunk.shape, part, out)
 
 
-def chunk_files(array: zarr.Array, folder: Path) -> ChunkFiles | None:
+def chunk_files(array: zarr.Array, folder: Place, kind: type[ChunkFiles]) -> ChunkFiles | None:
     """A direct reader for ``array``, or None if its codecs are ones to leave to zarr."""
     metadata: Any = array.metadata
     if metadata.zarr_format == 2:
@@ -139,11 +151,11 @@ def chunk_files(array: zarr.Array, folder: Path) -> ChunkFiles | None:
         if any(codec and codec.codec_id == "crc32c" for codec in stages):
             return None  # numcodecs' version may put the checksum first
         encoding = _Encoding(array.chunks, array.dtype, decoders, metadata.order)
-        return ChunkFiles(folder, metadata, array.chunks, encoding)
+        return kind(folder, metadata, array.chunks, encoding)
     codecs = [codec.to_dict() for codec in metadata.codecs]
     if [codec["name"] for codec in codecs] != ["sharding_indexed"] or array.shards is None:
         chunk = _encoding(codecs, array.chunks, array.dtype)
-        return ChunkFiles(folder, metadata, array.chunks, chunk) if chunk else None
+        return kind(folder, metadata, array.chunks, chunk) if chunk else None
     sharding = codecs[0]["configuration"]
     counts = tuple(s // c for s, c in zip(array.shards, array.chunks, strict=True))
     chunk = _encoding(sharding["codecs"], array.chunks, array.dtype)
@@ -151,9 +163,7 @@ def chunk_files(array: zarr.Array, folder: Path) -> ChunkFiles | None:
     if chunk is None or index is None:
         return None
     at_start = sharding["index_location"] == "start"
-    return ChunkFiles(
-        folder, metadata, array.shards, chunk, index, at_start, RecordedShards.of(folder)
-    )
+    return kind(folder, metadata, array.shards, chunk, index, at_start, RecordedShards.of(folder))
 
 
 def _encoding(codecs: Sequence[dict[str, Any]], shape: Shape, dtype: np.dtype) -> _Encoding | None:

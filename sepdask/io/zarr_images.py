@@ -17,10 +17,14 @@ from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.arrays import read_array
 from sepdask.io.axes import standard_unit
-from sepdask.io.files import cell_part, cells_in, damaged, file_stamp, unreadable
+from sepdask.io.files import cell_part, cells_in, damaged, unreadable
+from sepdask.io.remote_chunks import RemoteChunks, confirm_present
 from sepdask.io.source import Stored
-from sepdask.io.zarr_chunks import chunk_files
-from sepdask.storage.retries import with_retries
+from sepdask.io.zarr_chunks import ChunkFiles, chunk_files
+from sepdask.io.zarr_store import UrlStore
+from sepdask.storage.places import Url, file_stamp, locate
+from sepdask.storage.retries import StoreError, with_retries
+from sepdask.storage.stores import is_refusal
 
 _MOST_FILES_STAMPED = 4096
 _DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
@@ -33,17 +37,23 @@ class ZarrPixels:
         self.dtype = array.dtype
         self.chunks: Shape = array.chunks
         self.folder = _local_folder(array)
-        self.files = chunk_files(array, self.folder) if self.folder else None
+        self.url = _url(array)
+        place = self.folder or self.url
+        kind = ChunkFiles if self.folder else RemoteChunks
+        self.files = chunk_files(array, place, kind) if place else None
 
     def read(self, region: Region) -> np.ndarray:
         if self.files is not None:
             return self.files.read(region)
         try:
-            return np.asarray(self.array[region.slices])
+            values = np.asarray(self.array[region.slices])
         except MemoryError:
             raise
         except Exception:  # each store and codec has its own type, and none names the chunk
-            return self._read_file_by_file(region)
+            values = self._read_file_by_file(region)
+        if self.url is not None:
+            confirm_present(self.url, self.array.metadata.zarr_format)
+        return values
 
     def _read_file_by_file(self, region: Region) -> np.ndarray:
         out = np.empty(region.shape, self.dtype)
@@ -64,19 +74,28 @@ class ZarrPixels:
         layout = {k: v for k, v in metadata.to_dict().items() if k != "attributes"}
         digest = hashlib.sha256(json.dumps(layout, sort_keys=True, default=str).encode())
         if self.folder is not None:
-            grid = Grid(self.shape, self.array.shards or self.chunks)
-            for number in range(0, len(grid), -(-len(grid) // _MOST_FILES_STAMPED)):
-                cell = tuple(int(i) for i in np.unravel_index(number, grid.counts))
-                path = self.folder / metadata.encode_chunk_key(cell)
+            for key in self.spread_keys(_MOST_FILES_STAMPED):
+                path = self.folder / key
                 digest.update(repr(path.exists() and file_stamp(path)).encode())
         return {"array": _location(self.array), "sha256": digest.hexdigest()}
+
+    def spread_keys(self, most: int) -> list[str]:
+        """The keys of evenly spread chunk files."""
+        grid = Grid(self.shape, self.array.shards or self.chunks)
+        numbers = range(0, len(grid), -(-len(grid) // most))
+        cells = (tuple(map(int, np.unravel_index(number, grid.counts))) for number in numbers)
+        return list(map(self.array.metadata.encode_chunk_key, cells))
 
 
 def read_zarr(location: str, level: int | None, *, unfinished: bool = False) -> Stored:
     """``location`` is an absolute path or a URL. ``unfinished`` is only to describe our output."""
     is_url = "://" in location
     try:
-        node = with_retries(lambda: zarr.open(location if is_url else Path(location), mode="r"))
+        node = with_retries(lambda: zarr.open(_store(location), mode="r"))
+    except InputError:
+        raise
+    except StoreError as error:
+        raise unreadable(location, error) from None
     except ImportError as error:
         raise InputError(f"{location} needs a package that is not installed: {error}") from error
     except FileNotFoundError:
@@ -93,15 +112,17 @@ def read_zarr_node(
     node: zarr.Array | zarr.Group, level: int | None, *, unfinished: bool = False
 ) -> Stored:
     location = _location(node)
-    ancestors = _ancestors(node)
-    provenance = {} if unfinished else _finished_provenance([node, *ancestors])
     try:
+        ancestors = _ancestors(node)
+        provenance = {} if unfinished else _finished_provenance([node, *ancestors])
         if isinstance(node, zarr.Group):
             stored = _read_group(node, level)
         else:
             stored = _read_level_of(ancestors[0], node) if ancestors else _read_plain(node)
     except InputError:
         raise
+    except StoreError as error:
+        raise unreadable(location, error) from None
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"The metadata of {location} is not valid: {error!r}.") from error
     return replace(stored, name=location, provenance=provenance)
@@ -143,7 +164,7 @@ def _read_level_of(parent: zarr.Group, array: zarr.Array) -> Stored:
     """An array that was named directly still has its image's axes and spacing."""
     if multiscale := _multiscale(parent):
         for level, dataset in enumerate(multiscale["datasets"]):
-            if f"{_location(parent)}/{dataset['path']}" == _location(array):
+            if f"{_path(parent)}/{dataset['path']}" == _path(array):
                 return replace(_read_level(parent, multiscale, level), has_levels=False)
     return _read_plain(array)
 
@@ -226,6 +247,8 @@ def _ancestors(node: zarr.Array | zarr.Group) -> list[zarr.Group]:
     """The groups that enclose ``node``, nearest first."""
     groups: list[zarr.Group] = []
     location = _location(node)
+    if url := _url(node):
+        return _remote_ancestors(url)
     if not isinstance(node.store, LocalStore | FsspecStore):
         return groups
     for _ in range(_DEEPEST_NESTING):
@@ -241,13 +264,45 @@ def _ancestors(node: zarr.Array | zarr.Group) -> list[zarr.Group]:
     return groups
 
 
+def _remote_ancestors(url: Url) -> list[zarr.Group]:
+    groups: list[zarr.Group] = []
+    for parent in url.parents[:_DEEPEST_NESTING]:
+        if url.name.endswith(".zarr"):
+            break
+        try:
+            groups.append(zarr.open_group(UrlStore(url := parent), mode="r"))
+        except (OSError, ValueError, TypeError) as error:
+            if not is_refusal(error):  # the group might have said that it is unfinished
+                raise
+            break
+    return groups
+
+
+def _store(location: str) -> UrlStore | Path | str:
+    """fsspec's other protocols are left to zarr."""
+    if isinstance(place := locate(location), Url):
+        return UrlStore(place)
+    return location if "://" in location else place
+
+
+def _url(node: zarr.Array | zarr.Group) -> Url | None:
+    return node.store.url / node.path if isinstance(node.store, UrlStore) else None
+
+
 def _local_folder(node: zarr.Array | zarr.Group) -> Path | None:
     return (node.store.root / node.path).resolve() if isinstance(node.store, LocalStore) else None
+
+
+def _path(node: zarr.Array | zarr.Group) -> str:
+    return _location(node).partition("?")[0] if _url(node) else _location(node)
 
 
 def _location(node: zarr.Array | zarr.Group) -> str:
     if folder := _local_folder(node):
         return str(folder)
+    if isinstance(node.store, UrlStore):
+        path, mark, query = node.store.location.partition("?")
+        return f"{path}/{node.path}".rstrip("/") + mark + query
     if isinstance(node.store, FsspecStore):
         return f"{node.store.fs.unstrip_protocol(node.store.path)}/{node.path}".rstrip("/")
     return str(node.store_path)

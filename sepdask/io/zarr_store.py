@@ -7,6 +7,7 @@ from typing import Any
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
 from sepdask.storage.places import Url
+from sepdask.storage.stores import filesystem
 
 
 class UrlStore(Store):
@@ -18,8 +19,9 @@ class UrlStore(Store):
     def __init__(self, url: Url) -> None:
         super().__init__(read_only=True)
         self.url = url
+        fs = filesystem(url.text, url.access)
         # As fsspec spells it, which is what the outputs of earlier versions recorded.
-        self.location = url.request(lambda fs: fs.unstrip_protocol(fs._strip_protocol(url.text)))
+        self.location = fs.unstrip_protocol(fs._strip_protocol(url.text))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, UrlStore) and other.url == self.url

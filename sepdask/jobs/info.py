@@ -1,5 +1,6 @@
 """Describe an image, an output or a saved value, without reading pixels."""
 
+import errno
 import zipfile
 from contextlib import suppress
 from itertools import count
@@ -7,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from sepdask.engine.inventory import Inventory, take_inventory
-from sepdask.errors import InputError
+from sepdask.errors import InputError, without_credentials
+from sepdask.io.files import unreadable
 from sepdask.io.images import find_image
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source, Stored
 from sepdask.io.zarr_images import read_zarr
 from sepdask.storage.access import WRITABLE
+from sepdask.storage.places import Url, locate
+from sepdask.storage.stores import is_refusal
 
 _DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
 
@@ -20,18 +24,36 @@ _DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
 def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
     """JSON whose ``kind`` is "image", "output", "model", "bank" or "dictionary"."""
     source = source.removeprefix("file://")
+    if isinstance(url := locate(source), Url) and url.parents and _is_zip_at(url):
+        return _saved_value(source)
     scheme, is_url, path = source.partition("://")
     if not source or (is_url and (scheme not in WRITABLE or "/" not in path.rstrip("/"))):
-        return {"kind": "image", "source": source} | _image(source, axes)
+        return {"kind": "image", "source": without_credentials(source)} | _image(source, axes)
     place = OutputFolder.at(source)
     if isinstance(file := place.location, Path) and not file.is_dir():
         if zipfile.is_zipfile(file) and _begins_as_zip(file):
             return _saved_value(file)
     else:
         for folder in [place, *place.parents()[:_DEEPEST_NESTING]]:
-            if inventory := take_inventory(folder):
+            try:
+                inventory = take_inventory(folder)
+            except InputError as error:
+                # Keys that are good for an image may not be good for the folders around it.
+                if folder is place or getattr(error.__cause__, "errno", None) != errno.EACCES:
+                    raise
+                break
+            if inventory:
                 return _output(str(place), folder, inventory, axes)
     return {"kind": "image", "source": str(place)} | _image(str(place), axes)
+
+
+def _is_zip_at(url: Url) -> bool:
+    try:
+        return url.read_range(0, 2) == b"PK"
+    except (OSError, EOFError) as error:
+        if is_refusal(error):
+            return False
+        raise unreadable(url, error) from None
 
 
 def _begins_as_zip(path: Path) -> bool:
@@ -96,7 +118,7 @@ def _output(
     }
 
 
-def _saved_value(path: Path) -> dict[str, Any]:
+def _saved_value(path: Path | str) -> dict[str, Any]:
     # Imported here, as images need no numba.
     from sepdask.filters.banks import FilterBank, SeparableBank
     from sepdask.models.loading import load
@@ -114,4 +136,8 @@ def _saved_value(path: Path) -> dict[str, Any]:
     else:
         kind = "dictionary"
         fields = {"method": value.method, "atoms": len(value), "size": value.size}
-    return {"kind": kind, "source": str(path), "summary": repr(value).strip("<>")} | fields
+    return {
+        "kind": kind,
+        "source": without_credentials(str(path)),
+        "summary": repr(value).strip("<>"),
+    } | fields

@@ -66,6 +66,11 @@ def request(url: str, access: Access, action: Callable[[Any], Result]) -> Result
     return result
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether asking again would not help. Only then may something optional be taken for absent."""
+    return not isinstance(error, StoreError) or error.errno in (errno.EACCES, errno.EINVAL)
+
+
 def expect_answers(url: str, access: Access) -> None:
     """For a worker, which may start while a server that answered the driver is restarting."""
     _answered.add(_server(url, access))
@@ -119,7 +124,7 @@ def _server(url: str, access: Access) -> tuple[str, str | None]:
 def _translated(error: Exception) -> OSError:
     reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
     reason = without_credentials(reason).partition("\n")[0]
-    statuses = [getattr(error, name, None) for name in ("status", "status_code", "code")]
+    statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
     status = next((value for value in statuses if isinstance(value, int)), None)
     if isinstance(error, FileNotFoundError) or status == 404:
         return FileNotFoundError(errno.ENOENT, "it does not exist")
@@ -128,8 +133,8 @@ def _translated(error: Exception) -> OSError:
         remedy = "check the credentials, or set SEPDASK_ANONYMOUS if the bucket is public"
         return OSError(errno.EACCES, f"access was denied ({reason}); {remedy}")
     if is_kind(error, LOST_CONNECTIONS):
-        return OSError(UNREACHABLE, f"the server does not answer ({reason})")
+        return OSError(UNREACHABLE, f"the server does not answer ({reason}); check its address")
     # Others are bodies that were cut short, for which each library has its own type.
-    is_refusal = isinstance(error, OSError | ValueError | TypeError) or status is not None
-    passes = status in PASSING_STATUSES or may_pass(error) or not is_refusal
+    is_answer = isinstance(error, OSError | ValueError | TypeError) or status is not None
+    passes = status in PASSING_STATUSES or may_pass(error) or not is_answer
     return OSError(errno.EIO if passes else errno.EINVAL, reason)

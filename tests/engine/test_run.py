@@ -243,7 +243,7 @@ def server(tmp_path):
 def test_a_url_is_retried_and_its_credentials_are_never_shown(segment, server, capfd):
     host, faults = server
     faults |= {"/in.zarr/c/0/0": [503] * 3, "/in.zarr/c/0/19": [403] * 99, "/no": [403] * 99}
-    with pytest.raises(JobError, match=f"1 shards.*\n.*c/0/19 of http://{host}") as refused:
+    with pytest.raises(JobError, match=f"1 shards.*\n.*http://{host}/in.zarr/c/0/19") as refused:
         segment(url := f"http://ada:hunter2@{host}/in.zarr", block=SHARD, progress=True)
     with pytest.raises(sd.InputError, match="403") as unopened:
         segment(url.replace("in.zarr", "no?token=hunter2"))

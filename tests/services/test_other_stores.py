@@ -1,0 +1,80 @@
+"""gs:// and az://, against emulators that are used where they are installed."""
+
+import base64
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import fsspec
+import numpy as np
+import pytest
+import tifffile
+import zarr
+
+import sepdask as sd
+from sepdask.io import remote
+
+IMAGE = np.random.default_rng(0).integers(1, 100, (300, 520), np.uint8)
+
+
+@contextmanager
+def serving(line):
+    if not shutil.which(line.split()[0]):
+        pytest.skip(f"needs {line.split()[0]}")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = subprocess.Popen(line.format(port).split(), stdout=subprocess.DEVNULL)
+    try:
+        for _ in range(300):
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def az(monkeypatch):
+    key = base64.b64encode(b"not-a-secret").decode()
+    monkeypatch.setenv("AZURITE_ACCOUNTS", f"tester:{key}")
+    flags = "--inMemoryPersistence --disableTelemetry --skipApiVersionCheck --silent"
+    with serving(f"azurite-blob {flags} --blobHost 127.0.0.1 --blobPort {{}}") as server:
+        monkeypatch.setenv(
+            "AZURE_STORAGE_CONNECTION_STRING",
+            f"AccountName=tester;AccountKey={key};BlobEndpoint={server}/tester",
+        )
+        store = fsspec.filesystem("az")
+        store.mkdir("bucket")
+        yield store
+
+
+@pytest.fixture
+def gs(monkeypatch):
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    monkeypatch.setenv("SEPDASK_ANONYMOUS", "gs://bucket")
+    flags = "--in-memory --quiet --default-bucket bucket"
+    with serving(f"gcp-storage-emulator start {flags} --host 127.0.0.1 --port {{}}") as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server)
+        yield fsspec.filesystem("gs", token="anon")
+
+
+@pytest.mark.parametrize("scheme", ["az", "gs"])
+def test_a_job_runs_from_the_store_to_the_store(scheme, request, make_model, tmp_path):
+    store, root, model = request.getfixturevalue(scheme), f"{scheme}://bucket", make_model("yx")
+    zarr.create_array(tmp_path / "in.zarr", data=IMAGE, chunks=(64, 64), shards=(256, 256))
+    tifffile.imwrite(tmp_path / "mask.tif", IMAGE // 20)
+    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        store.pipe_file(f"bucket/{path.relative_to(tmp_path)}", path.read_bytes())
+    model.save(f"{root}/model")
+    assert remote.glob(f"{root}/*.zarr") == [f"{root}/in.zarr"]
+    for place in (tmp_path, root):
+        arguments = (f"{place}/in.zarr", f"{root}/model", f"{place}/out")
+        for overwrite in (False, True):
+            sd.segment(*arguments, mask=f"{place}/mask.tif", shard=256, overwrite=overwrite)
+        assert sd.segment(*arguments, mask=f"{place}/mask.tif").voxels == 0
+    np.testing.assert_array_equal(*(sd.open_image(f"{place}/out") for place in (tmp_path, root)))
+    assert sd.verify(f"{root}/out")
