@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
+from unicodedata import normalize
 
 from sepdask.cli.job_file import JobFile
 from sepdask.cli.job_places import anchored, identity, is_url, tidy
@@ -95,7 +96,9 @@ def _walk(folder: Path, parts: Sequence[str]) -> Iterator[str]:
         return
     if part != "**":
         for path in paths:
-            if path.name == part or fnmatchcase(path.name, part):
+            # Files that come from a Mac may spell an accent as a character of its own.
+            name, wanted = normalize("NFC", path.name), normalize("NFC", part)
+            if name == wanted or fnmatchcase(name, wanted):
                 yield from _walk(path, rest)
         return
     yield from _walk(folder, rest or ["*"])

@@ -28,6 +28,14 @@ def test_a_name_that_exists_is_not_a_pattern(job, monkeypatch):
     assert list(found(job)) == ["well [2].tif", "run [1]/a.tif", "b7.tif"]
 
 
+def test_both_spellings_of_an_accent_match(job):
+    names = ["raw/Hu\u0308lle 1.tif", "raw/H\u00fclle 2.tif"]
+    for name in names:
+        job.add(name)
+    job.write("raw/H\u00fclle*.tif")
+    assert list(found(job)) == names
+
+
 def test_a_pattern_that_matches_nothing(job):
     job.add("raw/a.tif")
     job.write(["raw/*.tiff", "raw/*.tif", "gone.tif"])
