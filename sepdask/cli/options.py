@@ -15,7 +15,8 @@ Workers = Annotated[
     int | None, Option(metavar="N", help="Start N single-threaded worker processes here.")
 ]
 Scheduler = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    str | None,
+    Option(metavar="ADDRESS", help="Run on the Dask scheduler at this address, or in this file."),
 ]
 Memory = Annotated[
     str | None, Option(metavar="SIZE", help="Memory of each worker started here, such as 2GiB.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import map_unordered
+from sepdask.engine.mapping import map_unordered
 from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import JobError
 from sepdask.geometry import Region

@@ -1,33 +1,27 @@
-"""Finding a Dask cluster, and mapping a function over it."""
+"""Finding or starting a Dask cluster, and measuring it."""
 
-import itertools
-import uuid
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
-import dask
 from dask.utils import format_bytes, parse_bytes
-from distributed import Client, Future, KilledWorker, WorkerPlugin, get_worker
+from distributed import Client
 
 from sepdask.engine.limits import Capacity, usable_cores, usable_memory
-from sepdask.engine.local import SHORT_LOGS, process_cluster, thread_cluster
-from sepdask.engine.threads import single_threaded
-from sepdask.engine.waiting import Watch, wait_for_worker, worker_timeout
-from sepdask.engine.workload import LARGEST_PLUGIN, pickled_size
-from sepdask.errors import InputError, JobError, SepdaskError, whole_number
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from sepdask.engine.local import in_process, is_own, new_client, process_cluster, thread_cluster
+from sepdask.engine.probes import input_probes, output_probe
+from sepdask.engine.scheduler import reach
+from sepdask.engine.vetting import check_scheduler, vetted
+from sepdask.engine.waiting import worker_timeout
+from sepdask.errors import InputError, whole_number
+from sepdask.io.output_folder import OutputFolder
+from sepdask.io.source import Source
 
 # Python, Dask, zarr and numba take most of this before any data is read.
 LEAST_MEMORY = 384 * 2**20
 EXPECTED_THREADS = "sepdask-expected-threads"
 """The scheduler's metadata that counts the threads of workers still in a batch queue too."""
-_TASKS_PER_THREAD = 2
 _UNSEEN_WORKER_MEMORY = 2 * 2**30
 
 
@@ -38,23 +32,47 @@ def connect(
     workers: int | None = None,
     scheduler: str | None = None,
     memory: str | int | None = None,
+    inputs: Iterable[Source | None] = (),
 ) -> Iterator[Client]:
     """Yield a client for the cluster that the arguments name, and close only what was opened.
 
     ``workers`` or ``memory`` (each worker's) start processes on this machine. With nothing
     given, the current Dask client is used, or else threads on this machine's usable cores.
+    Its workers must have this sepdask, and see ``inputs``.
     """
     check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
     with ExitStack() as opened:
         if scheduler is not None:
-            client = opened.enter_context(_reach(scheduler))
+            client = opened.enter_context(reach(scheduler))
         elif workers is not None or memory is not None:
             cluster = opened.enter_context(process_cluster(*_process_sizes(workers, memory)))
-            client = opened.enter_context(_new_client(cluster))
+            client = opened.enter_context(new_client(cluster))
+            # Even these load the code afresh, which may have changed since this process did.
+            opened.enter_context(vetted(client, []))
         elif client is None and (client := _current_client()) is None:
             cluster = opened.enter_context(thread_cluster(usable_cores()))
-            client = opened.enter_context(_new_client(cluster))
+            client = opened.enter_context(new_client(cluster))
+        if not is_own(client):
+            check_scheduler(client)
+            opened.enter_context(vetted(client, input_probes(inputs)))
         yield client
+
+
+def is_elsewhere(
+    client: Client | None, *, workers: int | None, scheduler: str | None, memory: str | int | None
+) -> bool:
+    """Whether the workers that `connect` would give might see other files than this process."""
+    if workers is not None or memory is not None:
+        return False
+    client = client or _current_client()
+    return scheduler is not None or (client is not None and not is_own(client))
+
+
+@contextmanager
+def seeing_output(client: Client, folder: OutputFolder) -> Iterator[None]:
+    """Admit only workers that see the output in ``folder``."""
+    with nullcontext() if is_own(client) else vetted(client, [output_probe(folder)]):
+        yield
 
 
 def check_cluster(
@@ -113,33 +131,17 @@ def _current_client() -> Client | None:
         return None
 
 
-def _new_client(cluster: Any) -> Client:
-    with dask.config.set(SHORT_LOGS):
-        return Client(cluster, set_as_default=False)
-
-
-def _reach(scheduler: str) -> Client:
-    if not isinstance(scheduler, str) or not scheduler:
-        raise InputError(f"scheduler is {scheduler!r}, but must be like 'tcp://host:8786'.")
-    try:
-        return _new_client(scheduler)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {scheduler!r} ({error}). "
-            "Check that it is running, and that the address is like 'tcp://host:8786'."
-        ) from error
-
-
 def capacity(client: Client) -> Capacity:
     """Measure the cluster by its smallest worker. One with no workers yet counts as one core."""
-    workers = list(client.scheduler_info()["workers"].values())
+    # Not scheduler_info(), which in some versions of Dask lists only five workers.
+    workers = list(client.sync(client.scheduler.identity)["workers"].values())
     hosts = Counter(worker["host"] for worker in workers)
     each = [
         Capacity.of(
             1,
             worker["nthreads"],
             worker["memory_limit"] or usable_memory() // hosts[worker["host"]],
-            in_process=_in_process(client),
+            in_process=in_process(client),
         )
         for worker in workers
     ]
@@ -164,7 +166,7 @@ def planned_capacity(
     if isinstance(client, Capacity):
         return client
     if scheduler is not None:
-        with _reach(scheduler) as reached:
+        with reach(scheduler) as reached:
             return capacity(reached)
     if workers is not None or memory is not None:
         count, limit = _process_sizes(workers, memory)
@@ -172,126 +174,3 @@ def planned_capacity(
     if client := client or _current_client():
         return capacity(client)
     return Capacity.of(1, usable_cores(), usable_memory(), in_process=True)
-
-
-def _in_process(client: Client) -> bool:
-    return client.scheduler.address.startswith("inproc")
-
-
-def map_unordered(
-    client: Client, function: Callable[..., Result], items: Iterable[Item], *shared: Any
-) -> Generator[tuple[Item, Result], None, None]:
-    """Yield ``(item, function(item, *shared))`` for each item, as the results arrive.
-
-    Items are taken lazily and few are in flight. ``shared`` reaches each worker once.
-    """
-    name = getattr(function, "__name__", "task").strip("_<>")
-    # One group of tasks, as the scheduler keeps a few kilobytes of each group for good.
-    group, numbers = f"{name}-{uuid.uuid4().hex}", itertools.count()
-    remaining = iter(items)
-    in_flight: dict[Future, Item] = {}
-    watch = Watch(client)
-    with _sharing(client, _Shared(function, shared)) as handle:
-        try:
-            while True:
-                room = max(_TASKS_PER_THREAD * max(watch.threads(), 1) + 1 - len(in_flight), 0)
-                # In batches, which grow as the driver falls behind, and cost far less for each.
-                if batch := list(itertools.islice(remaining, room)):
-                    keys = [(group, next(numbers)) for _ in batch]
-                    hidden = list(map(_Opaque, batch))
-                    futures = client.map(_call, [handle] * len(batch), hidden, key=keys)
-                    in_flight.update(zip(futures, batch, strict=True))
-                    for future in futures:
-                        watch.add(future)
-                if not in_flight:
-                    return
-                finished = watch.finished()
-                for future, result in zip(finished, _results(watch, finished), strict=True):
-                    yield in_flight.pop(future), result
-        finally:
-            if in_flight and client.status == "running":
-                client.cancel(list(in_flight))
-
-
-def hold(client: Client, values: Sequence[Any]) -> list[Future]:
-    """Spread ``values`` over the workers, to stay there for many calls of `map_held`."""
-    wait_for_worker(client)
-    return client.scatter(list(values), hash=False)
-
-
-def map_held(
-    client: Client, function: Callable[..., Result], items: Sequence[Any], held: Sequence[Future]
-) -> list[Result]:
-    """``function(item, value)`` for each item and its held value, where that value is."""
-    task = _Shared(function, ())
-    pairs = zip(items, held, strict=True)
-    futures = [client.submit(_call, task, _Opaque(i), value, pure=False) for i, value in pairs]
-    return _results(Watch(client), futures)
-
-
-class _Opaque:
-    """Hides a value from Dask, which looks inside tuples, lists and dataclasses for tasks."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-@dataclass(frozen=True)
-class _Failure:
-    """An expected error as a result. If raised, the worker would log it with a traceback."""
-
-    kind: type[SepdaskError]
-    arguments: tuple[Any, ...]
-
-
-class _Shared(WorkerPlugin):
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function = function
-        self.arguments = arguments
-
-
-@contextmanager
-def _sharing(client: Client, shared: _Shared) -> Iterator[Future | str]:
-    """Put ``shared`` on every worker, and yield the handle by which `_call` finds it.
-
-    A plugin also reaches workers that restart or join later. Scattering suits large arrays,
-    which the scheduler should not keep, and copies nothing within one process.
-    """
-    if _in_process(client) or pickled_size(shared) > LARGEST_PLUGIN:
-        wait_for_worker(client)
-        yield client.scatter(shared, broadcast=True, hash=False)
-        return
-    name = f"sepdask-{uuid.uuid4().hex}"
-    try:
-        client.register_plugin(shared, name=name)
-        yield name
-    finally:
-        if client.status == "running":
-            # A worker may be dying, or never have loaded it: neither may hide the real outcome.
-            with suppress(KeyError, OSError):
-                client.unregister_worker_plugin(name)
-
-
-def _call(handle: _Shared | str, item: _Opaque, *held: Any) -> _Opaque | _Failure:
-    shared: Any = get_worker().plugins[handle] if isinstance(handle, str) else handle
-    try:
-        with single_threaded():
-            return _Opaque(shared.function(item.value, *held, *shared.arguments))
-    except SepdaskError as error:
-        return _Failure(type(error), error.args)
-
-
-def _results(watch: Watch, futures: list[Future]) -> list[Any]:
-    try:
-        outcomes = watch.gather(futures)
-    except KilledWorker as error:
-        raise JobError(
-            "Workers died repeatedly on one task, most likely for lack of memory. "
-            "Give each worker more memory, or use smaller blocks."
-        ) from error
-    except CancelledError as error:
-        raise JobError(f"The cluster dropped a task ({error}). Run the job again.") from error
-    for outcome in outcomes:
-        if isinstance(outcome, _Failure):
-            raise outcome.kind(*outcome.arguments)
-    return [outcome.value for outcome in outcomes]

@@ -5,7 +5,7 @@ The findings are kept in the output, as another run, on another CPU, might find 
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from sepdask.engine.task import on_output
 from sepdask.io.output import find_resumable
 from sepdask.io.output_arrays import Tiling
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.source import Source
 
 _FINDINGS = f"{RECORDS_GROUP}/findings"
 
@@ -36,6 +37,7 @@ class Enquiry:
     guess: Callable[[], Findings]
     find: Callable[[Callable[[], Client]], Findings]
     define: Callable[[Findings], Job]
+    inputs: Sequence[Source | None] = ()
 
     def sketch(self) -> Job:
         """A job that is good only for planning."""

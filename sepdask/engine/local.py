@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask
-from distributed import Nanny, Scheduler, SpecCluster, Status, Worker
+from distributed import Client, Nanny, Scheduler, SpecCluster, Status, Worker
 from distributed.comm import inproc
 from threadpoolctl import threadpool_limits
 
@@ -63,6 +63,20 @@ def process_cluster(workers: int, memory: int) -> SpecCluster:
     return _cluster(_Nanny, workers, network, options)
 
 
+def new_client(cluster: SpecCluster | str) -> Client:
+    with dask.config.set(SHORT_LOGS):
+        return Client(cluster, set_as_default=False)
+
+
+def in_process(client: Client) -> bool:
+    return client.scheduler.address.startswith("inproc")
+
+
+def is_own(client: Client) -> bool:
+    """Whether its workers are in this process or were started here, and so see the same files."""
+    return in_process(client) or isinstance(client.cluster, _OwnCluster)
+
+
 def _cluster(
     worker_class: type, count: int, network: dict[str, Any], options: dict[str, Any]
 ) -> SpecCluster:
@@ -70,11 +84,15 @@ def _cluster(
     quiet = {"silence_logs": logging.CRITICAL}
     worker = {"cls": worker_class, "options": common | options | quiet}
     with dask.config.set(_UNWATCHED | SHORT_LOGS):
-        return SpecCluster(
+        return _OwnCluster(
             scheduler={"cls": Scheduler, "options": common | {"port": 0}},
             workers=dict.fromkeys(range(count), worker),
             silence_logs=logging.CRITICAL,
         )
+
+
+class _OwnCluster(SpecCluster):
+    """One that this module started."""
 
 
 class _HastyWorker(Worker):

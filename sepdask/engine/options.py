@@ -1,6 +1,6 @@
 """How to run a job, none of which changes its result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +11,7 @@ from distributed import Client
 from sepdask.engine.cluster import check_cluster, connect
 from sepdask.engine.parts import Part
 from sepdask.errors import InputError, yes_or_no
+from sepdask.io.source import Source
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class RunOptions:
 
 
 @contextmanager
-def on_demand(options: RunOptions) -> Iterator[Callable[[], Client]]:
+def on_demand(
+    options: RunOptions, inputs: Sequence[Source | None]
+) -> Iterator[Callable[[], Client]]:
     """Yield a function that gives the client, and starts the cluster if this is its first call."""
     with ExitStack() as opened:
-        yield cache(lambda: opened.enter_context(connect(**options.cluster)))
+        yield cache(lambda: opened.enter_context(connect(**options.cluster, inputs=inputs)))

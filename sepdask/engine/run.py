@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import map_unordered, planned_capacity
+from sepdask.engine.cluster import is_elsewhere, planned_capacity, seeing_output
 from sepdask.engine.enquiry import Enquiry
+from sepdask.engine.mapping import map_unordered
 from sepdask.engine.options import RunOptions, on_demand
 from sepdask.engine.parts import WHOLE, shards_by_block, unfinished_blocks
 from sepdask.engine.plan import Plan, make_plan
+from sepdask.engine.probes import place_probe
 from sepdask.engine.progress import progress
 from sepdask.engine.record import RECORDS_GROUP
 from sepdask.engine.shapes import Request, choose_block, choose_tiling
 from sepdask.engine.stages import Job, Stage
 from sepdask.engine.stopping import stoppable
 from sepdask.engine.task import on_output, run_block
+from sepdask.engine.vetting import check_workers
 from sepdask.errors import JobError, OutputExistsError
 from sepdask.geometry import Shape
 from sepdask.io.output import (
@@ -105,7 +108,7 @@ def run_job(
     """Plan a job; then create or resume its output, and finish that or one part of it."""
     started = time.perf_counter()
     is_replacing = options.overwrite
-    with stoppable(folder, lambda: is_replacing), on_demand(options) as cluster:
+    with stoppable(folder, lambda: is_replacing), on_demand(options, job.inputs) as cluster:
         resuming = holds_output(folder) and not options.overwrite
         if resuming:
             output = _Output.existing(job, folder, request)
@@ -157,6 +160,9 @@ def _create(
 ) -> _Output:
     """If another run gets there first, its shards and findings are adopted."""
     _plan(output, request, options)  # which refuses a budget that cannot work
+    if is_elsewhere(**options.cluster):
+        with place_probe(output.folder) as probe:
+            check_workers(cluster(), [probe])
     if isinstance(job, Enquiry):
         output = _Output.new(job.settle(cluster), output.folder, request)
     if create_output(output.folder, output.stamp, output.layout, overwrite=options.overwrite):
@@ -209,7 +215,11 @@ def _run_stage(
     blocks = unfinished_blocks(stage.record.shards, tally.block, wanted, done)
     outcomes = map_unordered(cluster(), run_block, blocks, stage, folder, output.stamp)
     unreadable: list[str] = []
-    with progress(stage.name, left, show=show, unit="shards") as advance, closing(outcomes):
+    with (
+        seeing_output(cluster(), folder),
+        progress(stage.name, left, show=show, unit="shards") as advance,
+        closing(outcomes),
+    ):
         for block, outcome in outcomes:
             tally.computed += bool(outcome.stored)
             tally.voxels += sum(block.shards[number].size for number in outcome.stored)

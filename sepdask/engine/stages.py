@@ -10,6 +10,7 @@ from sepdask.engine.record import Record
 from sepdask.engine.workload import Workload
 from sepdask.geometry import Region, Shape
 from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.source import Source
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,10 @@ class Job:
     """``fingerprint`` names all that decides the output's values; ``work`` decides its tiling.
 
     For a tiling, ``build`` gives the stages in order, and each group's attributes by path.
+    ``inputs`` are what the workers read.
     """
 
     fingerprint: dict[str, Any]
     work: Workload
     build: Callable[[Tiling], tuple[list[Stage], dict[str, dict[str, Any]]]]
+    inputs: Sequence[Source | None] = ()

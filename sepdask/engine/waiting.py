@@ -11,6 +11,7 @@ import dask
 from dask.utils import format_time, parse_timedelta
 from distributed import Client, Future
 
+from sepdask.engine.vetting import report_dismissed
 from sepdask.errors import InputError, JobError
 
 _SETTING, _VARIABLE = "sepdask.worker-timeout", "DASK_SEPDASK__WORKER_TIMEOUT"
@@ -77,7 +78,9 @@ class Watch:
                 self._client.cancel(futures)
 
     def _count(self) -> None:
-        self._threads = sum(self._ask().values())
+        workers = self._ask()
+        report_dismissed(self._client, workers)
+        self._threads = sum(workers.values())
         self._counted = time.monotonic()
         if self._threads:
             self._empty_since = None

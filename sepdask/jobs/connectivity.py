@@ -10,7 +10,7 @@ from distributed import Client
 from scipy.ndimage import minimum_filter
 from skimage.morphology import skeletonize
 
-from sepdask.engine.cluster import map_unordered
+from sepdask.engine.mapping import map_unordered
 from sepdask.engine.progress import progress as progress_bar
 from sepdask.errors import SepdaskWarning
 from sepdask.geometry import Grid, Region

@@ -131,7 +131,7 @@ def denoise(
     if out is not None:
         request = Request.parse(source.spatial_axes, source.spatial_shape, chunk, shard, block)
         return run_job(_enquiry(task, settings, folder, options), folder, request, options)
-    with on_demand(options) as cluster:
+    with on_demand(options, (source, keep)) as cluster:
         findings = settings.find(source, keep, task.dtype, cluster, progress)
     task = replace(task, denoisers=settings.denoisers(findings))
     return _like(image, task, workers or usable_cores())
@@ -267,4 +267,4 @@ def _enquiry(
 
     guess = partial(settings.guess, image, mask, for_timing=options.dry_run)
     find = partial(settings.find, image, mask, task.dtype, progress=options.progress)
-    return Enquiry(asked, guess, find, define)
+    return Enquiry(asked, guess, find, define, (image, mask))

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import connect, map_unordered
+from sepdask.engine.cluster import connect
+from sepdask.engine.mapping import map_unordered
 from sepdask.engine.progress import progress as progress_bar
 from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Grid, Region
@@ -92,7 +93,10 @@ def evaluate(
             raise InputError(_NOTHING_TO_CUT)
         if image.n_channels > 2 and label is None:
             raise InputError(_ONE_CLASS_TO_CUT)
-    with connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster:
+    read = [*inputs.prediction.sources, inputs.truth, inputs.mask]
+    with connect(
+        client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
+    ) as cluster:
         tally, named = _name_classes(_tally(cluster, inputs, progress), inputs)
         inputs = replace(inputs, prediction=named)
         pairs = pair_classes(set(tally), named, label)

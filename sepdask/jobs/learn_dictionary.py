@@ -89,7 +89,10 @@ def learn_dictionary(
     if sigma is None and sparsity is None:
         sigma = _typical_sigma(inputs)
 
-    with connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster:
+    read = [*inputs.sources, *inputs.masks]
+    with connect(
+        client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
+    ) as cluster:
         dictionary = fit_dictionary(
             cluster,
             inputs.sources,

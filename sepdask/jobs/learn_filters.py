@@ -51,7 +51,10 @@ def learn_filters(
     count, taps = inputs.bank_shape("n_filters", n_filters, size)
     seed = whole_number("seed", seed, minimum=0)
     separable = yes_or_no("separable", separable)
-    with connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster:
+    read = [*inputs.sources, *inputs.masks]
+    with connect(
+        client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
+    ) as cluster:
         bank = learn_bank(
             cluster,
             inputs.sources,

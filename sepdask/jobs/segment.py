@@ -121,7 +121,8 @@ def segment(
     }
     pyramid = Pyramid.of(source, folder, overwrite=overwrite)
     segmenter = _Segmenter(source, keep, loaded, probabilities, pyramid)
-    return run_job(Job(fingerprint, segmenter.work, segmenter.build), folder, request, options)
+    job = Job(fingerprint, segmenter.work, segmenter.build, (source, keep))
+    return run_job(job, folder, request, options)
 
 
 @dataclass(frozen=True)

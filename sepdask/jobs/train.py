@@ -99,7 +99,10 @@ def train(
         )
     voxel_size = _shared_voxel_size(inputs.sources)
 
-    with connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster:
+    read = [*inputs.sources, *inputs.masks, *(e.labels for e in labelling.examples)]
+    with connect(
+        client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
+    ) as cluster:
         census = take_census(cluster, labelling, show=progress)
         background = _background(background, census.classes)
         channels = inputs.channels

@@ -8,7 +8,7 @@ import numpy as np
 from distributed import Client
 
 from sepdask.engine.audit import audit, drop_entries
-from sepdask.engine.cluster import check_cluster, connect
+from sepdask.engine.cluster import check_cluster, connect, seeing_output
 from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.progress import progress as show_progress
 from sepdask.engine.record import RECORDS_GROUP
@@ -80,6 +80,7 @@ def verify(
     shards = sum(map(len, damaged.values()))
     with (
         connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster,
+        seeing_output(cluster, folder),
         show_progress("verify", shards, show=progress, unit="shards") as advance,
     ):
         for record in inventory.records:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import hold, map_held
+from sepdask.engine.mapping import hold, map_held
 from sepdask.learn.dictionary_updates import Factors, Products, exact_update, summed_update
 from sepdask.models.dictionaries import AnyDictionary, Codes
 

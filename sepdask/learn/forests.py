@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import map_unordered
+from sepdask.engine.mapping import map_unordered
 from sepdask.engine.progress import progress
 from sepdask.learn.networks import Network
 from sepdask.learn.samples import Samples

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import map_unordered
+from sepdask.engine.mapping import map_unordered
 from sepdask.engine.progress import progress
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region, Shape

@@ -12,7 +12,7 @@ import numpy as np
 from distributed import Client
 from scipy.optimize import Bounds, minimize
 
-from sepdask.engine.cluster import hold, map_held
+from sepdask.engine.mapping import hold, map_held
 from sepdask.learn.samples import Samples
 
 Result = TypeVar("Result")

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import map_unordered
+from sepdask.engine.mapping import map_unordered
 from sepdask.engine.progress import progress
 from sepdask.filters.convolution import convolve
 from sepdask.geometry import Region

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -11,14 +12,8 @@ import pytest
 from distributed import Client, LocalCluster
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from sepdask.engine.cluster import (
-    capacity,
-    connect,
-    hold,
-    map_held,
-    map_unordered,
-    planned_capacity,
-)
+from sepdask.engine.cluster import capacity, connect, planned_capacity
+from sepdask.engine.mapping import hold, map_held, map_unordered
 from sepdask.engine.waiting import worker_timeout
 from sepdask.errors import InputError, JobError, MissingInputError
 
@@ -62,7 +57,7 @@ def test_items_are_taken_lazily(processes):
 
 @pytest.mark.parametrize("size", [10, 500_000])
 def test_shared_values_reach_each_worker_once(processes, size, monkeypatch):
-    monkeypatch.setattr("sepdask.engine.cluster.LARGEST_PLUGIN", 2**20)
+    monkeypatch.setattr("sepdask.engine.mapping.LARGEST_PLUGIN", 2**20)
 
     def count_uses(_, uses, array):
         uses.append(None)
@@ -85,7 +80,7 @@ def test_an_error_comes_back_as_itself(processes, error):
     with pytest.raises(error, match=r"^the cause$"):
         list(map_unordered(processes, fail, range(9)))
     plugins = processes.run(lambda dask_worker: list(dask_worker.plugins)).values()
-    assert not any(name.startswith("sepdask") for names in plugins for name in names)
+    assert not any(re.match("sepdask-(?!doorman)", name) for names in plugins for name in names)
 
 
 def test_a_restarted_worker_gets_the_shared_values(tmp_path):
@@ -237,7 +232,8 @@ def test_defaults_are_quiet_and_aim_at_nothing_but_loopback():
                     print(event, arguments[1], flush=True)
                     os._exit(9)
         sys.addaudithook(allow_loopback)
-        from sepdask.engine.cluster import connect, map_unordered
+        from sepdask.engine.cluster import connect
+        from sepdask.engine.mapping import map_unordered
         for workers in (None, 1):
             with connect(workers=workers) as client:
                 print(*map_unordered(client, abs, [-1]))
