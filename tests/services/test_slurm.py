@@ -140,8 +140,6 @@ def test_array_with_one_part_cancelled_and_one_requeued(study):
     assert field(last, "JobState") == "PENDING"
 
     study.brake.unlink()
-    # SLURM holds a requeued job back for a while.
-    call("scontrol", "update", f"JobId={requeued}", "StartTime=now")
     until(lambda: not queued())
     assert (field(requeued, "Restarts"), field(requeued, "JobState")) == ("1", "COMPLETED")
     assert field(cancelled, "JobState") == "CANCELLED"
