@@ -24,16 +24,16 @@ from sepdask.engine.cluster import connect
 
 
 def compare(name, model, folder, requests, client):
-    def run(root, image, turn):
-        out = f"{root}/{name}-{image}-{turn}.ome.zarr"
-        return sd.segment(f"{root}/{image}.zarr", model, out, client=client)
+    def run(root, image):
+        out = f"{root}/{name}-{image}.ome.zarr"
+        return sd.segment(f"{root}/inputs/{image}.zarr", model, out, client=client)
 
     places = (folder, "s3://bucket")
     for root in places:
-        run(root, "warm-up", 0)
+        run(root, "warm-up")
     before = requests.value
     (local, local_time), (remote, remote_time) = (
-        timed(lambda root=root: run(root, "image", 0)) for root in places
+        timed(lambda root=root: run(root, "image")) for root in places
     )
     count = requests.value - before
     coarse = (sd.open_image(report.output, level=2).values for report in (local, remote))
@@ -58,8 +58,8 @@ def main():
     }
     with tempfile.TemporaryDirectory() as name, socket.create_server(("127.0.0.1", 0)) as listener:
         folder = Path(name)
-        write_noisy_volume(folder / "image.zarr", (options.planes, 1024, 1024))
-        write_noisy_volume(folder / "warm-up.zarr", (32, 300, 300))
+        write_noisy_volume(folder / "inputs/image.zarr", (options.planes, 1024, 1024))
+        write_noisy_volume(folder / "inputs/warm-up.zarr", (32, 300, 300))
         os.environ.pop("AWS_ENDPOINT_URL_S3", None)
         os.environ |= {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{listener.getsockname()[1]}",
@@ -68,7 +68,7 @@ def main():
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         context = multiprocessing.get_context("spawn")
-        requests = context.Value("l", 0)
+        requests = context.Value("l")
         server = context.Process(target=serve, args=(listener, folder, options.delay, requests))
         server.start()
         print(f"{hardware()}; {options.workers} worker(s); {options.planes} x 1024 x 1024\n")

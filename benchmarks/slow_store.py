@@ -8,8 +8,8 @@ from aiohttp import web
 
 
 def serve(listener: socket.socket, folder: Path, delay: float, requests) -> None:
-    """One bucket, which starts with the files of ``folder``. ``requests`` is a shared counter."""
-    files = (path for path in folder.rglob("*") if path.is_file())
+    """One bucket, which starts with ``folder``/inputs. ``requests`` is a shared counter."""
+    files = (path for path in (folder / "inputs").rglob("*") if path.is_file())
     objects = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
     async def answer(request):

@@ -230,7 +230,7 @@ def _read_location(location: str, level: int | None) -> Stored:
 
 def _read_url(url: Url, level: int | None) -> Stored:
     """A store has no folders, and a web server may answer for one with a page or a refusal."""
-    beginning = None
+    beginning = refusal = None
     try:
         if not url.name.endswith(".zarr"):
             beginning = url.read_range(0, 8)
@@ -239,10 +239,13 @@ def _read_url(url: Url, level: int | None) -> Stored:
     except OSError as error:
         if not is_refusal(error):
             raise unreadable(url, error) from None
+        refusal = error if isinstance(error, StoreError) else None
     try:
         reader = _reader_for(beginning or b"")
         return reader(url) if reader else read_zarr(url.text, level)
     except MissingInputError:
+        if refusal:
+            raise unreadable(url, refusal) from None
         if beginning:
             raise _unknown_format(url) from None
         raise MissingInputError(

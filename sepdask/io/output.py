@@ -115,8 +115,11 @@ def confirm_owner(folder: OutputFolder, stamp: Stamp) -> None:
 
 def mark_complete(folder: OutputFolder, stamp: Stamp, layout: Layout) -> None:
     confirm_owner(folder, stamp)
-    for key, document in _groups_with_copy(Stamp(stamp.job, stamp.tiling, True), layout).items():
-        folder.write_json(key, document)
+    documents = _groups_with_copy(Stamp(stamp.job, stamp.tiling, True), layout)
+    inner = [key for key in documents if key not in ("zarr.json", COPY_KEY)]
+    list(folder.each(lambda key: folder.write_json(key, documents[key]), inner))
+    for key in (COPY_KEY, "zarr.json"):  # the root last, as a rerun looks only at its mark
+        folder.write_json(key, documents[key])
 
 
 def mark_unfinished(folder: OutputFolder) -> None:

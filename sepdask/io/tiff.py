@@ -61,7 +61,7 @@ class TiffPixels:
             raise InputError(f"{self.path} has changed since it was opened. Open it again.")
         if self.offset is not None:
             if isinstance(self.path, Url):
-                return self._read_rows(region)
+                return self._read_rows(region, self.offset)
             mapped = np.memmap(self.path, self.stored_dtype, "r", self.offset, self.shape)
             return np.array(mapped[region.slices], self.dtype)
         layout = _layout(self.path, self.stamp)
@@ -77,7 +77,7 @@ class TiffPixels:
         _read_pages(layout, [layout.pages[number] for number in numbers], within_page, out)
         return out.reshape(region.shape)
 
-    def _read_rows(self, region: Region) -> np.ndarray:
+    def _read_rows(self, region: Region, offset: int) -> np.ndarray:
         """Of uncompressed pixels. Axes whose steps are too short to skip are fetched whole."""
         strides = [
             self.dtype.itemsize * math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))
@@ -86,7 +86,7 @@ class TiffPixels:
         first, stop, stride = region.start[axis], region.stop[axis], strides[axis]
         runs = []
         for outer in itertools.product(*map(range, region.start[:axis], region.stop[:axis])):
-            base = self.offset + sum(i * step for i, step in zip(outer, strides, strict=False))
+            base = offset + sum(i * step for i, step in zip(outer, strides, strict=False))
             for start in range(first, stop, LONGEST_REQUEST // stride):
                 end = min(start + LONGEST_REQUEST // stride, stop)
                 runs.append(Span(self.path, base + start * stride, base + end * stride))

@@ -46,7 +46,7 @@ class UrlStore(Store):
         for name in await asyncio.to_thread(_names, self.url / prefix):
             yield name
 
-    def _unsupported(self, *_: Any) -> Any:
+    def _unsupported(self, *_: Any, **__: Any) -> Any:
         raise NotImplementedError("An input is never changed, nor listed whole.")
 
     set = delete = list = list_prefix = _unsupported

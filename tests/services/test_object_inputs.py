@@ -158,7 +158,7 @@ def test_train_segment_and_denoise_give_what_they_do_locally(inputs, folder, tmp
     for source, target in ((folder, tmp_path), (inputs, inputs)):
         train = (
             f"train --image {source}/sharded.zarr --labels {source}/labels.png --filters 2 "
-            f"--size 3 --rank 2 --samples 500 --classifier logistic --out {target}/model"
+            f"--size 3 --rank 2 --samples 1000 --classifier logistic --out {target}/model"
         )
         assert command(train) == 0
         assert command(train) == 2
