@@ -5,6 +5,7 @@
 The time is that of whole `segment` calls with default settings on warm workers: opening,
 creating the output, every pyramid level and finishing. The store runs on the same cores, speaks
 plain HTTP on loopback, and has no limit on bandwidth. The local input is in the page cache.
+The model has the shape of a default one, or with --classifier logistic of the cheapest.
 """
 
 import argparse
@@ -51,6 +52,7 @@ def main():
     parser.add_argument("--planes", type=int, default=512, help="of 1024 x 1024 uint16")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--delay", type=float, default=0.05, help="seconds")
+    parser.add_argument("--classifier", choices=["mlp", "logistic"], default="mlp")
     options = parser.parse_args()
     models = {
         "logistic": logistic_model(),
@@ -76,8 +78,7 @@ def main():
         print("|---|---|---|---|---|")
         try:
             with connect(workers=options.workers) as client:
-                for label, model in models.items():
-                    compare(label, model, folder, requests, client)
+                compare(options.classifier, models[options.classifier], folder, requests, client)
         finally:
             server.kill()
             server.join()
