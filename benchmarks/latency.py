@@ -49,7 +49,7 @@ def compare(name, model, folder, requests, client):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--planes", type=int, default=512, help="of 1024 x 1024 uint16")
+    parser.add_argument("--planes", type=int, default=384, help="of 1024 x 1024 uint16")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--delay", type=float, default=0.05, help="seconds")
     parser.add_argument("--classifier", choices=["mlp", "logistic"], default="mlp")
