@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option
 
 from sepdask.cli.options import Json
 from sepdask.cli.results import printable, show
-from sepdask.engine.stopping import _interrupting
+from sepdask.engine.stopping import interrupting
 from sepdask.errors import StoppedError, without_credentials
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def run(
     """Take the inputs of a job file through its steps, doing only what is not finished."""
     signals: list[signal.Signals] = []
     try:
-        with _interrupting(signals):  # also while the libraries load
+        with interrupting(signals):  # also while the libraries load
             outcomes = _run(job.expanduser(), signals, dry_run=dry_run, part=part)
             show(_fields(outcomes), _lines(outcomes, dry_run, part), as_json=as_json)
     except BaseException as error:

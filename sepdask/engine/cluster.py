@@ -98,7 +98,7 @@ def check_cluster(
 def _process_sizes(workers: int | None, memory: str | int | None) -> tuple[int, int]:
     """The number of worker processes, and the bytes of each, which together fit the machine."""
     total = usable_memory()
-    limit = None if memory is None else _parse_memory(memory)
+    limit = None if memory is None else parse_memory(memory)
     if workers is None:
         count = max(1, min(usable_cores(), total // (limit or LEAST_MEMORY)))
     else:
@@ -111,7 +111,7 @@ def _process_sizes(workers: int | None, memory: str | int | None) -> tuple[int, 
     return count, min(limit or total, total // count)
 
 
-def _parse_memory(memory: str | int) -> int:
+def parse_memory(memory: str | int) -> int:
     try:
         limit = parse_bytes(memory)
     except (ValueError, TypeError, AttributeError, OverflowError):

@@ -18,14 +18,14 @@ from threadpoolctl import threadpool_limits
 
 _LOOPBACK = "127.0.0.1"
 # Dask serves HTTP even with no dashboard, and on every interface unless given an address.
-_NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
 # Tasks leave nothing that Dask could spill, so a worker that paused would never resume.
-_NEVER_PAUSE = {"distributed": {"worker": {"memory": {"pause": False, "spill": False}}}}
+NEVER_PAUSE = {"distributed": {"worker": {"memory": {"pause": False, "spill": False}}}}
 # Nobody sees Dask's profiles without a dashboard, and taking them costs a share of a core.
-_UNWATCHED = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
+UNWATCHED = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
 # For debugging, Dask keeps the last 1,000 messages of each connection, and ours are batches.
 SHORT_LOGS = {"distributed.admin.low-level-log-length": 10}
-_WORKER_ENVIRONMENT = {
+WORKER_ENVIRONMENT = {
     "BLOSC_NTHREADS": "1",
     "MKL_NUM_THREADS": "1",
     "NUMBA_NUM_THREADS": "1",
@@ -52,12 +52,12 @@ def thread_cluster(threads: int) -> Iterator[SpecCluster]:
 def process_cluster(workers: int, memory: int) -> SpecCluster:
     """Single-threaded processes, each restarted if it dies or passes ``memory`` bytes."""
     network = {"protocol": "tcp://", "host": _LOOPBACK}
-    with dask.config.set(_UNWATCHED | SHORT_LOGS):
-        config = copy.deepcopy(dask.config.merge(dask.config.config, _NEVER_PAUSE))
+    with dask.config.set(UNWATCHED | SHORT_LOGS):
+        config = copy.deepcopy(dask.config.merge(dask.config.config, NEVER_PAUSE))
     options = {
         "nthreads": 1,
         "memory_limit": memory,
-        "worker_class": _ProcessWorker,
+        "worker_class": ProcessWorker,
         "config": config,
     }
     return _cluster(_Nanny, workers, network, options)
@@ -80,10 +80,10 @@ def is_own(client: Client) -> bool:
 def _cluster(
     worker_class: type, count: int, network: dict[str, Any], options: dict[str, Any]
 ) -> SpecCluster:
-    common = network | _NO_DASHBOARD
+    common = network | NO_DASHBOARD
     quiet = {"silence_logs": logging.CRITICAL}
     worker = {"cls": worker_class, "options": common | options | quiet}
-    with dask.config.set(_UNWATCHED | SHORT_LOGS):
+    with dask.config.set(UNWATCHED | SHORT_LOGS):
         return _OwnCluster(
             scheduler={"cls": Scheduler, "options": common | {"port": 0}},
             workers=dict.fromkeys(range(count), worker),
@@ -102,7 +102,7 @@ class _HastyWorker(Worker):
         return await super().close(*arguments, **options)
 
 
-class _ProcessWorker(_HastyWorker):
+class ProcessWorker(_HastyWorker):
     async def start_unsafe(self) -> Worker:
         # Ctrl-C reaches the whole process group, but stopping is the driver's decision.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -111,8 +111,8 @@ class _ProcessWorker(_HastyWorker):
 
 class _Nanny(Nanny):
     async def instantiate(self) -> Status:
-        self.pre_spawn_env |= _WORKER_ENVIRONMENT
-        self.env |= _WORKER_ENVIRONMENT
+        self.pre_spawn_env |= WORKER_ENVIRONMENT
+        self.env |= WORKER_ENVIRONMENT
         with _SPAWNING.guard(list(self.pre_spawn_env)):
             return await super().instantiate()
 

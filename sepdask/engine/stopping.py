@@ -24,7 +24,7 @@ def stoppable(output: object, is_replacing: Callable[[], bool]) -> Iterator[None
     """
     received: list[signal.Signals] = []
     try:
-        with _interrupting(received):
+        with interrupting(received):
             yield
     except BaseException as error:
         # Compiled code that is interrupted may raise something else.
@@ -44,7 +44,7 @@ def stoppable(output: object, is_replacing: Callable[[], bool]) -> Iterator[None
 
 
 @contextmanager
-def _interrupting(received: list[signal.Signals]) -> Iterator[None]:
+def interrupting(received: list[signal.Signals]) -> Iterator[None]:
     """Make both signals raise KeyboardInterrupt, and note them in ``received``."""
     taken = [number for number in _DEFAULTS if signal.getsignal(number) == _DEFAULTS[number]]
     if not taken or threading.current_thread() is not threading.main_thread():

@@ -24,13 +24,13 @@ from sepdask.engine.launch.queues import SYSTEMS, Queue
 from sepdask.engine.launch.spec import ClusterSpec, interface_problem, require
 from sepdask.engine.launch.table import Table
 from sepdask.engine.limits import Capacity
-from sepdask.engine.local import _NO_DASHBOARD, _UNWATCHED, _WORKER_ENVIRONMENT, SHORT_LOGS
+from sepdask.engine.local import NO_DASHBOARD, UNWATCHED, WORKER_ENVIRONMENT, SHORT_LOGS
 from sepdask.engine.stopping import stoppable
 from sepdask.engine.waiting import wait_for_worker
 from sepdask.errors import InputError
 
 _LONGEST_NOTICE = 600
-_ENVIRONMENT = _WORKER_ENVIRONMENT | {
+_ENVIRONMENT = WORKER_ENVIRONMENT | {
     # Tasks leave nothing that Dask could spill, so a worker that paused would never resume.
     "DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE": "False",
     "DASK_DISTRIBUTED__WORKER__MEMORY__SPILL": "False",
@@ -80,7 +80,7 @@ class BatchSpec(ClusterSpec):
         with ExitStack() as opened:
             opened.enter_context(stoppable("the job", lambda: False))
             opened.enter_context(_hang_up_stops())
-            opened.enter_context(dask.config.set(patience | _UNWATCHED | SHORT_LOGS))
+            opened.enter_context(dask.config.set(patience | UNWATCHED | SHORT_LOGS))
             logs = self._new_logs()
             security = Security.temporary() if self._tls else None
             keys = opened.enter_context(_key_arguments(security, logs))
@@ -140,7 +140,7 @@ class BatchSpec(ClusterSpec):
         return [
             *("--lifetime", f"{self._walltime - notice:.1f}s"),
             *("--lifetime-stagger", f"{notice / 4:.2f}s"),
-            *("--no-dashboard", "--dashboard-address", str(_NO_DASHBOARD["dashboard_address"])),
+            *("--no-dashboard", "--dashboard-address", str(NO_DASHBOARD["dashboard_address"])),
         ]
 
     def _new_logs(self) -> Path:
@@ -156,7 +156,7 @@ class BatchSpec(ClusterSpec):
 
     def _scheduler(self, security: Security | None) -> SpecCluster:
         network = {"protocol": "tls" if security else "tcp", "interface": self._interface}
-        options = network | _NO_DASHBOARD | {"port": 0, "security": security}
+        options = network | NO_DASHBOARD | {"port": 0, "security": security}
         return SpecCluster(
             scheduler={"cls": Scheduler, "options": options},
             security=security,

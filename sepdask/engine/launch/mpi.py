@@ -12,7 +12,7 @@ from distributed import Client, Security
 from sepdask.engine.launch.spec import ClusterSpec, interface_problem, require
 from sepdask.engine.launch.table import Table
 from sepdask.engine.limits import Capacity
-from sepdask.engine.local import _NEVER_PAUSE, _NO_DASHBOARD, _UNWATCHED, SHORT_LOGS
+from sepdask.engine.local import NEVER_PAUSE, NO_DASHBOARD, UNWATCHED, SHORT_LOGS
 from sepdask.errors import InputError, JobError
 
 _OTHER_RANKS = 2
@@ -34,7 +34,7 @@ class MpiSpec(ClusterSpec):
     def started(self) -> Iterator[Client]:
         world = _world()
         self._check(world)
-        with dask.config.set(_UNWATCHED | SHORT_LOGS | self._shared_certificate(world)):
+        with dask.config.set(UNWATCHED | SHORT_LOGS | self._shared_certificate(world)):
             if not self._take_role(world):
                 sys.exit(0)
             with Client(dask.config.get("scheduler-address"), set_as_default=False) as client:
@@ -78,16 +78,16 @@ class MpiSpec(ClusterSpec):
         from dask_mpi import initialize
 
         logging.getLogger("distributed").setLevel(logging.ERROR)
-        dask.config.update(dask.config.config, _NEVER_PAUSE)
+        dask.config.update(dask.config.config, NEVER_PAUSE)
         try:
             return initialize(
                 interface=self._interface,
                 protocol="tls" if self._tls else "tcp",
                 memory_limit=self._memory,
-                worker_class="sepdask.engine.local._ProcessWorker",
-                worker_options=_NO_DASHBOARD | {"death_timeout": _JOIN_SECONDS},
+                worker_class="sepdask.engine.local.ProcessWorker",
+                worker_options=NO_DASHBOARD | {"death_timeout": _JOIN_SECONDS},
                 exit=False,
-                **_NO_DASHBOARD,
+                **NO_DASHBOARD,
             )
         except Exception as error:
             # An ordinary exit would wait in MPI_Finalize for ranks that are waiting for this one.

@@ -9,7 +9,7 @@ from typing import Any
 
 from dask.utils import parse_timedelta
 
-from sepdask.engine.cluster import _parse_memory
+from sepdask.engine.cluster import parse_memory
 from sepdask.errors import InputError, whole_number, yes_or_no
 
 # Batch systems differ in how a directive is quoted, so these values must need no quotes.
@@ -50,7 +50,7 @@ class Table:
 
     def memory(self) -> int:
         try:
-            return _parse_memory(self.values.get("memory", "2GiB"))
+            return parse_memory(self.values.get("memory", "2GiB"))
         except InputError as error:
             raise InputError(f"cluster.{error}") from None
 
