@@ -7,9 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from fnmatch import fnmatchcase
 from pathlib import Path
-from unicodedata import normalize
 
 from sepdask.cli.job_file import JobFile
 from sepdask.cli.job_places import anchored, identity, is_url, tidy
@@ -20,7 +18,6 @@ from sepdask.io.output_folder import OutputFolder
 from sepdask.storage.places import Url, locate
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
-_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 # What S3, Google and Azure call the time of an object.
 _TIME_KEYS = ("LastModified", "mtime", "last_modified")
 
@@ -96,9 +93,7 @@ def _walk(folder: Path, parts: Sequence[str]) -> Iterator[str]:
         return
     if part != "**":
         for path in paths:
-            # Files that come from a Mac may spell an accent as a character of its own.
-            name, wanted = normalize("NFC", path.name), normalize("NFC", part)
-            if name == wanted or fnmatchcase(name, wanted):
+            if remote.name_matches(path.name, part):
                 yield from _walk(path, rest)
         return
     yield from _walk(folder, rest or ["*"])
@@ -108,7 +103,7 @@ def _walk(folder: Path, parts: Sequence[str]) -> Iterator[str]:
 
 
 def _is_zarr(folder: Path) -> bool:
-    return folder.suffix == ".zarr" or any((folder / mark).exists() for mark in _ZARR_MARKS)
+    return folder.suffix == ".zarr" or any((folder / mark).exists() for mark in remote.ZARR_MARKS)
 
 
 def _used_by_steps(job: JobFile, matches: list[str]) -> set[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Formatter
 
 from sepdask.errors import InputError, one_of, without_credentials
+from sepdask.storage.access import store_of
 
 PLACEHOLDERS = ("{name}", "{parent}", "{input}")
 _ENDING = re.compile(r"(?<=.)(\.ome)?\.[a-z][a-z0-9]*(\.gz)?$", re.IGNORECASE)
@@ -56,6 +57,8 @@ class Template:
     def parse(cls, key: str, text: object, folder: Path) -> "Template":
         if not isinstance(text, str) or not text or "\0" in text:
             raise InputError(f"{key} is {text!r}, but must be a path or URL, in quotes.")
+        if not is_url(text) and store_of(meant := text.replace(":/", "://", 1)):
+            raise InputError(f"{key} is {text!r}, which is no URL. Did you mean {meant!r}?")
         prefix, rest = ("", text) if text.startswith("{input}") else anchored(text, folder)
         try:
             parsed = list(Formatter().parse(tidy(rest)))

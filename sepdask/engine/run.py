@@ -120,7 +120,8 @@ def run_job(
         if not resuming:
             output = _create(job, output, request, options, cluster)
         is_replacing = False
-        folder.sweep_siblings()
+        if not (resuming and output.stamp.complete):  # a nightly run meets thousands of these
+            folder.sweep_siblings()
         tallies = _finish(output, request, options, cluster)
     return JobReport(
         output=folder.location,

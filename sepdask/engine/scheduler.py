@@ -13,10 +13,17 @@ from sepdask.engine.local import new_client
 from sepdask.errors import InputError, MissingInputError
 
 _CA, _CERTIFICATE, _KEY = "ca-file", "client.cert", "client.key"
+TLS_KEYS = {_CA: "tls_ca_file", _CERTIFICATE: "tls_cert", _KEY: "tls_key"}
+"""What a job file calls each of Dask's settings."""
 
 
 def reach(scheduler: str | os.PathLike[str]) -> Client:
     address = _address(scheduler)
+    if dask.config.get("distributed.comm.require-encryption") and address.startswith("tcp://"):
+        raise InputError(
+            f"The scheduler at {address} does not use TLS, which the job file's certificates or "
+            "Dask's configuration ask for. Start it with --protocol tls."
+        )
     if address.startswith("tls://") and not dask.config.get("distributed.client.security-loader"):
         _check_certificates(address)
     try:
@@ -59,7 +66,10 @@ def _address(scheduler: object) -> str:
 
 def _setting(name: str) -> str:
     variable = name.upper().replace(".", "__").replace("-", "_")
-    return f"DASK_DISTRIBUTED__COMM__TLS__{variable} (distributed.comm.tls.{name} in Dask's YAML)"
+    return (
+        f"DASK_DISTRIBUTED__COMM__TLS__{variable} (distributed.comm.tls.{name} in Dask's YAML, "
+        f"or cluster.{TLS_KEYS[name]} in a job file)"
+    )
 
 
 def _check_certificates(address: str) -> None:

@@ -38,10 +38,10 @@ class ObjectFolder(OutputFolder):
                 "s3://, gs:// or az://."
             )
         parts = path.rstrip("/").split("/")
-        if len(parts) < 2 or {"", ".", ".."} & set(parts) or set("*?[") & set(path):
+        if len(parts) < 2 or {"", ".", ".."} & set(parts) or set("*?") & set(path):
             raise InputError(
                 f"{url} cannot hold an output. Give a bucket and a name in it, as in "
-                f"{scheme}://bucket/result.ome.zarr, with no '//', '..', '*', '?' or '['."
+                f"{scheme}://bucket/result.ome.zarr, with no '//', '..', '*' or '?'."
             )
         access = Access.to(url)
         filesystem(url, access)  # which refuses a store whose package is missing

@@ -132,6 +132,9 @@ def _translated(error: Exception) -> OSError:
     if is_denied or status in (401, 403) or is_kind(error, _NO_CREDENTIALS):
         remedy = "check the credentials, or set SEPDASK_ANONYMOUS if the bucket is public"
         return OSError(errno.EACCES, f"access was denied ({reason}); {remedy}")
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):  # which each library wraps in its own way
+        remedy = "check its address, and name a private authority in SSL_CERT_FILE or AWS_CA_BUNDLE"
+        return OSError(errno.EACCES, f"the server is not trusted ({reason}); {remedy}")
     if is_kind(error, LOST_CONNECTIONS):
         return OSError(UNREACHABLE, f"the server does not answer ({reason}); check its address")
     # Others are bodies that were cut short, for which each library has its own type.

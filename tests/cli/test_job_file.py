@@ -195,3 +195,16 @@ def test_a_later_step_is_refused_before_the_first_is_run(job):
     assert job.states() == {"raw/a.tif": "failed"}
     assert "model" in job.errors["raw/a.tif"]
     assert not (job.path / "clean").exists()
+
+
+def test_a_url_with_one_slash_is_not_taken_for_a_folder(job):
+    job.add("raw/a.tif")
+    job.write(out="s3:/lab/{name}.zarr")
+    assert job.run() == 2
+    assert "Did you mean 's3://lab/{name}.zarr'?" in job.err
+
+
+def test_each_unknown_key_of_the_cluster_is_a_fault(job):
+    job.write(top='[cluster]\nworker = 2\nmemroy = "1GiB"')
+    assert job.run() == 2
+    assert all(text in job.err for text in ("2 faults", "mean 'workers'", "mean 'memory'"))

@@ -43,6 +43,7 @@ def program(path, text):
         ({"kind": "scheduler"}, "cluster.scheduler is missing"),
         ({"kind": "scheduler", "scheduler": "s.json", "tls_key": "k"}, "cluster.tls_key .* none"),
         ({"kind": "scheduler", "scheduler": "tcp://a:1", "tls_key": __file__}, "tls:// address"),
+        ({"kind": "scheduler", "scheduler": "a:1", "tls_key": __file__}, "tls:// address"),
         ({"kind": "slurm", "jobs": 0}, "cluster.jobs is 0"),
         *(
             ({"kind": "slurm", "walltime": value}, "cluster.walltime")
@@ -175,3 +176,15 @@ def test_a_fleet_waits_out_the_queue_and_outages_but_not_dying_jobs(monkeypatch)
         while not closed:
             time.sleep(0.01)
     assert len(submitted) == 6
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"), [("tcp", "does not use TLS"), ("tls", "cluster.tls_ca_file .* not set")]
+)
+def test_certificates_are_never_left_unused_by_a_scheduler_file(scheme, message, tmp_path):
+    with process_cluster(0, 2**30) as cluster:
+        address = cluster.scheduler_address.replace("tcp", scheme)
+        (tmp_path / "s.json").write_text(f'{{"address": "{address}"}}')
+        table = {"kind": "scheduler", "scheduler": "s.json", "tls_cert": __file__}
+        with pytest.raises(InputError, match=message), parse_cluster(table, tmp_path).started():
+            pass

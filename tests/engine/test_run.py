@@ -350,3 +350,13 @@ def test_a_damaged_root_is_pointed_to_repair(segment):
 def test_a_mask_that_is_short_only_in_z_is_refused(make_model, tmp_path):
     with pytest.raises(sd.InputError, match="cropped in z"):
         sd.segment(np.ones((50, 8, 8)), make_model(), tmp_path / "out", mask=np.ones((40, 8, 8)))
+
+
+def test_leftovers_are_looked_for_only_beside_an_output_with_work_to_do(segment):
+    segment(part="0/2")
+    leftovers = [LocalFolder.at(name)._sibling("new") for name in ("out", "clean")]
+    for path in leftovers:
+        path.mkdir()
+    segment()
+    segment(out="clean")
+    assert [path.exists() for path in leftovers] == [False, True]

@@ -24,7 +24,7 @@ from sepdask.engine.launch.queues import SYSTEMS, Queue
 from sepdask.engine.launch.spec import ClusterSpec, interface_problem, require
 from sepdask.engine.launch.table import Table
 from sepdask.engine.limits import Capacity
-from sepdask.engine.local import NO_DASHBOARD, UNWATCHED, WORKER_ENVIRONMENT, SHORT_LOGS
+from sepdask.engine.local import NO_DASHBOARD, SHORT_LOGS, UNWATCHED, WORKER_ENVIRONMENT
 from sepdask.engine.stopping import stoppable
 from sepdask.engine.waiting import wait_for_worker
 from sepdask.errors import InputError

@@ -12,7 +12,7 @@ from distributed import Client, Security
 from sepdask.engine.launch.spec import ClusterSpec, interface_problem, require
 from sepdask.engine.launch.table import Table
 from sepdask.engine.limits import Capacity
-from sepdask.engine.local import NEVER_PAUSE, NO_DASHBOARD, UNWATCHED, SHORT_LOGS
+from sepdask.engine.local import NEVER_PAUSE, NO_DASHBOARD, SHORT_LOGS, UNWATCHED
 from sepdask.errors import InputError, JobError
 
 _OTHER_RANKS = 2

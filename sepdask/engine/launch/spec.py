@@ -13,6 +13,7 @@ from distributed.utils import get_ip_interface
 
 from sepdask.engine.cluster import check_cluster, connect, planned_capacity
 from sepdask.engine.launch.table import Table
+from sepdask.engine.scheduler import TLS_KEYS
 from sepdask.errors import InputError
 
 
@@ -48,8 +49,7 @@ class LocalSpec(ClusterSpec):
 
 
 class SchedulerSpec(ClusterSpec):
-    _TLS: ClassVar = {"tls_ca_file": "ca-file", "tls_cert": "client.cert", "tls_key": "client.key"}
-    KEYS = ("scheduler", *_TLS)
+    KEYS = ("scheduler", *TLS_KEYS.values())
 
     def __init__(self, table: Table) -> None:
         if (scheduler := table.text("scheduler")) is None:
@@ -57,13 +57,15 @@ class SchedulerSpec(ClusterSpec):
         is_address = "://" in scheduler or scheduler.rpartition(":")[2].isdecimal()
         self._scheduler = scheduler if is_address else str(table.path("scheduler"))
         self._settings: dict[str, Any] = {}
-        for key, setting in self._TLS.items():
+        for setting, key in TLS_KEYS.items():
             if (path := table.path(key)) is not None:
                 if not path.is_file():
                     raise table.refusal(key, f"a file, and there is none at {path}")
                 self._settings[f"distributed.comm.tls.{setting}"] = str(path)
-        if self._settings and scheduler.startswith("tcp://"):
-            raise table.refusal("scheduler", "a tls:// address, or the certificates go unused")
+        if self._settings:
+            if is_address and not scheduler.startswith(("tls://", "wss://")):
+                raise table.refusal("scheduler", "a tls:// address, or the certificates go unused")
+            self._settings["distributed.comm.require-encryption"] = True  # for a file's address
 
     @property
     def planning(self) -> dict[str, Any]:  # type: ignore[override]

@@ -26,17 +26,20 @@ class Table:
 
     def refuse_unknown(self, keys_by_kind: Mapping[str, Sequence[str]]) -> None:
         known = ["kind", *keys_by_kind[self.kind]]
+        faults = []
         for key in self.values:
             if key in known:
                 continue
             close = get_close_matches(key.lower(), known, n=1)
             others = [kind for kind, keys in keys_by_kind.items() if key in keys]
-            raise InputError(
+            faults.append(
                 f"cluster.{key} is not a key of kind = {self.kind!r}, which takes "
                 f"{', '.join(known[1:])}."
                 + (f" Did you mean {close[0]!r}?" if close else "")
                 + (f" It belongs to kind {', '.join(others)}." if others else "")
             )
+        if faults:
+            raise InputError("\n".join(faults))
 
     def refusal(self, key: str, rule: str) -> InputError:
         found = repr(self.values[key]) if key in self.values else "missing"
