@@ -24,6 +24,10 @@ Memory = Annotated[
 Chunk = Annotated[str | None, Option(metavar="Z,Y,X", help="The output's chunks.")]
 Shard = Annotated[str | None, Option(metavar="Z,Y,X", help="The output's files.")]
 Block = Annotated[str | None, Option(metavar="Z,Y,X", help="One task's work.")]
+OmeVersion = Annotated[
+    str | None,
+    Option(metavar="0.4|0.5", help="OME-Zarr version: 0.5, or 0.4 (no shards) for older viewers."),
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan, and write nothing.")]
 Part = Annotated[
     str | None,

@@ -29,16 +29,27 @@ _DECODE_COST, _TASK_COST = 0.25, 2e5
 
 @dataclass(frozen=True)
 class Request:
-    """The shapes that the user gave, checked against each other."""
+    """The shapes and the format that the user gave, checked against each other."""
 
     chunk: Shape | None
     shard: Shape | None
     block: Shape | None
+    ome_version: str | None = None
 
     @classmethod
     def parse(
-        cls, axes: str, shape: Shape, chunk: ShapeLike, shard: ShapeLike, block: ShapeLike
+        cls,
+        axes: str,
+        shape: Shape,
+        chunk: ShapeLike,
+        shard: ShapeLike,
+        block: ShapeLike,
+        ome_version: str | None = None,
     ) -> "Request":
+        if not isinstance(ome_version, str | None) or ome_version not in (None, "0.4", "0.5"):
+            raise InputError(
+                f"ome_version is {ome_version!r}, but must be the text '0.4' or '0.5'."
+            )
         given = {"chunk": chunk, "shard": shard, "block": block}
         shapes = {name: parse_shape(name, value, axes) for name, value in given.items()}
         for (small, inner), (large, outer) in itertools.combinations(shapes.items(), 2):
@@ -51,7 +62,7 @@ class Request:
                     f"{large} is {outer}, but must be a whole number of {small}s of {inner} "
                     f"along each axis. Change one of them, or leave one out."
                 )
-        return cls(**shapes)
+        return cls(**shapes, ome_version=ome_version)
 
 
 def parse_shape(name: str, value: ShapeLike, axes: str) -> Shape | None:
