@@ -35,7 +35,7 @@ def train(
     labels: Any,
     *,
     masks: Any = None,
-    bank: Bank | StrPath | None = None,
+    bank: Bank | Model | StrPath | None = None,
     classifier: Any = "mlp",
     filters: int | None = None,
     size: int | Sequence[int] | None = None,
@@ -62,8 +62,8 @@ def train(
         One item or a list, paired in order. An item is a path, a URL or an array of any size.
         Voxels where the mask is 0 are ignored.
     bank
-        A bank, or the path of one, to use as it is instead of learning one. With ``rank``, it is
-        made separable first.
+        A bank to use as it is instead of learning one, or a model whose bank is reused, or the
+        path of either. With ``rank``, it is made separable first.
     classifier
         "mlp", "logistic", "forest", or a scikit-learn classifier, of which a copy is fitted.
     filters, size, rank
@@ -136,6 +136,7 @@ def train(
             bank = bank.basis  # classifiers project or whiten, so combining first adds nothing
         features = Features(sampler.normalisation(), (bank,) * len(channels))
         fitted = fit_classifier(classifier, sampler, features, samples, seed)
+        intensities = sampler.intensities()
 
     if zero is None and 0 in census.classes and fitted.precision < 0.5:
         warnings.warn(
@@ -155,6 +156,7 @@ def train(
         background=background,
         threshold=fitted.threshold,
         voxel_size=voxel_size,
+        intensities=intensities,
     )
 
 
@@ -177,6 +179,8 @@ def _examples(
 
 def _given_bank(given: Any, ndim: int, *, learning: bool) -> Bank:
     bank: Any = load(given) if isinstance(given, str | os.PathLike) else given
+    if isinstance(bank, Model):
+        bank = bank.features.banks[0]  # train gives every channel the same
     check_bank(bank)
     if learning:
         raise InputError(

@@ -19,14 +19,16 @@ from sepdask.engine.mapping import map_unordered
 from sepdask.engine.progress import progress
 from sepdask.filters.convolution import convolve
 from sepdask.geometry import Region
+from sepdask.io.source import read_mask
 from sepdask.learn.labels import Census, Labelling, Place
 from sepdask.models.features import Features, Normalisation, NotFiniteError
-from sepdask.models.model import Classifier
+from sepdask.models.model import INTENSITY_QUANTILES, Classifier
 
 Result = TypeVar("Result")
 
 _MOST_BLOCKS = 256
 _HARD_SHARE = 0.7
+_INTENSITY_SAMPLES = 2**19
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,15 @@ class Sampler:
         spread = np.sqrt(np.maximum(square - mean**2, 0))
         return Normalisation(mean, 1 / np.where(spread > 1e-7 * np.abs(mean) + 1e-30, spread, 1))
 
+    def intensities(self) -> tuple[tuple[float, ...], ...] | None:
+        """Each channel's INTENSITY_QUANTILES, over the blocks that hold labels."""
+        voxels = sum(self._reader.labelling.region(place).size for place in self._chances)
+        parts = self._map("Sampling intensities", _some_values, self._reader, voxels)
+        values = np.concatenate(parts, axis=1)
+        if not values.size:
+            return None
+        return tuple(map(tuple, np.quantile(values, INTENSITY_QUANTILES, axis=1).T.tolist()))
+
     def draw(self, features: Features, quotas: np.ndarray, judge: Classifier | None) -> Samples:
         """About ``quotas[k]`` voxels of each class, or all it has; mostly those ``judge`` fails."""
         reader = _FeatureReader(
@@ -235,6 +246,18 @@ def _block_moments(place: Place, reader: _Reader) -> np.ndarray:
         values = values[np.abs(values) <= np.finfo(np.float32).max]
         moments[:, index, channel] = len(values), values.sum(), np.square(values).sum()
     return moments
+
+
+def _some_values(place: Place, reader: _Reader, voxels: int) -> np.ndarray:
+    """(channels, n): this block's share of a sample of finite voxels from ``voxels`` in all."""
+    example, region = reader.labelling.examples[place.example], reader.labelling.region(place)
+    data = example.image.read(region, channels=reader.channels, frame=place.frame)
+    chosen = read_mask(example.mask, region, place.frame)
+    if voxels > _INTENSITY_SAMPLES:
+        rng = np.random.default_rng(place.number)
+        chosen &= rng.random(region.shape, np.float32) < _INTENSITY_SAMPLES / voxels
+    values = data[:, chosen].astype(np.float64)
+    return values[:, np.isfinite(values).all(axis=0)]
 
 
 def _error_sums(place: Place, reader: _FeatureReader) -> np.ndarray:

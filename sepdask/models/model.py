@@ -20,6 +20,8 @@ from sepdask.models.features import Features
 from sepdask.overlap import Stencil, is_xarray, like, real_array
 
 MAX_CLASS_VALUE = 2**32 - 1
+# Where `Model.intensities` are taken. Part of the file format, so never changed.
+INTENSITY_QUANTILES = (0.001, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 0.999)
 
 
 class Classifier(Protocol):
@@ -46,8 +48,9 @@ class Model:
     """What ``sepdask.train`` returns and ``sepdask.load`` reads.
 
     Public: ``predict_proba``, ``save``, and the attributes ``axes``, ``channels``, ``voxel_size``,
-    ``classes``, ``background`` and ``threshold``. A voxel is background unless the other classes
-    together have a probability of at least ``threshold``; then it is the likeliest of those.
+    ``classes``, ``class_names``, ``channel_names``, ``background`` and ``threshold``. A voxel is
+    background unless the other classes together have a probability of at least ``threshold``;
+    then it is the likeliest of those.
     """
 
     features: Features
@@ -58,6 +61,11 @@ class Model:
     background: int
     threshold: float
     voxel_size: tuple[float, ...] | None = None
+    class_names: dict[int, str] | None = None  # of some or all of the classes
+    channel_names: tuple[str, ...] | None = None  # of all n_channels
+    # For each of `channels`, the raw values at INTENSITY_QUANTILES: over the finite voxels inside
+    # the mask, labelled or not, of the training blocks that hold labels.
+    intensities: tuple[tuple[float, ...], ...] | None = None
 
     def __post_init__(self) -> None:
         whole_number("the number of channels", self.n_channels)
@@ -77,6 +85,21 @@ class Model:
         parts = (len(self.features.banks), self.classifier.n_inputs, self.classifier.n_outputs)
         if parts != (len(self.channels), len(self.features), len(self.output_classes)):
             raise InputError("the channels, banks, classifier and classes do not fit one another")
+        self._check_descriptions()
+
+    def _check_descriptions(self) -> None:
+        names = [*(self.class_names or {}).values(), *(self.channel_names or ())]
+        if not all(isinstance(name, str) for name in names):
+            raise InputError("the names of classes and channels must be text")
+        if not set(self.class_names or ()) <= set(self.classes):
+            raise InputError("a class is named that the model does not have")
+        if self.channel_names is not None and len(self.channel_names) != self.n_channels:
+            raise InputError("there must be one name for each channel")
+        if self.intensities is not None:
+            values = np.array(self.intensities, float)
+            fits = values.shape == (len(self.channels), len(INTENSITY_QUANTILES))
+            if not (fits and np.isfinite(values).all() and (np.diff(values) >= 0).all()):
+                raise InputError("the intensities must be ascending quantiles of each channel")
 
     def __repr__(self) -> str:
         return (
@@ -188,7 +211,7 @@ class Model:
         return self._archive_with(self.classifier.to_archive())
 
     def _archive_with(self, classifier: Archive) -> Archive:
-        meta = {
+        meta: dict[str, Any] = {
             "n_channels": self.n_channels,
             "channels": self.channels,
             "classes": self.classes,
@@ -196,6 +219,12 @@ class Model:
             "threshold": self.threshold,
             "voxel_size": self.voxel_size,
         }
+        descriptions = {
+            "class_names": self.class_names and {str(c): n for c, n in self.class_names.items()},
+            "channel_names": self.channel_names,
+            "intensities": self.intensities,
+        }
+        meta |= {key: value for key, value in descriptions.items() if value}
         parts = {"features": self.features.to_archive(), "classifier": classifier}
         return Archive.of_parts("model", meta, parts)
 
