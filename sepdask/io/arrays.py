@@ -1,6 +1,8 @@
 """Reader for NumPy, dask and xarray arrays."""
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -57,17 +59,29 @@ def read_array(array: np.ndarray | da.Array) -> Stored:
 
 def read_xarray(array: xr.DataArray) -> Stored:
     """Axes come from the dimensions' names, spacing and origin from even coordinates."""
-    scale, origin, units = {}, {}, {}
-    for position, dim in enumerate(array.dims):
-        if axis_letter(dim) in ("t", "z", "y", "x") and dim in array.coords:
-            coordinate = array.coords[dim]
-            if (step := _even_step(coordinate)) is not None:
-                scale[position], origin[position] = step, float(coordinate[0])
-                if unit := standard_unit(coordinate.attrs.get("units")):
-                    units[position] = unit
     names = [str(dim) for dim in array.dims]
-    pixels = read_array(array.data).pixels
-    return Stored(pixels, "the xarray array", None, names, scale, origin, units)
+    stored = Stored(read_array(array.data).pixels, "the xarray array", None, names)
+    coordinates = {i: array.coords[dim] for i, dim in enumerate(array.dims) if dim in array.coords}
+    return with_coordinates(stored, coordinates)
+
+
+def with_coordinates(stored: Stored, coordinates: Mapping[int, xr.DataArray]) -> Stored:
+    """``coordinates`` are by position among the axes, which ``stored`` names."""
+    scale, origin, units, channels = {}, {}, {}, None
+    for position, coordinate in coordinates.items():
+        letter = axis_letter((stored.axis_names or ())[position])
+        if letter == "c":
+            if coordinate.dtype.kind in "OSUT":
+                channels = [text_of(name) for name in coordinate.to_numpy()]
+        elif letter and (step := _even_step(coordinate)) is not None:
+            scale[position], origin[position] = step, float(coordinate[0])
+            if unit := standard_unit(coordinate.attrs.get("units")):
+                units[position] = unit
+    return replace(stored, scale=scale, origin=origin, units=units, channel_names=channels)
+
+
+def text_of(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def _even_step(coordinate: xr.DataArray) -> float | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,7 +37,13 @@ SEGMENTATION = "/labels/segmentation"
 _FORMATS = "zarr, OME-Zarr, TIFF, PNG, GIF and JPEG"
 
 
-def open_image(source: Any, *, axes: str | None = None, level: int | None = None) -> xr.DataArray:
+def open_image(
+    source: Any,
+    *,
+    axes: str | None = None,
+    level: int | None = None,
+    voxel_size: Sequence[float] | None = None,
+) -> xr.DataArray:
     """Open an image without reading its pixels.
 
     Parameters
@@ -49,34 +55,48 @@ def open_image(source: Any, *, axes: str | None = None, level: int | None = None
         One letter from ``tczyx`` for each stored axis. Overrides what the file declares.
     level
         Pyramid level of an OME-Zarr image. The default is 0, the finest.
+    voxel_size
+        Micrometres along each spatial axis of that level. Supplies or overrides the spacing.
 
     Returns
     -------
     A dask-backed array with dimensions in the order t, c, z, y, x, and physical coordinates
     where the file declares a spacing.
     """
-    return to_xarray(as_source(source, axes=axes, level=level))
+    return to_xarray(as_source(source, axes=axes, level=level, voxel_size=voxel_size))
 
 
-def as_source(item: Any, *, axes: str | None = None, level: int | None = None) -> Source:
+def as_source(
+    item: Any,
+    *,
+    axes: str | None = None,
+    level: int | None = None,
+    voxel_size: Sequence[float] | None = None,
+) -> Source:
     """``item`` is a Source, a path, a URL or an array."""
     found = find_image(item, level)
     stored = found.stored if isinstance(found, Source) else found
     if level and not stored.has_levels:
         raise InputError(f"level is {level}, but {stored.name} has no pyramid to choose from.")
     if not isinstance(found, Source):
-        return Source(stored, axes=axes)
-    if level or axes not in (None, found.axes):
+        found = Source(stored, axes=axes)
+    elif level or axes not in (None, found.axes):
         raise InputError(f"{found.name} is already open: give axes and level to open_image.")
-    return found
+    return found if voxel_size is None else found.with_voxel_size(voxel_size)
 
 
-def as_sources(items: Any, *, axes: str | None = None, level: int | None = None) -> list[Source]:
+def as_sources(
+    items: Any,
+    *,
+    axes: str | None = None,
+    level: int | None = None,
+    voxel_size: Sequence[float] | None = None,
+) -> list[Source]:
     """One item or a list of them."""
     listed = items if isinstance(items, list | tuple) else [items]
     if not listed:
         raise InputError("The list of images is empty. Give at least one.")
-    return [as_source(item, axes=axes, level=level) for item in listed]
+    return [as_source(item, axes=axes, level=level, voxel_size=voxel_size) for item in listed]
 
 
 def as_companion(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -41,6 +43,7 @@ class Stored:
     has_levels: bool = False
     provenance: Mapping[str, Any] | None = None  # the root attribute "sepdask" of our own outputs
     level: int = 0  # which one of a pyramid this is
+    channel_names: Sequence[str] | None = None
 
 
 class Source:
@@ -59,16 +62,49 @@ class Source:
             raise InputError(f"{self.name} holds {self.dtype}, but an image holds real numbers.")
         if 0 in shape:
             raise InputError(f"{self.name} is empty: its shape is {shape}.")
-        self._position = choose_axes(shape, stored.axis_names, axes, self.name)
+        self.positions = choose_axes(shape, stored.axis_names, axes, self.name)
         if axes is None and self._is_a_padded_plane():
-            del self._position["z"]
-        self.axes = "".join(axis for axis in CANONICAL if axis in self._position)
-        self.stored_axes = "".join(sorted(self.axes, key=self._position.__getitem__))
-        self.sizes = {axis: shape[self._position[axis]] for axis in self.axes}
+            del self.positions["z"]
+        self._describe(stored)
+
+    def like(self, stored: Stored) -> Source:
+        """Other pixels or metadata, whose stored axes mean what this image's do."""
+        other = copy.copy(self)
+        other._describe(stored)
+        return other
+
+    def with_voxel_size(self, voxel_size: Any) -> Source:
+        """At this spacing, in micrometres. An origin that has no unit counts in voxels."""
+        stored = self.stored
+        scale, origin, units = dict(stored.scale), dict(stored.origin), dict(stored.units)
+        for axis, step in zip(self.spatial_axes, self._checked_size(voxel_size), strict=True):
+            i = self.positions[axis]
+            if i in origin:
+                origin[i] *= MICROMETRES.get(units.get(i, "")) or step / (scale.get(i) or 1.0)
+            scale[i], units[i] = step, "micrometer"
+        return self.like(replace(stored, scale=scale, origin=origin, units=units))
+
+    def _checked_size(self, voxel_size: Any) -> list[float]:
+        try:
+            steps = [] if isinstance(voxel_size, str) else list(map(float, voxel_size))
+        except (TypeError, ValueError):
+            steps = []
+        if len(steps) != len(self.spatial_axes) or not all(0 < step < math.inf for step in steps):
+            raise InputError(
+                f"voxel_size is {voxel_size!r}, but must be a positive number of micrometres for "
+                f"each of the axes {', '.join(self.spatial_axes)} of {self.name}."
+            )
+        return steps
+
+    def _describe(self, stored: Stored) -> None:
+        self.stored, shape = stored, stored.pixels.shape
+        self.axes = "".join(axis for axis in CANONICAL if axis in self.positions)
+        self.stored_axes = "".join(sorted(self.axes, key=self.positions.__getitem__))
+        self.sizes = {axis: shape[self.positions[axis]] for axis in self.axes}
         self.spatial_axes = "zyx" if "z" in self.axes else "yx"
         self.spatial_shape: Shape = tuple(self.sizes[axis] for axis in self.spatial_axes)
         self.spatial_chunks: Shape = tuple(
-            min(stored.pixels.chunks[self._position[axis]], self.sizes[axis])
+            min(stored.pixels.chunks[self.positions[axis]], self.sizes[axis])
             for axis in self.spatial_axes
         )
         self.n_channels = self.sizes.get("c", 1)
@@ -76,6 +112,8 @@ class Source:
         self.scale: dict[str, float] = self._by_axis(stored.scale)
         self.origin: dict[str, float] = self._by_axis(stored.origin)
         self.units: dict[str, str] = self._by_axis(stored.units)
+        names = tuple(stored.channel_names or ())
+        self.channel_names = names if len(names) == self.n_channels else None
 
     def __repr__(self) -> str:
         return f"Source({self.name!r}, {self.sizes}, {self.dtype})"
@@ -102,7 +140,7 @@ class Source:
         first, last = min(wanted), max(wanted)
         if wanted == list(range(first, last + 1)):
             return self._read_box(region, first, last + 1, frame)
-        if self.stored.pixels.chunks[self._position["c"]] == 1:
+        if self.stored.pixels.chunks[self.positions["c"]] == 1:
             return np.concatenate([self._read_box(region, c, c + 1, frame) for c in wanted])
         return self._read_box(region, first, last + 1, frame)[[c - first for c in wanted]]
 
@@ -110,7 +148,7 @@ class Source:
         """JSON that is equal when a rerun sees the same input."""
         return {
             "location": self.location,
-            "axes": {axis: self._position[axis] for axis in self.axes},
+            "axes": {axis: self.positions[axis] for axis in self.axes},
             "shape": list(self.sizes.values()),
             "dtype": self.dtype.name,
             "scale": self.scale,
@@ -122,15 +160,15 @@ class Source:
     def _is_a_padded_plane(self) -> bool:
         """Many writers give every image a z axis. Ours has one only if its input had."""
         return (
-            "z" in self._position
-            and self.stored.pixels.shape[self._position["z"]] == 1
+            "z" in self.positions
+            and self.stored.pixels.shape[self.positions["z"]] == 1
             and self.stored.axis_names is not None
             and self.location is not None
             and self.stored.provenance is None
         )
 
     def _by_axis(self, values: Mapping[int, Any]) -> dict[str, Any]:
-        return {a: values[self._position[a]] for a in self.axes if self._position[a] in values}
+        return {a: values[self.positions[a]] for a in self.axes if self.positions[a] in values}
 
     def _check_bounds(self, region: Region, channels: list[int], frame: int) -> None:
         limits = zip(region.start, region.stop, self.spatial_shape, strict=True)
@@ -156,12 +194,12 @@ class Source:
         spans = dict(zip(self.spatial_axes, region.slices, strict=True))
         spans |= {"c": slice(first, stop), "t": slice(frame, frame + 1)}
         box = [slice(0, 1)] * len(self.stored.pixels.shape)
-        for axis, position in self._position.items():
+        for axis, position in self.positions.items():
             box[position] = spans[axis]
         data = self._read_stored(
             Region(tuple(span.start for span in box), tuple(span.stop for span in box))
         )
-        data = np.moveaxis(data, [self._position[a] for a in self.axes], range(len(self.axes)))
+        data = np.moveaxis(data, [self.positions[a] for a in self.axes], range(len(self.axes)))
         return data.reshape(stop - first, *region.shape).astype(self.dtype, copy=False)
 
 

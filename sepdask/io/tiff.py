@@ -115,7 +115,7 @@ def read_tiff(path: Place) -> Stored:
         series = _only_series(file, path)
         pixels = TiffPixels(path, series)
         spacing = _ome_spacing(file) if file.is_ome else _imagej_spacing(file)
-        letters = series.axes
+        letters, channels = series.axes, _channel_names(file)
     if pixels.offset is None:
         _layout(path, pixels.stamp)  # refuses missing and truncated pages before any work
     is_colour = "C" not in letters
@@ -123,7 +123,7 @@ def read_tiff(path: Place) -> Stored:
     declared = {i: spacing[letter] for i, letter in enumerate(letters) if letter in spacing}
     scale = {i: step for i, (step, _) in declared.items()}
     units = {i: unit for i, (_, unit) in declared.items() if unit}
-    return Stored(pixels, str(path), str(path), names, scale, units=units)
+    return Stored(pixels, str(path), str(path), names, scale, units=units, channel_names=channels)
 
 
 @contextmanager
@@ -238,6 +238,14 @@ def _read_pages(layout: _Layout, pages: list[_Page], region: Region, out: np.nda
             place = f"The strip or tile at byte {span.start} of {span.place}"
             raise damaged(place, error) from error
         paste(np.asarray(data)[None], cells[number], layout.segment, region, plane)
+
+
+def _channel_names(file: tifffile.TiffFile) -> list[str] | None:
+    if not file.is_ome:
+        return None
+    found = ElementTree.fromstring(file.ome_metadata or "").findall(".//{*}Channel")
+    names = [channel.get("Name") for channel in found]
+    return [name or str(i) for i, name in enumerate(names)] if any(names) else None
 
 
 def _ome_spacing(file: tifffile.TiffFile) -> _Spacing:

@@ -3,6 +3,7 @@
 import hashlib
 
 from sepdask.io.source import Stored
+from sepdask.io.views import underlying
 from sepdask.io.zarr_images import ZarrPixels
 from sepdask.storage.places import Url
 from sepdask.storage.ranges import concurrently
@@ -11,7 +12,7 @@ from sepdask.storage.stores import AT_ONCE
 
 def chunk_versions(stored: Stored) -> dict[str, str]:
     """By key. A chunk that cannot be reached is left out, and is reported when it is read."""
-    pixels = stored.pixels
+    pixels = underlying(stored.pixels)
     if not isinstance(pixels, ZarrPixels) or pixels.url is None:
         return {}
     keys = pixels.spread_keys(AT_ONCE)

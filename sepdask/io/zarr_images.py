@@ -201,7 +201,17 @@ def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) ->
         units,
         has_levels=True,
         level=level,
+        channel_names=_channel_names(group),
     )
+
+
+def _channel_names(group: zarr.Group) -> list[str] | None:
+    attributes: Any = group.attrs.get("ome", group.attrs)
+    try:
+        labels = [channel.get("label") for channel in attributes["omero"]["channels"]]
+    except (KeyError, TypeError, AttributeError):  # display settings never make an image unreadable
+        return None
+    return [str(label or i) for i, label in enumerate(labels)] if any(labels) else None
 
 
 def _compose(
