@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sepdask.filters.flux import oriented_flux
     from sepdask.filters.transformer import BankTransformer
     from sepdask.io.images import open_image
+    from sepdask.jobs.convert import convert
     from sepdask.jobs.denoise import denoise
     from sepdask.jobs.evaluate import evaluate
     from sepdask.jobs.learn_dictionary import learn_dictionary
@@ -49,6 +50,7 @@ __all__ = [
     "StoppedError",
     "__version__",
     "approximate",
+    "convert",
     "convolve",
     "count_multiplications",
     "denoise",
@@ -88,6 +90,7 @@ _HOMES = {
     "SepdaskWarning": "errors",
     "StoppedError": "errors",
     "approximate": "filters.approximation",
+    "convert": "jobs.convert",
     "convolve": "filters.convolution",
     "count_multiplications": "filters.convolution",
     "dictionary_similarity": "learn.similarity",

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 import sepdask as sd
+from sepdask.cli.convert import convert
 from sepdask.cli.denoise import denoise
 from sepdask.cli.options import (
     Axes,
@@ -79,6 +80,7 @@ def demo(
 app.command()(train)
 app.command()(segment)
 app.command()(denoise)
+app.command()(convert)
 app.command()(verify)
 app.command()(info)
 

@@ -34,6 +34,11 @@ def objects_first(
     return np.where(objects, objects, highest(labels, factors))
 
 
+def first_object(labels: np.ndarray, factors: Factors) -> np.ndarray:
+    """The first value that is not 0, so that no label is invented and no number is favoured."""
+    return _in_pairs(lambda first, second: np.where(first != 0, first, second), labels, factors)
+
+
 def mean(values: np.ndarray, factors: Factors) -> np.ndarray:
     """Integers are rounded to the nearest, ties to even. NaN and infinity are left out."""
     count = math.prod(factors)
@@ -51,7 +56,9 @@ def mean(values: np.ndarray, factors: Factors) -> np.ndarray:
     return floor + (2 * (rest & (count - 1)) + (floor & 1) > count)
 
 
-def _in_pairs(combine: np.ufunc, values: np.ndarray, factors: Factors) -> np.ndarray:
+def _in_pairs(
+    combine: Callable[[np.ndarray, np.ndarray], np.ndarray], values: np.ndarray, factors: Factors
+) -> np.ndarray:
     """The last axis comes last, when least is left: only its pairs are not whole rows."""
     for axis, factor in enumerate(factors):
         if factor == 2:
