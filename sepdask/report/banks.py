@@ -1,6 +1,5 @@
 """Pictures of banks, and of how well they are approximated."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 from sepdask.errors import InputError, one_of, whole_number
 from sepdask.filters.approximation import SEARCHES, approximate, error_floors
 from sepdask.filters.banks import Bank, SeparableBank, full_filters
+from sepdask.filters.mosaic import mosaic
 from sepdask.models.dictionaries import AnyDictionary
 
 _MOST_ATOMS = 4096
@@ -38,7 +38,7 @@ def plot_bank(
     filters = full_filters(bank)
     if filters.ndim not in (3, 4):
         raise InputError(f"The filters are {filters.ndim - 1}D, but must be 2D or 3D to be drawn.")
-    panels = {f"{len(filters)} {noun}s": _mosaic(filters, filters)}
+    panels = {f"{len(filters)} {noun}s": mosaic(filters, filters)}
     if approximation is not None:
         if not isinstance(approximation, SeparableBank) or (
             (len(approximation), *approximation.size) != filters.shape
@@ -49,16 +49,16 @@ def plot_bank(
             )
         if approximation.weights is not None:
             basis = full_filters(approximation.basis)
-            panels[f"{len(basis)} separable filters"] = _mosaic(basis, basis)
+            panels[f"{len(basis)} separable filters"] = mosaic(basis, basis)
         rebuilt = full_filters(approximation)
         whole = np.linalg.norm(filters.astype(float)) or 1
         error = np.linalg.norm(filters.astype(float) - rebuilt) / whole
-        panels[f"Rebuilt, with an error of {error:.1%}"] = _mosaic(rebuilt, filters)
+        panels[f"Rebuilt, with an error of {error:.1%}"] = mosaic(rebuilt, filters)
 
     figure = Figure(figsize=(5 * len(panels), 5.4), layout="constrained")
-    for number, (title, mosaic) in enumerate(panels.items(), start=1):
+    for number, (title, picture) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(1, len(panels), number, title=title, anchor="N")
-        axes.imshow(mosaic, cmap=_COLOURS, vmin=-1, vmax=1, interpolation="nearest")
+        axes.imshow(picture, cmap=_COLOURS, vmin=-1, vmax=1, interpolation="nearest")
         axes.set_axis_off()
     if filters.ndim == 4:
         figure.supxlabel(f"The yx, zx and zy planes through each {noun}'s peak", fontsize=10)
@@ -94,22 +94,3 @@ def plot_error_by_rank(
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False)
     return figure
-
-
-def _mosaic(filters: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """A roughly square grid of filters, each over its reference's peak, with NaN between them."""
-    cells = [_cell(*pair) for pair in zip(filters, reference, strict=True)]
-    height, width = cells[0].shape
-    columns = min(math.ceil(math.sqrt(len(cells) * height / width)), len(cells))
-    cells += [np.full_like(cells[0], np.nan)] * (-len(cells) % columns)
-    return np.block([cells[at : at + columns] for at in range(0, len(cells), columns)])
-
-
-def _cell(taps: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    # Not through the middle, where an odd filter is zero.
-    peak = np.unravel_index(np.abs(reference).argmax(), reference.shape)
-    taps = taps / (abs(reference[peak]) or 1)
-    planes = [taps] if taps.ndim == 2 else [taps.take(at, axis) for axis, at in enumerate(peak)]
-    width = max(plane.shape[1] for plane in planes)
-    padded = [np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=np.nan) for p in planes]
-    return np.pad(np.vstack(padded), 1, constant_values=np.nan)
