@@ -26,8 +26,10 @@ if TYPE_CHECKING:
     from sepdask.jobs.quality import psnr, ssim
     from sepdask.jobs.segment import segment
     from sepdask.jobs.separate_network import separate_network
+    from sepdask.jobs.threshold import threshold
     from sepdask.jobs.train import train
     from sepdask.jobs.verify import verify
+    from sepdask.jobs.write_report import write_report
     from sepdask.learn.similarity import dictionary_similarity
     from sepdask.models.dictionaries import Dictionary, KroneckerDictionary, RankOneDictionary
     from sepdask.models.loading import load
@@ -71,8 +73,10 @@ __all__ = [
     "segment",
     "separate_network",
     "ssim",
+    "threshold",
     "train",
     "verify",
+    "write_report",
 ]
 
 # Imported on first use, so that the command line starts without numba, dask or zarr.
@@ -111,8 +115,10 @@ _HOMES = {
     "segment": "jobs.segment",
     "separate_network": "jobs.separate_network",
     "ssim": "jobs.quality",
+    "threshold": "jobs.threshold",
     "train": "jobs.train",
     "verify": "jobs.verify",
+    "write_report": "jobs.write_report",
 }
 
 

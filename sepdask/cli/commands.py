@@ -18,6 +18,7 @@ from sepdask.cli.options import (
     Scheduler,
     Workers,
 )
+from sepdask.cli.report import report
 from sepdask.cli.results import (
     check_curves_destination,
     say,
@@ -25,7 +26,7 @@ from sepdask.cli.results import (
     show,
     throughput,
 )
-from sepdask.cli.segment import segment
+from sepdask.cli.segment import segment, threshold
 from sepdask.cli.train import train
 from sepdask.cli.verify import info, verify
 
@@ -79,10 +80,12 @@ def demo(
 
 app.command()(train)
 app.command()(segment)
+app.command()(threshold)
 app.command()(denoise)
 app.command()(convert)
 app.command()(verify)
 app.command()(info)
+app.command()(report)
 
 
 @app.command()

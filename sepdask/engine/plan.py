@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from dask.utils import format_bytes
 
+from sepdask.display import card
 from sepdask.engine.limits import Capacity, limit_for
 from sepdask.engine.rehearsal import rehearse
 from sepdask.engine.shapes import Request, choose_block, fitting_blocks
@@ -14,10 +15,12 @@ from sepdask.engine.stages import Stage
 from sepdask.engine.workload import Workload
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Shape
+from sepdask.io.output_formats import FORMATS
 
 _MOST_DECODING = 3.0
 _CUBE_SIDE = {2: 512, 3: 64}
 _METADATA_BYTES = 4096
+_MANY_FILES = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,8 @@ class Plan:
     ----------
     shape, chunk, shard, block
         Along the spatial axes: of the image, of the output's storage, and of the main stage's task.
+    ome_version
+        Of the output. In 0.4 a file is one chunk, so ``shard`` equals ``chunk``.
     blocks, block_counts
         The shape and number of the blocks of each stage, by name, in the order that they run.
     halo_overhead, decode_overhead
@@ -45,6 +50,7 @@ class Plan:
     shape: Shape
     chunk: Shape
     shard: Shape
+    ome_version: str
     block: Shape
     blocks: dict[str, Shape]
     block_counts: dict[str, int]
@@ -58,11 +64,22 @@ class Plan:
     advice: tuple[str, ...]
 
     def __str__(self) -> str:
+        rows = (f"{name:9}{text}" for name, text in self._rows().items())
+        return "\n".join([*rows, *self.advice])
+
+    def _repr_html_(self) -> str:
+        advice = {"advice": " ".join(self.advice)} if self.advice else {}
+        return card("Plan", self._rows() | advice)
+
+    def _rows(self) -> dict[str, str]:
         first, *later = self.block_counts.values()
         more = f", then {sum(later):,} in {len(later)} later stage(s)" if later else ""
+        files = f" in shards of {_box(self.shard)}"
+        if not FORMATS[self.ome_version].has_shards:
+            files = f", each a file, as OME-Zarr {self.ome_version} has no shards"
         rows = {
             "image": _box(self.shape),
-            "storage": f"chunks of {_box(self.chunk)} in shards of {_box(self.shard)}",
+            "storage": f"chunks of {_box(self.chunk)}{files}",
             "blocks": f"{first:,} of {_box(self.block)}{more}",
             "overhead": f"{self.halo_overhead:.2f} times the image is read, with halos, "
             f"and {self.decode_overhead:.2f} times is decoded",
@@ -76,7 +93,7 @@ class Plan:
                 f"{_duration(self.core_hours, 'core-')}, or {_duration(self.core_hours / at_once)} "
                 f"on {at_once} core(s); less where the image is masked or constant"
             )
-        return "\n".join([*(f"{name:9}{text}" for name, text in rows.items()), *self.advice])
+        return rows
 
 
 def make_plan(stages: Sequence[Stage], request: Request, cluster: Capacity, *, timed: bool) -> Plan:
@@ -96,10 +113,17 @@ def make_plan(stages: Sequence[Stage], request: Request, cluster: Capacity, *, t
         if rates.on_noise:
             advice.append("Every sample of the image was constant, so the time is that for noise.")
     metadata_files = _count_metadata(stages)
+    files = sum(len(s.arrays[0].shards) * (len(s.arrays) + 1) for s in stages) + metadata_files
+    if files > _MANY_FILES and not tiling.form.has_shards:
+        advice.append(
+            "So many files strain a file system. A larger --chunk makes fewer, and so does "
+            "OME-Zarr 0.5, which packs chunks into shards."
+        )
     return Plan(
         shape=work.shape,
         chunk=tiling.chunk,
         shard=tiling.shard,
+        ome_version=tiling.form.ome_version,
         block=block,
         blocks=blocks,
         block_counts={
@@ -111,8 +135,7 @@ def make_plan(stages: Sequence[Stage], request: Request, cluster: Capacity, *, t
         threads=cluster.threads,
         worker_memory=max(s.work.worker_memory(blocks[s.name], _shard(s), cluster) for s in stages),
         output_bytes=sum(map(_stored_bytes, stages)) + _METADATA_BYTES * metadata_files,
-        output_files=sum(len(s.arrays[0].shards) * (len(s.arrays) + 1) for s in stages)
-        + metadata_files,
+        output_files=files,
         core_hours=core_hours,
         advice=tuple(advice),
     )
@@ -192,10 +215,11 @@ def _stored_bytes(stage: Stage) -> int:
 
 
 def _count_metadata(stages: Sequence[Stage]) -> int:
-    """One file for each array and group, and a few for what a job keeps beside its records."""
+    """Those of each array and group, and a few for what a job keeps beside its records."""
     names = [a.path for s in stages for a in s.arrays] + [s.record.path for s in stages]
     paths = map(PurePosixPath, names)
-    return len({node for path in paths for node in (path, *path.parents)}) + 4
+    nodes = len({node for path in paths for node in (path, *path.parents)}) + 4
+    return nodes * len(stages[0].record.documents())
 
 
 def _box(shape: Shape) -> str:

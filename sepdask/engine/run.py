@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
+from sepdask.display import card
 from sepdask.engine.cluster import is_elsewhere, planned_capacity, seeing_output
 from sepdask.engine.enquiry import Enquiry
 from sepdask.engine.mapping import map_unordered
@@ -63,6 +64,20 @@ class JobReport:
     def voxels_per_second(self) -> float:
         return self.voxels / self.seconds
 
+    def _repr_html_(self) -> str:
+        return card(str(self.output), self.description())
+
+    def description(self) -> dict[str, str]:
+        """For people, in notebooks and reports."""
+        rate = f", {self.voxels_per_second / 1e6:,.2f} million a second" if self.voxels else ""
+        return {
+            "computed": f"{self.voxels:,} voxels in {self.seconds:,.1f} s{rate}",
+            "blocks": f"{self.blocks:,} in all stages, {self.blocks_skipped:,} done by other runs",
+            "block shape": " × ".join(map(str, self.block)),
+            **({"part": self.part} if self.part else {}),
+            "after this run": "complete" if self.complete else "unfinished",
+        }
+
 
 @dataclass(frozen=True)
 class _Output:
@@ -76,7 +91,7 @@ class _Output:
     @classmethod
     def new(cls, job: Job, folder: OutputFolder, request: Request) -> "_Output":
         stamp = Stamp(job.fingerprint, choose_tiling(job.work, request), complete=False)
-        return cls(folder, stamp, *job.build(stamp.tiling))
+        return cls._built(job, folder, stamp)
 
     @classmethod
     def existing(cls, job: Job | Enquiry, folder: OutputFolder, request: Request) -> "_Output":
@@ -85,13 +100,19 @@ class _Output:
         if stamp is None:
             raise JobError(f"The output {folder} was removed just now. Run the job again.")
         _refuse_other_tiling(folder, stamp.tiling, request)
-        return cls(folder, stamp, *job.build(stamp.tiling))
+        return cls._built(job, folder, stamp)
+
+    @classmethod
+    def _built(cls, job: Job, folder: OutputFolder, stamp: Stamp) -> "_Output":
+        stages, groups = job.build(stamp.tiling)
+        return cls(folder, stamp, [stage.with_file_buffer() for stage in stages], groups)
 
     @property
     def layout(self) -> Layout:
-        arrays = {array.path: array.metadata() for stage in self.stages for array in stage.arrays}
-        records = {stage.record.path: stage.record.metadata() for stage in self.stages}
-        return Layout(self.groups | {RECORDS_GROUP: {}}, arrays | records)
+        arrays = [array.documents() for stage in self.stages for array in stage.arrays]
+        arrays += [stage.record.documents() for stage in self.stages]
+        documents = {key: document for array in arrays for key, document in array.items()}
+        return Layout(self.groups | {RECORDS_GROUP: {}}, documents)
 
 
 @dataclass
@@ -136,6 +157,11 @@ def run_job(
 
 
 def _refuse_other_tiling(folder: OutputFolder, stored: Tiling, request: Request) -> None:
+    if request.ome_version not in (None, version := stored.form.ome_version):
+        raise OutputExistsError(
+            f"{folder} is OME-Zarr {version}, which cannot change to {request.ome_version}. "
+            "Leave ome_version out, or start again with --overwrite (overwrite=True)."
+        )
     pairs = {"chunk": (stored.chunk, request.chunk), "shard": (stored.shard, request.shard)}
     for name, (before, now) in pairs.items():
         if now not in (None, before):

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sepdask.display import card
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, StrPath, frozen_array
 from sepdask.filters.low_rank import outer_products
+from sepdask.filters.mosaic import MOST_SHOWN, coloured_mosaic
 from sepdask.geometry import Shape
 
 
@@ -47,6 +49,9 @@ class FilterBank:
 
     def __repr__(self) -> str:
         return f"<FilterBank: {len(self)} filters of {_times(self.size)}>"
+
+    def _repr_html_(self) -> str:
+        return _card(self)
 
     def save(self, path: StrPath) -> None:
         """Write the bank to a file that ``sepdask.load`` reads."""
@@ -124,6 +129,9 @@ class SeparableBank:
         error = "" if self.error is None else f", error {self.error:.1%}"
         return f"<SeparableBank: {self.rank} filters of {_times(self.size)}{combined}{error}>"
 
+    def _repr_html_(self) -> str:
+        return _card(self)
+
     def save(self, path: StrPath) -> None:
         """Write the bank to a file that ``sepdask.load`` reads."""
         bank_to_archive(self).save(path)
@@ -137,6 +145,20 @@ def full_filters(bank: Bank | ArrayLike) -> np.ndarray:
     if isinstance(bank, SeparableBank):
         bank = bank.reconstruct()
     return (bank if isinstance(bank, FilterBank) else FilterBank(bank)).filters
+
+
+def first_filters(bank: Bank) -> np.ndarray:
+    """As many full filters as a picture shows. All of a separable bank's may not fit in memory."""
+    if isinstance(bank, FilterBank):
+        return bank.filters[:MOST_SHOWN]
+    if bank.weights is None:
+        return full_filters(SeparableBank([factor[:MOST_SHOWN] for factor in bank.factors]))
+    return full_filters(SeparableBank(bank.factors, bank.weights[:MOST_SHOWN]))
+
+
+def _card(bank: Bank) -> str:
+    rows = {"shown": f"the first {MOST_SHOWN}"} if len(bank) > MOST_SHOWN else {}
+    return card(repr(bank).strip("<>"), rows, coloured_mosaic(first_filters(bank)))
 
 
 def _times(size: Shape) -> str:

@@ -24,10 +24,10 @@ def mosaic(filters: np.ndarray, reference: np.ndarray, *, aspect: float = 1) -> 
 
 
 def coloured_mosaic(filters: np.ndarray) -> np.ndarray | None:
-    """(y, x, 3) for up to MOST_SHOWN filters; None unless they have 1 to 3 axes."""
+    """(y, x, 3) in red and blue; None unless the filters have 1 to 3 axes."""
     if filters.ndim > 4:
         return None
-    shown = filters[:MOST_SHOWN, None] if filters.ndim == 2 else filters[:MOST_SHOWN]
+    shown = filters[:, None] if filters.ndim == 2 else filters
     values = mosaic(shown, shown, aspect=5)
     colours = [np.interp(values, (-1, 0, 1), part) for part in _BLUE_WHITE_RED.T]
     return np.where(np.isnan(values)[..., None], _BETWEEN, np.stack(colours, axis=-1))

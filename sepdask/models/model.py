@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from sepdask.errors import InputError, whole_number
+from sepdask.display import card
+from sepdask.errors import InputError, SepdaskWarning, whole_number
 from sepdask.filters.archive import Archive, StrPath
+from sepdask.filters.banks import first_filters
+from sepdask.filters.mosaic import coloured_mosaic
 from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.kernels.pointwise import decide, to_bytes
 from sepdask.kernels.program import NUMERICS_VERSION
+from sepdask.models.decisions import Decision
 from sepdask.models.estimator import EstimatorClassifier
 from sepdask.models.features import Features
 from sepdask.overlap import Stencil, is_xarray, like, real_array
 
 MAX_CLASS_VALUE = 2**32 - 1
+_MOST_COLOURS = 4  # an unnamed axis that is no longer may hold colours, and not slices
 # Where `Model.intensities` are taken. Part of the file format, so never changed.
 INTENSITY_QUANTILES = (0.001, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 0.999)
 
@@ -108,6 +114,28 @@ class Model:
             f"threshold {self.threshold:.3f}>"
         )
 
+    def _repr_html_(self) -> str:
+        picture = coloured_mosaic(first_filters(self.features.banks[0]))
+        return card("Model", self.description(), picture)
+
+    def description(self) -> dict[str, str]:
+        """For people, in notebooks and reports."""
+
+        def listed(values: Sequence[int], names: dict[int, str]) -> str:
+            return ", ".join(f"{names[v]} ({v})" if v in names else str(v) for v in values)
+
+        names, size = self.class_names or {}, self.voxel_size
+        channels = listed(self.channels, dict(enumerate(self.channel_names or ())))
+        return {
+            "classes": listed(self.classes, names),
+            "background": listed([self.background], names),
+            "classifier": f"{self.classifier.name}, with the threshold {self.threshold:.3f}",
+            "bank": repr(self.features.banks[0]).strip("<>"),
+            "axes": self.axes,
+            "channels": f"{channels}, of {self.n_channels}",
+            "voxel size": " × ".join(f"{v:.4g}" for v in size) if size else "unknown",
+        }
+
     @property
     def axes(self) -> str:
         return "zyx"[-len(self.halo) :]
@@ -117,22 +145,24 @@ class Model:
         return self.features.halo
 
     @property
+    def decision(self) -> Decision:
+        return Decision(self.classes, self.background, self.threshold)
+
+    @property
     def label_dtype(self) -> np.dtype:
-        return np.min_scalar_type(self.classes[-1])
+        return self.decision.label_dtype
 
     @property
     def output_classes(self) -> tuple[int, ...]:
-        """The classes whose probabilities are stored."""
-        if len(self.classes) > 2:
-            return self.classes
-        return tuple(value for value in self.classes if value != self.background)
+        return self.decision.output_classes
 
     def predict_proba(self, array: Any, *, axes: str | None = None) -> Any:
         """The probability of each of ``classes``: float32 ``(n_classes, *array.shape)``, less the
         channel axis. NumPy, lazy dask or xarray, as ``array`` is.
 
         ``axes`` names the array's axes from ``tczyx``. It is needed only where neither a
-        DataArray's dims nor the shape tell where the channels are.
+        DataArray's dims nor the shape tell where the channels are. A 2D model takes a stack
+        slice by slice.
         """
         data = real_array(array)
         dims = tuple(array.dims) if is_xarray(array) else ()
@@ -140,8 +170,10 @@ class Model:
         if "c" not in named:
             data, dims, named = data[None], ("c", *dims), "c" + named
         sizes = dict(zip(named, data.shape, strict=True))
-        flat = sizes.get("z") == 1 and self.axes == "yx"
-        self.check_image("zyx" if "z" in named and not flat else "yx", sizes["c"], "The array")
+        self.check_axes("zyx" if "z" in named else "yx", "The array")
+        self.check_channels(
+            sizes["c"], _channel_names(array, dims[named.index("c") :]), "The array"
+        )
         kept = named.replace("c", "")
         ordered = "".join(axis for axis in "tzyx" if axis in named)
         data = data.transpose([named.index(axis) for axis in "c" + ordered])
@@ -156,18 +188,42 @@ class Model:
         """Write the model to a file that ``sepdask.load`` reads."""
         self.to_archive().save(path)
 
-    def check_image(self, spatial_axes: str, n_channels: int, name: str) -> None:
-        if spatial_axes != self.axes:
+    def check_axes(self, spatial_axes: str, name: str) -> None:
+        if len(spatial_axes) < len(self.axes):
             raise InputError(
                 f"{name} has the spatial axes {spatial_axes}, but the model was trained on "
                 f"{self.axes}. Use a model trained on such images, or name the axes if they "
                 "were misread (axes=, --axes)."
             )
-        if n_channels != self.n_channels:
+
+    def check_channels(self, count: int, names: Sequence[str] | None, name: str) -> None:
+        """For an image whose channels are taken to lie as they did in training."""
+        remedy = (
+            f"The model reads {self.describe_channels()}: choose the image's, in that order "
+            "(channel= of segment, --channel)."
+        )
+        if count != self.n_channels:
             raise InputError(
-                f"{name} has {n_channels} channel(s), but the model was trained on images with "
-                f"{self.n_channels}. Use a model trained on the same channels."
+                f"{name} has {count} channel(s), but the model was trained on images with "
+                f"{self.n_channels}. {remedy}"
             )
+        if names is None or self.channel_names is None or count == 1:
+            return
+        found, known = (
+            [n.strip().casefold() for n in each] for each in (names, self.channel_names)
+        )
+        differing = [c for c in self.channels if found[c] != known[c]]
+        fact = f"{name} has the channels {list(names)}, but those in training were "
+        fact += f"{list(self.channel_names)}. {remedy}"
+        if any(known[c] in found or found[c] in known for c in differing):
+            raise InputError(fact)
+        if differing:
+            warnings.warn(f"{fact} Until then they go by position.", SepdaskWarning, stacklevel=4)
+
+    def describe_channels(self) -> str:
+        names = self.channel_names
+        listed = ", ".join(f"{c} ({names[c]})" if names else str(c) for c in self.channels)
+        return f"channel{'s' * (len(self.channels) > 1)} {listed}"
 
     def fingerprint(self) -> str:
         """Equal for two models exactly when their content and the numerics are."""
@@ -184,19 +240,21 @@ class Model:
         *,
         probabilities: str,
         keep: np.ndarray | None = None,
+        threshold: float | None = None,
     ) -> tuple[np.ndarray | None, np.ndarray]:
         """Probabilities of ``output_classes`` and labels for ``region`` of ``data`` (C, *spatial).
 
         ``probabilities`` is their dtype, or "none". Voxels outside ``keep`` get 0 in both.
         """
         values = np.array(self.classes, self.label_dtype)
-        background, threshold = self.classes.index(self.background), np.float32(self.threshold)
+        background = self.classes.index(self.background)
+        cut = np.float32(self.threshold if threshold is None else threshold)
         labels = np.zeros(region.shape, self.label_dtype)
         shape = (len(self.output_classes), *region.shape)
         stored = None if probabilities == "none" else np.zeros(shape, probabilities)
         for tile, scores in self.classifier.sweep(self.features, data, region, keep):
             decided = np.empty(tile.shape, self.label_dtype)
-            decide(scores.reshape(len(scores), -1), values, background, threshold, decided.ravel())
+            decide(scores.reshape(len(scores), -1), values, background, cut, decided.ravel())
             if probabilities == "uint8":
                 rounded = np.empty(scores.shape, np.uint8)
                 to_bytes(scores.ravel(), rounded.ravel())
@@ -257,7 +315,17 @@ class Model:
             first, last = shape[0] == self.n_channels, shape[-1] == self.n_channels
             if first != last:
                 return "c" + self.axes if first else self.axes + "c"
+        if len(shape) == 3 and self.n_channels == 1 and min(shape) > _MOST_COLOURS:
+            return "zyx"
         raise InputError(
             f"The model was trained on {self.axes} images with {self.n_channels} channel(s), and "
             f"an array of shape {shape} is not clearly one. If it is, name its axes with axes=."
         )
+
+
+def _channel_names(array: Any, dims: Sequence[Any]) -> list[str] | None:
+    """The text along the first of a DataArray's ``dims``, if it has any."""
+    if not (is_xarray(array) and dims[0] in array.coords):
+        return None
+    names = np.atleast_1d(array.coords[dims[0]]).tolist()
+    return names if all(isinstance(name, str) for name in names) else None

@@ -1,0 +1,202 @@
+"""Scores on labels that a classifier has not seen, nor any voxel near them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from distributed import Client
+
+from sepdask.engine.mapping import map_unordered
+from sepdask.geometry import Region, Shape
+from sepdask.learn.classifiers import fit_classifier
+from sepdask.learn.labels import Census, Labelling, Place
+from sepdask.learn.samples import Sampler
+from sepdask.models.features import NotFiniteError
+from sepdask.models.model import Model
+
+N_FOLDS = 3
+# Others have settings that a model does not keep, or take too long.
+REFITTED = ("mlp", "logistic", "forest")
+MOST_BLOCKS = 1024
+_FEWEST_VOXELS = 10  # of each class, to fit to
+
+# For each block and axis: (classes, length), the labelled voxels at each index along that axis.
+Profiles = dict[Place, list[np.ndarray]]
+
+
+class Agreement(NamedTuple):
+    f1: float | None
+    precision: float | None
+    recall: float | None
+    voxels: int
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """``counts[labelled, predicted]``, in the order of the model's classes."""
+
+    counts: np.ndarray
+
+    def of_classes(self, indices: Sequence[int]) -> Agreement:
+        """Those classes together. A hit needs the very class that was labelled."""
+        rows = list(indices)
+        hits = int(self.counts.diagonal()[rows].sum())
+        labelled, found = int(self.counts[rows].sum()), int(self.counts[:, rows].sum())
+        pairs = ((2 * hits, labelled + found), (hits, found), (hits, labelled))
+        f1, precision, recall = (a / b if b else None for a, b in pairs)
+        return Agreement(f1, precision, recall, labelled)
+
+
+@dataclass(frozen=True)
+class Slab:
+    """A range along one axis. Images of one shape share it, as they may show the same field."""
+
+    axis: int
+    spans: dict[Shape, tuple[int, int]]
+
+    def holds(self, labelling: Labelling, place: Place, gap: int = 0) -> np.ndarray:
+        """For each index of a block along the axis, whether it is within ``gap`` of the slab."""
+        start, stop = self.spans[labelling.examples[place.example].image.spatial_shape]
+        region = labelling.region(place)
+        indices = np.arange(region.start[self.axis], region.stop[self.axis])
+        return (indices >= start - gap) & (indices < stop + gap) & (start < stop)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fold(Labelling):
+    """The labels in a slab; or with a ``gap``, those further than that from it."""
+
+    slab: Slab
+    gap: int | None
+
+    def read(self, place: Place) -> tuple[np.ndarray, np.ndarray]:
+        values, counts = super().read(place)
+        shape = [-1 if axis == self.slab.axis else 1 for axis in range(values.ndim)]
+        return values, counts & self._kept(place).reshape(shape)
+
+    def census(self, profiles: Profiles, classes: tuple[int, ...]) -> Census:
+        axis = self.slab.axis
+        counts = {p: along[axis][:, self._kept(p)].sum(axis=1) for p, along in profiles.items()}
+        places = [place for place in counts if counts[place].any()]
+        table = np.array([counts[place] for place in places]).reshape(-1, len(classes))
+        return Census(classes, places, table)
+
+    def _kept(self, place: Place) -> np.ndarray:
+        near = self.slab.holds(self, place, self.gap or 0)
+        return near if self.gap is None else ~near
+
+
+def gap_for(model: Model) -> int:
+    """So wide that no voxel lies under the filters of both a fitted and a scored one."""
+    return 2 * max(model.halo)
+
+
+def take_profiles(
+    client: Client, labelling: Labelling, census: Census, classes: tuple[int, ...], seed: int
+) -> Profiles:
+    """Of the labelled blocks, or of MOST_BLOCKS of them at random."""
+    chosen = np.random.default_rng(seed).permutation(len(census.places))[:MOST_BLOCKS]
+    places = sorted(census.places[i] for i in chosen)
+    found = dict(map_unordered(client, _profile, places, labelling, classes))
+    return {place: found[place] for place in places}
+
+
+def choose_slabs(labelling: Labelling, profiles: Profiles, model: Model) -> list[Slab]:
+    """Along the axis that leaves the most of every class to fit to. Empty if none leaves any."""
+    totals = sum(along[0].sum(axis=1) for along in profiles.values())
+    best, best_share = [], 0.0
+    for axis in range(len(model.halo)):
+        slabs = _even_slabs(labelling, profiles, axis, 1 / np.maximum(totals, 1))
+        folds = (_Fold(**vars(labelling), slab=slab, gap=gap_for(model)) for slab in slabs)
+        left = np.array([f.census(profiles, model.classes).counts.sum(axis=0) for f in folds])
+        if left.min() >= _FEWEST_VOXELS and (share := (left / totals).min()) > best_share:
+            best, best_share = slabs, share
+    return best
+
+
+def refit_and_score(
+    client: Client,
+    labelling: Labelling,
+    profiles: Profiles,
+    model: Model,
+    slabs: Sequence[Slab],
+    *,
+    seed: int,
+    show: bool,
+) -> Iterator[Confusion]:
+    """Score each slab by a classifier and a threshold that were fitted away from it."""
+    for slab in slabs:
+        rest = _Fold(**vars(labelling), slab=slab, gap=gap_for(model))
+        sampler = Sampler(
+            client,
+            rest,
+            rest.census(profiles, model.classes),
+            channels=model.channels,
+            background=model.background,
+            seed=seed,
+            show=show,
+        )
+        fitted = fit_classifier(model.classifier.name, sampler, model.features, None, seed)
+        refitted = replace(model, classifier=fitted.classifier, threshold=fitted.threshold)
+        inside = replace(rest, gap=None)
+        yield score(client, inside, inside.census(profiles, model.classes).places, refitted)
+
+
+def score(client: Client, labelling: Labelling, places: Sequence[Place], model: Model) -> Confusion:
+    counts = np.zeros((len(model.classes),) * 2, np.int64)
+    for _, part in map_unordered(client, _confusion, places, labelling, model):
+        counts += part
+    return Confusion(counts)
+
+
+def predict(
+    model: Model, labelling: Labelling, place: Place, region: Region, keep: np.ndarray
+) -> np.ndarray:
+    """The classes in ``region`` of the place's image, where ``keep`` is true."""
+    image = labelling.examples[place.example].image
+    outer = region.grown(model.halo, image.spatial_shape)
+    data = image.read(outer, channels=model.channels, frame=place.frame)
+    try:
+        return model.classify(data, region.relative_to(outer), probabilities="none", keep=keep)[1]
+    except NotFiniteError as error:
+        frame = place.frame if image.n_frames > 1 else None
+        raise error.within(image.name, outer.start, frame) from None
+
+
+def _even_slabs(
+    labelling: Labelling, profiles: Profiles, axis: int, weights: np.ndarray
+) -> list[Slab]:
+    totals: dict[Shape, np.ndarray] = {}
+    for place, along in profiles.items():
+        shape = labelling.examples[place.example].image.spatial_shape
+        total = totals.setdefault(shape, np.zeros(shape[axis]))
+        total[labelling.region(place).slices[axis]] += weights @ along[axis]
+    cuts = {}
+    for shape, total in totals.items():
+        middles = total.cumsum() - total / 2
+        inner = np.searchsorted(middles, total.sum() * np.arange(1, N_FOLDS) / N_FOLDS)
+        cuts[shape] = [0, *inner.tolist(), shape[axis]]
+    return [
+        Slab(axis, {shape: (at[i], at[i + 1]) for shape, at in cuts.items()})
+        for i in range(N_FOLDS)
+    ]
+
+
+def _profile(place: Place, labelling: Labelling, classes: tuple[int, ...]) -> list[np.ndarray]:
+    values, counts = labelling.read(place)
+    which = np.searchsorted(classes, values[counts])
+    return [
+        np.bincount(which * n + at, minlength=len(classes) * n).reshape(-1, n)
+        for at, n in zip(np.nonzero(counts), counts.shape, strict=True)
+    ]
+
+
+def _confusion(place: Place, labelling: Labelling, model: Model) -> np.ndarray:
+    values, counts = labelling.read(place)
+    found = predict(model, labelling, place, labelling.region(place), counts)
+    labelled, predicted = (np.searchsorted(model.classes, v[counts]) for v in (values, found))
+    n = len(model.classes)
+    return np.bincount(labelled * n + predicted, minlength=n * n).reshape(n, n)

@@ -1,0 +1,57 @@
+"""Find the image that a job read, to draw its output over it."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from sepdask.errors import InputError
+from sepdask.io.images import as_source
+from sepdask.io.source import Source
+from sepdask.io.views import parse_region
+from sepdask.report.output_pictures import Input
+
+_REMEDY = "Give it with images= (--image) to see the result over it."
+
+
+def find_input(
+    job: Mapping[str, Any], result: Source, given: Any, axes: str | None, level: int | None
+) -> Input | str:
+    """The ``given`` image, or the recorded one if it is unchanged; or else why there is none."""
+    recorded = job.get("image") or {}
+    pixels, views = recorded.get("pixels", {}), {}
+    while "of" in pixels:
+        views, pixels = views | pixels, pixels["of"]
+    positions = recorded.get("axes", {})
+    if given is not None:
+        source = as_source(given, axes=axes, level=level)
+    elif not recorded.get("location") or job["kind"] not in ("segment", "denoise"):
+        return f"The output does not name a file as its image. {_REMEDY}"
+    elif "://" in recorded["location"]:  # an output must not make its reader contact a server
+        return f"The image is at a URL, which is opened only on request. {_REMEDY}"
+    elif found := _unchanged(recorded["location"], positions, pixels):
+        source = found
+    else:
+        return f"The image {recorded['location']} is gone, or has changed since the job. {_REMEDY}"
+    box = parse_region(source, job.get("region") or views.get("region"))
+    channels = job.get("channels") or views.get("channels") or range(source.n_channels)
+    needed = result.n_channels if job["kind"] == "denoise" else 1
+    fits = (box.shape, source.n_frames) == (result.spatial_shape, result.n_frames)
+    if not fits or len(channels) < needed or max(channels) >= source.n_channels:
+        raise InputError(
+            f"{source.name} has the sizes {source.sizes}, and so is not the image that "
+            f"{result.name} was made from. Give that one, with the job's axes and level."
+        )
+    return Input(source, box.start, list(channels))
+
+
+def _unchanged(location: str, positions: Mapping[str, int], pixels: Any) -> Source | None:
+    letters = "".join(sorted(positions, key=positions.__getitem__))
+    for axes in (letters, None):  # a z of one plane is stored, but has no letter
+        with suppress(InputError):  # also how the readers say that there are no more levels
+            for level in count():
+                source = as_source(location, axes=axes, level=level)
+                if json.loads(json.dumps(source.stored.pixels.fingerprint())) == pixels:
+                    return source
+    return None
