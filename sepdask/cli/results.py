@@ -77,9 +77,10 @@ def own_attributes(output: Path | str) -> dict[str, Any]:
     """What an output says of itself, finished or not."""
     from sepdask.engine.task import on_output
     from sepdask.io.output_folder import OutputFolder
+    from sepdask.io.output_formats import attributes_at
 
     folder = OutputFolder.at(output)
-    return on_output(folder, lambda: folder.read_json("zarr.json"))["attributes"]["sepdask"]
+    return on_output(folder, lambda: attributes_at("", folder.read_json))["sepdask"]
 
 
 def throughput(voxels_per_second: float) -> str:

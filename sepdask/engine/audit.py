@@ -48,7 +48,7 @@ def audit(
 
 def _check_shards(numbers: range, folder: OutputFolder, record: Record) -> list[Finding]:
     # To a worker that cannot see the output, every shard would seem lost.
-    if not any(folder.exists(key) for key in ("zarr.json", RECORDS_GROUP)):
+    if not any(folder.exists(key) for key in (record.form.key(""), RECORDS_GROUP)):
         raise JobError(
             f"The output {folder} was removed, or a worker cannot see it. "
             "Verify it on machines that share its file system."

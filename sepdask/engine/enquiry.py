@@ -17,6 +17,7 @@ from sepdask.engine.task import on_output
 from sepdask.io.output import find_resumable
 from sepdask.io.output_arrays import Tiling
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import attributes_at
 from sepdask.io.source import Source
 
 _FINDINGS = f"{RECORDS_GROUP}/findings"
@@ -48,11 +49,8 @@ class Enquiry:
 
     def recall(self, folder: OutputFolder) -> Job:
         """The job with the findings that ``folder`` holds, unless that is another job's output."""
-        document = on_output(folder, lambda: folder.read_json(f"{_FINDINGS}/zarr.json"))
-        try:
-            findings = document["attributes"]["channels"]
-        except (TypeError, KeyError):
-            findings = []
+        attributes = on_output(folder, lambda: attributes_at(_FINDINGS, folder.read_json))
+        findings = attributes.get("channels", [])
         find_resumable(folder, self._fingerprint(findings))
         return self._job(findings)
 

@@ -3,18 +3,18 @@
 import copy
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import InputError
 from sepdask.io.output import FORMAT_VERSION, mark_unfinished
-from sepdask.io.output_arrays import group_metadata
-from sepdask.io.output_copy import COPY_KEY, Documents, canonical, copied_documents
+from sepdask.io.output_copy import COPY_GROUP, canonical, copied_documents
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import FORMATS, Documents, Format
 from sepdask.storage.retries import with_retries
 
-_ROOT = "zarr.json"
 # Runs that finish one output together each write these, and may differ in them.
 _OF_THE_RUN = ("complete", "version", "libraries")
 
@@ -23,9 +23,10 @@ _OF_THE_RUN = ("complete", "version", "libraries")
 class Inventory:
     """``attributes`` are the root's ``sepdask``, and ``records`` come after their sources.
 
-    ``damaged`` gives the problem of each bad zarr.json. ``intact`` is their copy, if there is one.
+    ``damaged`` gives the problem of each bad metadata file. ``intact`` is their copy, if any.
     """
 
+    form: Format
     attributes: dict[str, Any]
     finished: bool
     records: list[Record]
@@ -35,26 +36,32 @@ class Inventory:
     @property
     def repairable(self) -> bool:
         """The copy restores all other metadata, and a rerun makes a new copy."""
-        return self.intact is not None or self.damaged.keys() <= {COPY_KEY}
+        return self.intact is not None or self.damaged.keys() <= {self.form.key(COPY_GROUP)}
 
     def reopen(self, folder: OutputFolder) -> None:
         """Mark the output as unfinished, and put back its damaged metadata."""
-        for key, intact in sorted((self.intact or {}).items(), key=lambda item: len(item[0])):
+        root, documents = self.form.key(""), self.intact or {}
+        for key, intact in sorted(documents.items(), key=lambda d: (d[0] != root, len(d[0]))):
             # The root comes first, as a rerun looks only at its mark.
-            if key in self.damaged or key == _ROOT:
+            if key in self.damaged or key == root:
                 document = copy.deepcopy(intact) if key in self.damaged else _read(folder, key)
-                if own := _own(document):
+                if own := _own(document, self.form):
                     own["complete"] = False
                 folder.write_json(key, document)
-        mark_unfinished(folder)
+        mark_unfinished(folder, self.form)
 
 
 def take_inventory(folder: OutputFolder) -> Inventory | None:
     """None unless ``folder`` is the root of an output. Reads only metadata."""
-    stored_copy = _read(folder, COPY_KEY)
-    intact = copied_documents(stored_copy)
-    root = _read(folder, _ROOT)
-    attributes = _own(root if intact is None else intact.get(_ROOT))
+    return next(filter(None, (_inventory_as(form, folder) for form in FORMATS.values())), None)
+
+
+def _inventory_as(form: Format, folder: OutputFolder) -> Inventory | None:
+    root_key, copy_key = form.key(""), form.key(COPY_GROUP)
+    stored_copy = _read(folder, copy_key)
+    intact = copied_documents(stored_copy, form)
+    root = _read(folder, root_key)
+    attributes = _own(root if intact is None else intact.get(root_key), form)
     if not {"format_version", "job"} <= attributes.keys():
         return None
     if attributes["format_version"] != FORMAT_VERSION:
@@ -63,51 +70,51 @@ def take_inventory(folder: OutputFolder) -> Inventory | None:
             f"reads format {FORMAT_VERSION}. Upgrade sepdask."
         )
     if intact is None:
-        records, bad = _without_copy(folder)
-        if stored_copy != group_metadata({}):  # as in outputs that were written with no copy
-            bad.append(COPY_KEY)
+        records, bad = _without_copy(folder, form)
+        if stored_copy != form.group(COPY_GROUP, {})[copy_key]:  # as in outputs with no copy
+            bad.append(copy_key)
         images = [root]
     else:
-        parts = (key.split("/") for key, found in intact.items() if found["node_type"] == "array")
-        stages = [path[1] for path in parts if path[0] == RECORDS_GROUP]
-        records = [Record.from_metadata(folder, name, intact.get) for name in stages]
+        nodes = dict.fromkeys(PurePosixPath(key).parent for key in intact)
+        inner = (node for node in nodes if str(node.parent) == RECORDS_GROUP)
+        stages = [node.name for node in inner if form.is_array(str(node), intact)]
+        records = [Record.from_metadata(folder, form, name, intact.get) for name in stages]
         stored = dict(zip(intact, folder.each(lambda key: _read(folder, key), intact), strict=True))
-        bad = [key for key in intact if _lasting(stored[key]) != _lasting(intact[key])]
-        images = [intact[k] if k in bad else stored[k] for k in intact if _own(intact[k])]
+        bad = [key for key in intact if _lasting(stored[key], form) != _lasting(intact[key], form)]
+        images = [intact[k] if k in bad else stored[k] for k in intact if _own(intact[k], form)]
     damaged = {key: "damaged" if folder.exists(key) else "missing" for key in bad}
-    finished = all(_own(image).get("complete") is True for image in images)
-    return Inventory(attributes, finished, _sources_first(records), damaged, intact)
+    finished = all(_own(image, form).get("complete") is True for image in images)
+    return Inventory(form, attributes, finished, _sources_first(records), damaged, intact)
 
 
-def _without_copy(folder: OutputFolder) -> tuple[list[Record], list[str]]:
+def _without_copy(folder: OutputFolder, form: Format) -> tuple[list[Record], list[str]]:
     """The records that can be read, and the keys of metadata that is not of our making."""
+    read = partial(_read, folder)
     records, bad = [], []
     for stage in folder.folders(RECORDS_GROUP):
-        key = f"{RECORDS_GROUP}/{stage}/zarr.json"
-        if _is_group(_read(folder, key)):
+        path = f"{RECORDS_GROUP}/{stage}"
+        if form.is_group(path, read):
             continue
         try:
-            records.append(Record.from_metadata(folder, stage))
+            records.append(Record.from_metadata(folder, form, stage))
         except (InputError, OSError):
-            bad += _unreadable_arrays(folder, key) or [key]
+            bad += _unreadable_arrays(folder, form, path) or [form.key(path)]
     for record in records:
-        expected = {record.path: record.metadata()} | {a.path: a.metadata() for a in record.arrays}
-        for node, document in expected.items():
-            if canonical(_read(folder, f"{node}/zarr.json")) != canonical(document):
-                bad.append(f"{node}/zarr.json")
-        groups = {group for array in record.arrays for group in PurePosixPath(array.path).parents}
-        keys = sorted(str(group / "zarr.json") for group in groups)
-        bad += [key for key in keys if not _is_group(_read(folder, key))]
+        for expected in (record.documents(), *(array.documents() for array in record.arrays)):
+            bad += [key for key in expected if canonical(read(key)) != canonical(expected[key])]
+        groups = {"/".join(g.parts) for a in record.arrays for g in PurePosixPath(a.path).parents}
+        bad += sorted(form.key(group) for group in groups if not form.is_group(group, read))
     recorded = {array.path for record in records for array in record.arrays}
     levels = {name for name in folder.folders("") if name[0].isdigit()} | {"0"}
     if not bad and not levels <= recorded:
-        bad.append(f"{RECORDS_GROUP}/*/zarr.json")
+        bad.append(form.key(f"{RECORDS_GROUP}/*"))
     return records, bad
 
 
-def _unreadable_arrays(folder: OutputFolder, record_key: str) -> list[str]:
+def _unreadable_arrays(folder: OutputFolder, form: Format, record: str) -> list[str]:
     with suppress(TypeError, KeyError):
-        keys = [f"{path}/zarr.json" for path in _read(folder, record_key)["attributes"]["arrays"]]
+        paths = form.attributes(_read(folder, form.key(record)))["arrays"]
+        keys = [f"{path}/{form.array_file}" for path in paths]
         return [key for key in keys if _read(folder, key) is None]
     return []
 
@@ -124,19 +131,13 @@ def _read(folder: OutputFolder, key: str) -> Any:
         raise InputError(f"{folder}/{key} cannot be read: {error.strerror}.") from error
 
 
-def _is_group(document: Any) -> bool:
-    return isinstance(document, dict) and document.get("node_type") == "group"
+def _own(document: Any, form: Format) -> dict[str, Any]:
+    own = form.attributes(document).get("sepdask")
+    return own if isinstance(own, dict) else {}
 
 
-def _own(document: Any) -> dict[str, Any]:
-    with suppress(TypeError, KeyError):
-        if isinstance(own := document["attributes"]["sepdask"], dict):
-            return own
-    return {}
-
-
-def _lasting(document: Any) -> str:
+def _lasting(document: Any, form: Format) -> str:
     document = copy.deepcopy(document)
     for name in _OF_THE_RUN:
-        _own(document).pop(name, None)
+        _own(document, form).pop(name, None)
     return canonical(document)

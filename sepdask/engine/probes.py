@@ -17,6 +17,7 @@ from sepdask.errors import without_credentials
 from sepdask.geometry import Region
 from sepdask.io.dependencies import stored_behind
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import FORMATS
 from sepdask.io.source import Pixels, Source, Stored
 from sepdask.storage.retries import with_retries
 
@@ -98,7 +99,8 @@ def _open_file(path: Path) -> None:
 
 
 def _find_output(folder: OutputFolder) -> None:
-    if not folder.exists("zarr.json") and folder.is_vacant():  # verify takes damaged ones too
+    has_root = any(folder.exists(form.key("")) for form in FORMATS.values())
+    if not has_root and folder.is_vacant():  # verify takes damaged ones too
         raise _absent()
 
 

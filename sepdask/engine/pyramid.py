@@ -15,7 +15,7 @@ from sepdask.engine.task import on_output
 from sepdask.engine.workload import Workload
 from sepdask.errors import JobError
 from sepdask.geometry import Grid, Region, Shape, round_up
-from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.output_arrays import OutputArray
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import stored_level_count
 from sepdask.io.source import Source
@@ -74,7 +74,8 @@ def _coarser(array: OutputArray, level: int, factors: Shape) -> OutputArray:
     chunk = tuple(map(min, array.tiling.chunk, shape))
     shard = tuple(map(min, array.tiling.shard, map(round_up, shape, chunk)))
     path = f"{array.path.rpartition('/')[0]}/{level}".lstrip("/")
-    return replace(array, path=path, spatial_shape=shape, tiling=Tiling(chunk, shard))
+    tiling = replace(array.tiling, chunk=chunk, shard=shard)
+    return replace(array, path=path, spatial_shape=shape, tiling=tiling)
 
 
 def _work(arrays: Sequence[OutputArray], folder: OutputFolder) -> Workload:
@@ -142,13 +143,13 @@ class _Halving:
             if not any(files.values()):
                 continue
             for piece in self._cut(part, array.tiling.chunk):
-                for channel, rule in enumerate(self.rules[which]):
-                    values = array.decode(files, frame, channel, piece)
+                channels = zip(self.rules[which], array.decode(files, frame, piece), strict=True)
+                for channel, (rule, values) in enumerate(channels):
                     if values is not None:
                         halved = rule(values, self.factors)
                         corner = Grid(piece.relative_to(under).start, self.factors).counts
                         result[channel][Region.whole(halved.shape).shifted(corner).slices] = halved
-            del files  # or they would be held while the next are read
+            del files, channels, values  # or they would be held while the next are read
         return result
 
     def _cut(self, region: Region, cell: Shape) -> Iterator[Region]:

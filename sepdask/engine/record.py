@@ -3,7 +3,8 @@
 It is a Zarr array, ``sepdask/STAGE``, of shape (shards, arrays, 2), with one file a shard.
 An entry holds the length and the CRC-32 of the shard's file in each array that the stage
 writes (0 and 0 where all is zero, and there is no file). Entries are written after the data
-is safe and never changed, so that writers need no lock.
+is safe and never changed, so that writers need no lock. Zarr 2 has no checksum codec that
+every reader knows, so there the same files make an array of bytes.
 """
 
 import re
@@ -24,11 +25,12 @@ from sepdask.io.output_arrays import (
     Tiling,
     array_metadata,
     with_checksum,
+    zarr2_metadata,
 )
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import Documents, Format
 
 RECORDS_GROUP = "sepdask"
-_ENTRY_NAME = re.compile(r"c\.(\d+)\.0\.0")
 
 
 @dataclass(frozen=True)
@@ -45,17 +47,21 @@ class Record:
 
     @classmethod
     def from_metadata(
-        cls, folder: OutputFolder, stage: str, read: Callable[[str], Any] | None = None
+        cls,
+        folder: OutputFolder,
+        form: Format,
+        stage: str,
+        read: Callable[[str], Any] | None = None,
     ) -> "Record":
         """The record of a stage of any output. ``read`` gives its documents from elsewhere."""
         read = read or folder.read_json
-        key = f"{RECORDS_GROUP}/{stage}/zarr.json"
+        key = form.key(f"{RECORDS_GROUP}/{stage}")
         try:
-            attributes = read(key)["attributes"]
+            attributes = form.attributes(read(key))
             arrays = []
             for path in attributes["arrays"]:
-                key = f"{path}/zarr.json"
-                arrays.append(_stored_array(path, read(key)))
+                key = f"{path}/{form.array_file}"
+                arrays.append(_stored_array(path, form, read))
         except (TypeError, KeyError, IndexError, ValueError) as error:
             raise InputError(
                 f"{folder}/{key} is missing or damaged. Restore it, or run the job again "
@@ -72,7 +78,18 @@ class Record:
     def shards(self) -> ShardGrid:
         return self.arrays[0].shards
 
-    def metadata(self) -> dict[str, Any]:
+    @property
+    def form(self) -> Format:
+        return self.arrays[0].tiling.form
+
+    def documents(self) -> Documents:
+        names = {"arrays": [array.path for array in self.arrays], "fields": ["bytes", "crc32"]}
+        origin = {} if self.source is None else {"source": self.source, "factors": self.factors}
+        attributes, key = names | origin, self.form.key(self.path)
+        if not self.form.has_shards:
+            size = self._entry_size
+            plain = zarr2_metadata([len(self.shards), size], [1, size], np.dtype("u1"), None, ".")
+            return {f"{self.path}/{self.form.array_file}": plain, key: attributes}
         entry = [len(self.arrays), 2]
         document = array_metadata(
             [len(self.shards), *entry],
@@ -82,13 +99,11 @@ class Record:
             ["shard", "array", "field"],
             separator=".",
         )
-        names = {"arrays": [array.path for array in self.arrays], "fields": ["bytes", "crc32"]}
-        origin = {} if self.source is None else {"source": self.source, "factors": self.factors}
-        return document | {"attributes": names | origin}
+        return {key: document | {"attributes": attributes}}
 
     def key(self, number: int) -> str:
         """Where a shard's entry is stored. Deleting that marks the shard as unfinished."""
-        return f"{self.path}/c.{number}.0.0"
+        return f"{self.path}/{self.form.entry_name.format(number)}"
 
     def entry(self, folder: OutputFolder, number: int) -> list[tuple[int, int]] | None:
         """The (bytes, crc32) of a shard in each array, or None if it is missing or damaged."""
@@ -104,8 +119,9 @@ class Record:
     def finished(self, folder: OutputFolder) -> np.ndarray:
         """One bool for each shard."""
         done = np.zeros(len(self.shards), bool)
+        entry_name = re.compile(self.form.entry_name.replace(".", r"\.").format(r"(\d+)"))
         for name, size in folder.sizes(self.path):
-            match = _ENTRY_NAME.fullmatch(name)
+            match = entry_name.fullmatch(name)
             if match and size == self._entry_size and int(match[1]) < len(done):
                 done[int(match[1])] = True
         return done
@@ -127,20 +143,26 @@ class Record:
         folder.write(self.key(number), [stored])
 
 
-def _stored_array(path: str, document: dict[str, Any]) -> OutputArray:
-    axes = "".join(document["dimension_names"])
+def _stored_array(path: str, form: Format, read: Callable[[str], Any]) -> OutputArray:
+    document = read(f"{path}/{form.array_file}")
+    if form.has_shards:
+        names, dtype = document["dimension_names"], document["data_type"]
+        chunk = document["codecs"][0]["configuration"]["chunk_shape"]
+        shard = document["chunk_grid"]["configuration"]["chunk_shape"]
+    else:
+        names, dtype = read(form.key(path))["_ARRAY_DIMENSIONS"], document["dtype"]
+        chunk = shard = document["chunks"]
+    axes = "".join(names)
     sizes = dict(zip(axes, document["shape"], strict=True))
     first = len(axes) - len(axes.lstrip("tc"))
-    chunk = document["codecs"][0]["configuration"]["chunk_shape"]
-    shard = document["chunk_grid"]["configuration"]["chunk_shape"]
     return OutputArray(
         path,
-        np.dtype(document["data_type"]),
+        np.dtype(dtype),
         axes,
         sizes.get("t", 1),
         sizes.get("c", 1),
         tuple(document["shape"][first:]),
-        Tiling(tuple(chunk[first:]), tuple(shard[first:])),
+        Tiling(tuple(chunk[first:]), tuple(shard[first:]), form),
     )
 
 

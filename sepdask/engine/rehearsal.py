@@ -138,6 +138,7 @@ def _time(stage: Stage, compute: Callable[..., Any], region: Region) -> tuple[fl
     results = next(compute(Block(0, {0: region})))
     computed = thread_time()
     chunk = tuple(map(min, stage.arrays[0].tiling.chunk, region.shape))
+    # As a shard in either format: the same chunks are compressed.
     tiling = Tiling(chunk, tuple(map(round_up, region.shape, chunk)))
     for array, values in zip(stage.arrays, results, strict=True):
         replace(array, n_frames=1, spatial_shape=region.shape, tiling=tiling).encode(0, values)

@@ -14,6 +14,7 @@ from sepdask.engine.workload import Workload
 from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Grid, Shape, round_up
 from sepdask.io.output_arrays import Tiling
+from sepdask.io.output_formats import FORMATS, OME_04, OME_05
 
 ShapeLike = int | Sequence[int] | None
 
@@ -21,6 +22,8 @@ _CHUNK_VOXELS = 2**18
 _SHARD_VOXELS = (2**18, 2**24)
 # Enough shards to share among the cores of a machine; few enough for a file system.
 _SHARDS_WANTED, _MOST_SHARDS = 32, 2**15
+# Where a file is a chunk, which a viewer must decode whole: usually, and for a huge image.
+_FILE_VOXELS, _MOST_FILE_VOXELS, _MOST_FILE_BYTES = 2**21, 2**24, 2**26
 # A few seconds of work; but more where such blocks would decode each voxel over twice.
 _USUAL_BLOCK_VOXELS, _MOST_BLOCK_VOXELS, _FAIR_DECODING = 2**27, 2**31, 2.0
 # Decoding a voxel, and running a task at all, in units of the time to compute a voxel.
@@ -46,12 +49,18 @@ class Request:
         block: ShapeLike,
         ome_version: str | None = None,
     ) -> "Request":
-        if not isinstance(ome_version, str | None) or ome_version not in (None, "0.4", "0.5"):
+        if not isinstance(ome_version, str | None) or ome_version not in (None, *FORMATS):
             raise InputError(
                 f"ome_version is {ome_version!r}, but must be the text '0.4' or '0.5'."
             )
         given = {"chunk": chunk, "shard": shard, "block": block}
         shapes = {name: parse_shape(name, value, axes) for name, value in given.items()}
+        sizes = {shapes["chunk"], shapes["shard"]} - {None}
+        if ome_version == OME_04.ome_version and len(sizes) > 1:
+            raise InputError(
+                f"chunk is {shapes['chunk']} and shard is {shapes['shard']}, but OME-Zarr 0.4 has "
+                "no shards: each file is one chunk. Leave shard out, or write OME-Zarr 0.5."
+            )
         for (small, inner), (large, outer) in itertools.combinations(shapes.items(), 2):
             if inner is None or outer is None:
                 continue
@@ -80,7 +89,11 @@ def parse_shape(name: str, value: ShapeLike, axes: str) -> Shape | None:
 
 def choose_tiling(work: Workload, request: Request) -> Tiling:
     """The chunks and shards of a new output."""
-    chunk = request.chunk or _default_chunk(work.shape)
+    form = FORMATS[request.ome_version or OME_05.ome_version]
+    if not form.has_shards:
+        file = request.chunk or request.shard or _default_file(work, request.block)
+        return Tiling(file, file, form)
+    chunk = request.chunk or _default_chunk(work.shape, _CHUNK_VOXELS)
     shard = request.shard
     if shard is None:
         shard = _default_shard(work, chunk)
@@ -92,10 +105,20 @@ def choose_tiling(work: Workload, request: Request) -> Tiling:
     return Tiling(chunk, shard)
 
 
-def _default_chunk(shape: Shape) -> Shape:
+def _default_file(work: Workload, block: Shape | None) -> Shape:
+    """A chunk that is a whole file: larger than one in a shard, and smaller than a shard."""
+    wanted = min(max(work.voxels // _SHARDS_WANTED, _CHUNK_VOXELS), _FILE_VOXELS)
+    wanted = max(wanted, min(2 * work.voxels // _MOST_SHARDS, _MOST_FILE_VOXELS))
+    chunk = _default_chunk(work.shape, min(wanted, _MOST_FILE_BYTES // work.written_bytes))
+    if block is None:
+        return chunk
+    return tuple(map(_fit_in_block, chunk, block, work.shape, itertools.repeat(1)))
+
+
+def _default_chunk(shape: Shape, voxels: int) -> Shape:
     """As near a cube as the image allows."""
     chunk = [1] * len(shape)
-    while 2 * math.prod(chunk) <= _CHUNK_VOXELS:
+    while 2 * math.prod(chunk) <= voxels:
         short = [axis for axis in reversed(range(len(shape))) if chunk[axis] < shape[axis]]
         if not short:
             break

@@ -1,7 +1,8 @@
 """What a job gives the engine: stages, each of which computes blocks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,14 @@ class Stage:
     @property
     def record(self) -> Record:
         return Record(self.name, self.arrays, self.source, self.factors)
+
+    def with_file_buffer(self) -> "Stage":
+        """Without shards, a whole file is packed or unpacked at once, which takes more memory."""
+        tiling, work = self.arrays[0].tiling, self.work
+        if tiling.form.has_shards:
+            return self
+        scratch = work.scratch_bytes + math.prod(tiling.chunk) * work.written_bytes
+        return replace(self, work=replace(work, scratch_bytes=scratch))
 
 
 @dataclass(frozen=True)

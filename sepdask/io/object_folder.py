@@ -15,13 +15,15 @@ from typing import Any
 
 from sepdask.errors import InputError, JobError, OutputExistsError
 from sepdask.io.output_folder import Item, OutputFolder, Result
+from sepdask.io.output_formats import FORMATS, OME_04
 from sepdask.storage.access import WRITABLE, Access
 from sepdask.storage.places import Url
 from sepdask.storage.ranges import LONGEST_REQUEST, concurrently
 from sepdask.storage.stores import filesystem
 
 _CLAIM = ".sepdask-claim"
-_ROOT = "zarr.json"
+_ROOTS = [form.group_file for form in FORMATS.values()]
+_NODE_FILES = {name for form in FORMATS.values() for name in (form.group_file, form.array_file)}
 _DELETED_AT_ONCE = 256
 
 
@@ -84,7 +86,10 @@ class ObjectFolder(OutputFolder):
         return not any(e["size"] or e["name"] != self.path for e in entries) or self.is_half_made()
 
     def is_half_made(self) -> bool:
-        return self.exists(_CLAIM) and not self.exists(_ROOT)
+        return self.exists(_CLAIM) and not self._has_root()
+
+    def _has_root(self) -> bool:
+        return any(map(self.exists, _ROOTS))
 
     def check_creatable(self) -> None:
         bucket = self.url.parents[-1]
@@ -111,7 +116,7 @@ class ObjectFolder(OutputFolder):
         else:
             self._write_if_absent(_CLAIM, claim)
         standing = self.read_json(_CLAIM)
-        if self.exists(_ROOT):
+        if self._has_root():
             return False
         if standing is None:
             raise OSError(errno.EAGAIN, "Another run removed the claim to the output")
@@ -121,18 +126,22 @@ class ObjectFolder(OutputFolder):
                 "If none is running, start again with --overwrite (overwrite=True)."
             )
         documents = standing["documents"]
-        for keys in (documents.keys() - {_ROOT}, [_ROOT]):
+        # Zarr 2's attributes first, or a group would for a while not say that it is unfinished.
+        nodes = set(filter(_is_node, documents))
+        roots = nodes.intersection(_ROOTS)
+        for keys in (documents.keys() - nodes, nodes - roots, roots):
             # Never over a document, which a quicker run may have marked as finished.
             list(self.each(lambda key: self._write_if_absent(key, documents[key]), keys))
         return bool(standing["run"] == run)
 
     def _clear(self, run: str) -> None:
         """Metadata goes first, so that no reader takes half an image for a whole one."""
-        self.delete(_ROOT)
+        for key in (*_ROOTS, OME_04.key("")):
+            self.delete(key)
         found = self.url.request(lambda fs: fs.find(self.path))
         paths = [path for path in found if path != f"{self.path}/{_CLAIM}"]
-        metadata = [path for path in paths if path.endswith(f"/{_ROOT}")]
-        rest = [path for path in paths if not path.endswith(f"/{_ROOT}")]
+        metadata = [path for path in paths if _is_node(path)]
+        rest = [path for path in paths if not _is_node(path)]
         for group in (metadata, rest):
             for start in range(0, len(group), _DELETED_AT_ONCE):
                 self._confirm_claim(run)
@@ -183,11 +192,16 @@ class ObjectFolder(OutputFolder):
 
     def sweep_siblings(self) -> None:
         with suppress(OSError):
-            if self.exists(_CLAIM) and self.exists(_ROOT):
+            if self.exists(_CLAIM) and self._has_root():
                 self.delete(_CLAIM)
 
     def sweep(self) -> None:
         """An object appears whole, so a killed writer leaves no part of one."""
+
+
+def _is_node(key: str) -> bool:
+    """Whether this file makes its folder a group or an array."""
+    return key.rpartition("/")[2] in _NODE_FILES
 
 
 def _name(entry: Mapping[str, Any]) -> str:

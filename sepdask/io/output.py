@@ -10,9 +10,10 @@ from typing import Any
 
 from sepdask._version import __version__
 from sepdask.errors import InputError, JobError, OutputExistsError
-from sepdask.io.output_arrays import Tiling, group_metadata
-from sepdask.io.output_copy import COPY_KEY, copy_document
+from sepdask.io.output_arrays import Tiling
+from sepdask.io.output_copy import COPY_GROUP, copy_document
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import FORMATS, Documents, Format, ome_attributes
 from sepdask.storage.retries import with_retries
 
 FORMAT_VERSION = 1
@@ -31,47 +32,57 @@ class Stamp:
 
 
 @dataclass(frozen=True)
+class Root:
+    """The format of an output, and the ``sepdask`` attributes of its root."""
+
+    form: Format
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Layout:
-    """Each group's attributes by path ("" is the root), and each array's zarr.json."""
+    """Each group's attributes by path ("" is the root), and the metadata files of the arrays."""
 
     groups: Mapping[str, dict[str, Any]]
-    arrays: Mapping[str, dict[str, Any]]
+    arrays: Documents
 
 
 def holds_output(folder: OutputFolder) -> bool:
     """Whether an output is there. Anything else that is there is refused."""
-    return _existing_attributes(folder) is not None
+    return _existing_root(folder) is not None
 
 
-def _existing_attributes(folder: OutputFolder) -> dict[str, Any] | None:
+def _existing_root(folder: OutputFolder) -> Root | None:
     try:
         if with_retries(folder.is_vacant):
             return None
-        attributes = with_retries(lambda: _own_attributes(folder))
+        root = with_retries(lambda: read_root(folder))
     except OSError as error:
         raise InputError(f"The output {folder} cannot be read: {error}.") from error
-    if attributes is None and folder.exists(COPY_KEY):
-        raise OutputExistsError(
-            f"{folder} looks like a sepdask output whose zarr.json is damaged. Run sepdask verify "
-            "--repair on it, or choose another output."
-        )
-    if attributes is None:
-        raise OutputExistsError(
-            f"{folder} exists and is not a sepdask output, so it is never replaced, even with "
-            "--overwrite. Choose another output, or remove it yourself."
-        )
-    return attributes
+    if root is not None:
+        return root
+    for form in FORMATS.values():
+        if folder.exists(form.key(COPY_GROUP)):
+            raise OutputExistsError(
+                f"{folder} looks like a sepdask output whose {form.key('')} is damaged. Run "
+                "sepdask verify --repair on it, or choose another output."
+            )
+    raise OutputExistsError(
+        f"{folder} exists and is not a sepdask output, so it is never replaced, even with "
+        "--overwrite. Choose another output, or remove it yourself."
+    )
 
 
 def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> Stamp | None:
     """The stamp of this job's earlier output, or None if the place is free. Writes nothing."""
-    attributes = _existing_attributes(folder)
-    if attributes is None:
+    root = _existing_root(folder)
+    if root is None:
         return None
-    stamp = _parse(attributes)
+    stamp = _parse(root)
     if stamp is None:
+        version = root.attributes["format_version"]
         raise OutputExistsError(
-            f"{folder} is an output in format {attributes['format_version']!r}, and is damaged "
+            f"{folder} is an output in format {version!r}, and is damaged "
             f"or from a newer sepdask; this one writes format {FORMAT_VERSION}. {_OVERWRITE}"
         )
     if differences := list(_differences(stamp.job, json.loads(json.dumps(job)))):
@@ -83,10 +94,10 @@ def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> Stamp | None:
 
 def create_output(folder: OutputFolder, stamp: Stamp, layout: Layout, *, overwrite: bool) -> bool:
     """Make an unfinished output. False if another run has just made one there."""
-    documents = _array_documents(layout) | _groups_with_copy(stamp, layout)
+    documents = layout.arrays | _groups_with_copy(stamp, layout)
 
     def create() -> bool:
-        replace = overwrite and (_own_attributes(folder) is not None or folder.is_half_made())
+        replace = overwrite and (read_root(folder) is not None or folder.is_half_made())
         return folder.create(documents, replace=replace)
 
     try:
@@ -102,13 +113,13 @@ def create_output(folder: OutputFolder, stamp: Stamp, layout: Layout, *, overwri
 
 def confirm_owner(folder: OutputFolder, stamp: Stamp) -> None:
     """Fail unless the output is still the one that ``stamp`` describes."""
-    attributes = _own_attributes(folder)
-    if attributes is None:
+    root = read_root(folder, stamp.tiling.form)
+    if root is None:
         raise JobError(
             f"The output {folder} was removed, or a worker cannot see it. "
             "Put it on a file system that every worker shares."
         )
-    found = _parse(attributes)
+    found = _parse(root)
     if not found or (found.job, found.tiling) != (json.loads(json.dumps(stamp.job)), stamp.tiling):
         raise JobError(f"Another job has taken the output {folder}. Give each job its own.")
 
@@ -116,30 +127,28 @@ def confirm_owner(folder: OutputFolder, stamp: Stamp) -> None:
 def mark_complete(folder: OutputFolder, stamp: Stamp, layout: Layout) -> None:
     confirm_owner(folder, stamp)
     documents = _groups_with_copy(Stamp(stamp.job, stamp.tiling, True), layout)
-    inner = [key for key in documents if key not in ("zarr.json", COPY_KEY)]
+    # The root last, as a rerun looks only at its mark.
+    last = [stamp.tiling.form.key(path) for path in (COPY_GROUP, "")]
+    inner = [key for key in documents if key not in last]
     list(folder.each(lambda key: folder.write_json(key, documents[key]), inner))
-    for key in (COPY_KEY, "zarr.json"):  # the root last, as a rerun looks only at its mark
+    for key in last:
         folder.write_json(key, documents[key])
 
 
-def mark_unfinished(folder: OutputFolder) -> None:
+def mark_unfinished(folder: OutputFolder, form: Format) -> None:
     """Call this before deleting entries of the record, so that a rerun looks at it."""
-    labels = folder.read_json("labels/zarr.json") or {}
-    names = labels.get("attributes", {}).get("ome", {}).get("labels", [])
-    for key in map(_metadata_key, ["", *(f"labels/{name}" for name in names)]):
-        document = folder.read_json(key) or {}
-        if own := document.get("attributes", {}).get("sepdask"):
+    labels = form.attributes(folder.read_json(form.key("labels")))
+    names = ome_attributes(labels).get("labels", [])
+    for key in map(form.key, ["", *(f"labels/{name}" for name in names)]):
+        document = folder.read_json(key)
+        if own := form.attributes(document).get("sepdask"):
             own["complete"] = False
             folder.write_json(key, document)
 
 
-def _array_documents(layout: Layout) -> dict[str, Any]:
-    return {_metadata_key(path): document for path, document in layout.arrays.items()}
-
-
-def _groups_with_copy(stamp: Stamp, layout: Layout) -> dict[str, Any]:
-    groups = dict(_group_documents(stamp, layout))
-    return groups | {COPY_KEY: copy_document(_array_documents(layout) | groups)}
+def _groups_with_copy(stamp: Stamp, layout: Layout) -> Documents:
+    form, groups = stamp.tiling.form, dict(_group_documents(stamp, layout))
+    return groups | {form.key(COPY_GROUP): copy_document(layout.arrays | groups, form)}
 
 
 def _group_documents(stamp: Stamp, layout: Layout) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -153,7 +162,7 @@ def _group_documents(stamp: Stamp, layout: Layout) -> Iterator[tuple[str, dict[s
             own |= {"job": stamp.job, "version": __version__, "libraries": _library_versions()}
         if not path or "multiscales" in attributes.get("ome", {}):
             attributes["sepdask"] = own
-        yield _metadata_key(path), group_metadata(attributes)
+        yield from stamp.tiling.form.group(path, attributes).items()
 
 
 @cache
@@ -162,24 +171,21 @@ def _library_versions() -> dict[str, str]:
     return {"python": platform.python_version()} | versions
 
 
-def _metadata_key(path: str) -> str:
-    return f"{path}/zarr.json".lstrip("/")
+def read_root(folder: OutputFolder, likely: Format | None = None) -> Root | None:
+    """None unless the folder is the root of an output. The ``likely`` format is tried first."""
+    for form in sorted(FORMATS.values(), key=lambda form: form != likely):
+        own = form.attributes(folder.read_json(form.key(""))).get("sepdask")
+        if isinstance(own, dict) and {"format_version", "job"} <= own.keys():
+            return Root(form, own)
+    return None
 
 
-def _own_attributes(folder: OutputFolder) -> dict[str, Any] | None:
-    """None unless the folder is the root of an output."""
-    try:
-        attributes = folder.read_json("zarr.json")["attributes"]["sepdask"]
-        return attributes if {"format_version", "job"} <= attributes.keys() else None
-    except (TypeError, KeyError, AttributeError):
-        return None
-
-
-def _parse(attributes: dict[str, Any]) -> Stamp | None:
+def _parse(root: Root) -> Stamp | None:
+    attributes = root.attributes
     if attributes["format_version"] != FORMAT_VERSION:
         return None
     try:
-        tiling = Tiling(tuple(attributes["chunk"]), tuple(attributes["shard"]))
+        tiling = Tiling(tuple(attributes["chunk"]), tuple(attributes["shard"]), root.form)
         return Stamp(dict(attributes["job"]), tiling, attributes["complete"] is True)
     except (TypeError, KeyError, ValueError):
         return None

@@ -1,14 +1,16 @@
-"""Sharded Zarr 3 arrays: their metadata, and the bytes of one shard.
+"""An output's arrays: their metadata, and the bytes of one shard.
 
 Shards are encoded here, not by zarr, because each is written exactly once and whole: this
 is several times faster, and gives the bytes that the record of finished shards must checksum.
+Zarr 2 has no shards, so there a "shard" is one chunk, which holds every channel.
 """
 
 import itertools
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import google_crc32c
@@ -16,10 +18,18 @@ import numpy as np
 from numcodecs import blosc
 
 from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.output_formats import OME_05, Documents, Format
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CHECKED_BYTES = [_LITTLE_ENDIAN, {"name": "crc32c"}]
 _LZ4_LEVEL = 5
+ZARR2_COMPRESSOR = {
+    "id": "blosc",
+    "cname": "lz4",
+    "clevel": _LZ4_LEVEL,
+    "shuffle": blosc.BITSHUFFLE,
+    "blocksize": 0,
+}
 _ABSENT = 2**64 - 1
 _INDEX_ROW = struct.Struct("<QQ")
 _CHECKSUM = 4  # bytes
@@ -27,10 +37,14 @@ _CHECKSUM = 4  # bytes
 
 @dataclass(frozen=True)
 class Tiling:
-    """The spatial shapes of an array's chunks, and of its shards, which are whole chunks."""
+    """The spatial shapes of an array's chunks, and of its shards, which are whole chunks.
+
+    They are equal if the format, ``form``, has no shards.
+    """
 
     chunk: Shape
     shard: Shape
+    form: Format = OME_05
 
 
 @dataclass(frozen=True)
@@ -78,7 +92,19 @@ class OutputArray:
     def _on_axes(self, t: int, c: int, space: Shape) -> list[int]:
         return [n for axis, n in (("t", t), ("c", c)) if axis in self.axes] + list(space)
 
-    def metadata(self) -> dict[str, Any]:
+    def documents(self) -> Documents:
+        form = self.tiling.form
+        if form.has_shards:
+            return {form.key(self.path): self._sharded_metadata()}
+        shape = self._on_axes(self.n_frames, self.n_channels, self.spatial_shape)
+        chunk = self._on_axes(1, self.n_channels, self.tiling.chunk)
+        metadata = zarr2_metadata(shape, chunk, self.dtype, ZARR2_COMPRESSOR, "/")
+        return {
+            f"{self.path}/{form.array_file}": metadata,
+            form.key(self.path): {"_ARRAY_DIMENSIONS": list(self.axes)},
+        }
+
+    def _sharded_metadata(self) -> dict[str, Any]:
         compression = {
             "cname": "lz4",
             "clevel": _LZ4_LEVEL,
@@ -108,7 +134,8 @@ class OutputArray:
         """Where in the output a shard is stored."""
         frame, region = self.shards.locate(number)
         index = self._on_axes(frame, 0, self.shards.index(region))
-        return "/".join([self.path, "c", *map(str, index)])
+        folder = f"{self.path}/c" if self.tiling.form.has_shards else self.path
+        return "/".join([folder, *map(str, index)])
 
     def encode(self, number: int, values: np.ndarray) -> list[bytes]:
         """The pieces of a shard's file, given its (C, *region.shape) ``values``.
@@ -121,6 +148,9 @@ class OutputArray:
                 f"Shard {number} of {self.path} is {self.dtype} {expected}, "
                 f"but got {values.dtype} {values.shape}."
             )
+        if not self.tiling.form.has_shards:
+            whole = np.empty((self.n_channels, *self.tiling.chunk), self.dtype.newbyteorder("<"))
+            return [piece] if (piece := _compressed(values, whole)) else []
         cells = Grid(self.tiling.shard, self.tiling.chunk)
         index = np.full((self.n_channels, len(cells), 2), _ABSENT, "<u8")
         chunk = np.empty(self.tiling.chunk, self.dtype.newbyteorder("<"))
@@ -133,7 +163,8 @@ class OutputArray:
             for cell, box in enumerate(cells):
                 part = plane[box.slices]
                 if not is_repeated or part.shape not in packed:
-                    packed[part.shape] = _packed(part, chunk)
+                    compressed = _compressed(part, chunk)
+                    packed[part.shape] = compressed and with_checksum(compressed)
                 if piece := packed[part.shape]:
                     pieces.append(piece)
                     index[channel, cell] = offset, len(piece)
@@ -141,19 +172,35 @@ class OutputArray:
         return [*pieces, with_checksum(index.tobytes())] if pieces else []
 
     def decode(
-        self, files: Mapping[int, bytes], frame: int, channel: int, region: Region
-    ) -> np.ndarray | None:
-        """The values in ``region``, which starts at a chunk, or None if no chunk is stored there.
+        self, files: Mapping[int, bytes], frame: int, region: Region
+    ) -> Iterator[np.ndarray | None]:
+        """Each channel's values in ``region``, which starts at a chunk; None if none is stored.
 
         ``files`` are the shards that it touches, by number. The caller has checked them.
         """
+
+        @cache
+        def all_channels(number: int) -> np.ndarray:
+            return self._decompressed(files[number]).reshape(-1, *self.tiling.chunk)
+
+        def chunk_at(channel: int, place: Shape) -> np.ndarray | None:
+            if self.tiling.form.has_shards:
+                return self._chunk(files, frame, channel, place)
+            number = self.shards.number(frame, place)
+            return all_channels(number)[channel] if files[number] else None
+
+        return (self._assembled(partial(chunk_at, c), region) for c in range(self.n_channels))
+
+    def _assembled(
+        self, chunk_at: Callable[[Shape], np.ndarray | None], region: Region
+    ) -> np.ndarray | None:
         chunk = self.tiling.chunk
         counts = Grid(region.shape, chunk).counts
         first = Grid(region.start, chunk).counts
         values = None
         for step in itertools.product(*map(range, counts)):
             place = tuple(a + i for a, i in zip(first, step, strict=True))
-            if (found := self._chunk(files, frame, channel, place)) is None:
+            if (found := chunk_at(place)) is None:
                 continue
             if math.prod(counts) == 1:
                 values = found
@@ -178,18 +225,21 @@ class OutputArray:
         offset, size = _INDEX_ROW.unpack_from(file, -_CHECKSUM - rows_to_end * _INDEX_ROW.size)
         if offset == _ABSENT:
             return None
-        plain = blosc.decompress(memoryview(file)[offset : offset + size - _CHECKSUM])
-        return np.frombuffer(plain, self.dtype.newbyteorder("<")).reshape(self.tiling.chunk)
+        stored = memoryview(file)[offset : offset + size - _CHECKSUM]
+        return self._decompressed(stored).reshape(self.tiling.chunk)
+
+    def _decompressed(self, stored: bytes | memoryview) -> np.ndarray:
+        return np.frombuffer(blosc.decompress(stored), self.dtype.newbyteorder("<"))
 
 
-def _packed(values: np.ndarray, chunk: np.ndarray) -> bytes:
+def _compressed(values: np.ndarray, chunk: np.ndarray) -> bytes:
     """``values``, padded with zeros in the buffer ``chunk``; nothing if no bit is set."""
     if values.size < chunk.size:
         chunk[...] = 0
     chunk[Region.whole(values.shape).slices] = values
     if not chunk.view(np.uint8).max():
         return b""
-    return with_checksum(blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE))
+    return blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE)
 
 
 def with_checksum(data: bytes) -> bytes:
@@ -221,5 +271,18 @@ def array_metadata(
     }
 
 
-def group_metadata(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+def zarr2_metadata(
+    shape: list[int], chunk: list[int], dtype: np.dtype, compressor: Any, separator: str
+) -> dict[str, Any]:
+    """The .zarray of an array."""
+    return {
+        "zarr_format": 2,
+        "shape": shape,
+        "chunks": chunk,
+        "dtype": dtype.newbyteorder("<").str,
+        "compressor": compressor,
+        "filters": None,
+        "fill_value": dtype.type(0).item(),
+        "order": "C",
+        "dimension_separator": separator,
+    }

@@ -9,27 +9,26 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from sepdask.io.output_arrays import group_metadata
+from sepdask.io.output_formats import OME_05, Documents, Format
 
-COPY_KEY = "sepdask/zarr.json"
+COPY_GROUP = "sepdask"
 # A repair writes to these keys, so none may lead out of the output.
-_KEY = re.compile(r"([\w-]+/)*zarr\.json", re.ASCII)
-
-Documents = dict[str, Any]
-"""Each zarr.json of an output, by key."""
+_KEY = re.compile(r"([\w-]+/)*(zarr\.json|\.zarray|\.zattrs|\.zgroup)", re.ASCII)
 
 
-def copy_document(documents: Mapping[str, Any]) -> dict[str, Any]:
-    """What to store at `COPY_KEY`."""
-    others = {key: document for key, document in documents.items() if key != COPY_KEY}
-    return group_metadata({"copy": others, "crc32": zlib.crc32(canonical(others).encode())})
+def copy_document(documents: Mapping[str, Any], form: Format = OME_05) -> dict[str, Any]:
+    """What to store at the key of `COPY_GROUP`."""
+    own_key = form.key(COPY_GROUP)
+    others = {key: document for key, document in documents.items() if key != own_key}
+    attributes = {"copy": others, "crc32": zlib.crc32(canonical(others).encode())}
+    return form.group(COPY_GROUP, attributes)[own_key]
 
 
-def copied_documents(stored: Any) -> Documents | None:
-    """The documents in what was read from `COPY_KEY`, or None unless that is intact."""
+def copied_documents(stored: Any, form: Format) -> Documents | None:
+    """The documents in what was read from that key, or None unless it is intact."""
     try:
-        documents = stored["attributes"]["copy"]
-        intact = canonical(copy_document(documents)) == canonical(stored)
+        documents = form.attributes(stored)["copy"]
+        intact = canonical(copy_document(documents, form)) == canonical(stored)
     except (TypeError, KeyError, AttributeError):
         return None
     return documents if intact and all(map(_KEY.fullmatch, documents)) else None

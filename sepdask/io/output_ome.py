@@ -1,7 +1,7 @@
-"""The OME-Zarr 0.5 attributes of an output's groups."""
+"""The attributes of an output's groups, as in OME-Zarr 0.5. A `Format` makes them 0.4."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from sepdask.geometry import Shape
 from sepdask.io.output_arrays import OutputArray
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import attributes_at, ome_attributes
 from sepdask.io.source import Source
 
 _AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
@@ -44,18 +45,27 @@ def label_list_attributes(names: Sequence[str]) -> dict[str, Any]:
 
 
 def label_attributes(
-    array: OutputArray, like: Source, steps: Sequence[Shape], name: str, values: Sequence[int]
+    array: OutputArray,
+    like: Source,
+    steps: Sequence[Shape],
+    name: str,
+    values: Sequence[int],
+    names: Mapping[int, str],
 ) -> dict[str, Any]:
     """For the group ``labels/name``, in which ``values`` get a colour."""
     colours = [{"label-value": v, "rgba": [*_colour(i), 255]} for i, v in enumerate(values)]
     label = {"colors": colours, "source": {"image": "../../"}}
+    if named := [{"label-value": v, "name": names[v]} for v in values if v in names]:
+        label["properties"] = named
     return {"ome": _multiscales(array, like, steps, name) | {"image-label": label}}
 
 
 def stored_level_count(folder: OutputFolder) -> int | None:
     """How many levels the output in ``folder`` declares, or None if there is none to read."""
     try:
-        return len(folder.read_json("zarr.json")["attributes"]["ome"]["multiscales"][0]["datasets"])
+        return len(
+            ome_attributes(attributes_at("", folder.read_json))["multiscales"][0]["datasets"]
+        )
     except (OSError, TypeError, LookupError):
         return None
 

@@ -1,17 +1,21 @@
-"""Tells a shard that one of our outputs has lost from one that was all zeros, and has no file."""
+"""Tells a file that one of our outputs has lost from one that was all zeros, and never written."""
 
 import json
+import struct
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from sepdask.io.output_copy import COPY_KEY, Documents, copied_documents
+from sepdask.io.output_copy import COPY_GROUP, copied_documents
+from sepdask.io.output_formats import Documents, Format
 from sepdask.storage.places import Place, Url
 from sepdask.storage.ranges import concurrently
 from sepdask.storage.stores import is_refusal
 
 _DEEPEST_ROOT = 3  # OUTPUT/labels/segmentation/0
-_ENTRY_BYTES = 16  # for each array: the file's length, and its checksum
+_ENTRY = struct.Struct("<QQ")  # for each array: the file's length, and its checksum
 
 
 @dataclass(frozen=True)
@@ -20,42 +24,52 @@ class RecordedShards:
 
     folder: Place
     column: int
+    form: Format
 
     @classmethod
-    def of(cls, array: Place) -> "RecordedShards | None":
+    def of(cls, array: Place, form: Format) -> "RecordedShards | None":
         if not isinstance(array, Path):
-            return cls._at_url(array)
+            return cls._at_url(array, form)
         for root in array.parents[:_DEEPEST_ROOT]:
+            path = array.relative_to(root).as_posix()
             with suppress(OSError):
-                for metadata in sorted((root / "sepdask").glob("*/zarr.json")):
+                for metadata in sorted((root / "sepdask").glob(form.key("*"))):
                     with suppress(ValueError, KeyError, TypeError, AttributeError):
-                        paths = json.loads(metadata.read_bytes())["attributes"]["arrays"]
-                        return cls(metadata.parent, paths.index(array.relative_to(root).as_posix()))
+                        paths = form.attributes(json.loads(metadata.read_bytes()))["arrays"]
+                        return cls(metadata.parent, paths.index(path), form)
         return None
 
     @classmethod
-    def _at_url(cls, array: Url) -> "RecordedShards | None":
+    def _at_url(cls, array: Url, form: Format) -> "RecordedShards | None":
         """From the copy of the metadata, which needs no listing."""
         roots, path = array.parents[:_DEEPEST_ROOT], array.name
-        for root, documents in zip(roots, concurrently(_copy_in, roots), strict=True):
+        copies = concurrently(partial(_copy_in, form=form), roots)
+        for root, documents in zip(roots, copies, strict=True):
             for key, document in documents.items():
-                if path in (paths := document["attributes"].get("arrays", ())):
-                    return cls(root / key.removesuffix("/zarr.json"), paths.index(path))
+                if path in (paths := form.attributes(document).get("arrays", ())):
+                    return cls(root / key.rpartition("/")[0], paths.index(path), form)
             path = f"{root.name}/{path}"
         return None
 
     def is_empty(self, number: int) -> bool:
         """Whether the shard is known to have been all zeros."""
+        return self._entry(number) == bytes(_ENTRY.size)
+
+    def contradicts(self, number: int, content: bytes) -> bool:
+        """Whether the shard is known to have been written with another ``content``."""
+        return self._entry(number) not in (None, _ENTRY.pack(len(content), zlib.crc32(content)))
+
+    def _entry(self, number: int) -> bytes | None:
         try:
-            entry = (self.folder / f"c.{number}.0.0").read_bytes()
+            entry = (self.folder / self.form.entry_name.format(number)).read_bytes()
         except FileNotFoundError:
-            return False
-        return entry[self.column * _ENTRY_BYTES :][:_ENTRY_BYTES] == bytes(_ENTRY_BYTES)
+            return None
+        return entry[self.column * _ENTRY.size :][: _ENTRY.size]
 
 
-def _copy_in(root: Url) -> Documents:
+def _copy_in(root: Url, form: Format) -> Documents:
     try:
-        return copied_documents(json.loads((root / COPY_KEY).read_bytes())) or {}
+        return copied_documents(json.loads((root / form.key(COPY_GROUP)).read_bytes()), form) or {}
     except (OSError, ValueError) as error:
         if not is_refusal(error):
             raise

@@ -49,7 +49,7 @@ class RemoteChunks(ChunkFiles):
         with _naming(file):
             with suppress(FileNotFoundError):
                 if self.index is None:
-                    return file.read_bytes()
+                    return self._checked(cell, file.read_bytes())
                 if self.index_at_start:
                     return file.read_range(0, self.index.checked_size)
                 return file.read_end(self.index.checked_size)

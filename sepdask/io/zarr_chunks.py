@@ -20,6 +20,8 @@ from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.files import cell_part, cells_in, damaged, paste
+from sepdask.io.output_arrays import ZARR2_COMPRESSOR
+from sepdask.io.output_formats import OME_04, OME_05
 from sepdask.io.own_shards import RecordedShards
 from sepdask.storage.places import Place
 
@@ -96,7 +98,8 @@ class ChunkFiles:
             try:
                 with path.open("rb", buffering=0) as file:
                     if self.index is None:
-                        paste(self.chunk.decode(file.read()), cell, self.file_shape, region, out)
+                        values = self.chunk.decode(self._checked(cell, file.read()))
+                        paste(values, cell, self.file_shape, region, out)
                     else:
                         view = out[part.relative_to(region).slices]
                         self._read_shard(file, self.index, part, view)
@@ -114,7 +117,16 @@ class ChunkFiles:
     def _refuse_if_lost(self, cell: Shape, file: Place) -> None:
         if self.recorded and not self.recorded.is_empty(self._number(cell)):
             cause = "it is missing; sepdask verify --repair and a rerun mend that"
-            raise damaged(f"The shard {file}", cause) from None
+            raise damaged(f"The {'shard' if self.index else 'chunk'} {file}", cause) from None
+
+    def _checked(self, cell: Shape, content: bytes) -> bytes:
+        """The chunks of our 0.4 outputs hold no checksum, so their record's is used."""
+        if self.recorded and self.recorded.contradicts(self._number(cell), content):
+            raise ValueError(
+                "it is not what sepdask wrote; sepdask verify --repair and a rerun mend that. "
+                "To keep an edit instead, delete the folder 'sepdask' in the output"
+            )
+        return content
 
     def _number(self, cell: Shape) -> int:
         return int(np.ravel_multi_index(cell, Grid(self.metadata.shape, self.file_shape).counts))
@@ -151,7 +163,9 @@ def chunk_files(array: zarr.Array, folder: Place, kind: type[ChunkFiles]) -> Chu
         if any(codec and codec.codec_id == "crc32c" for codec in stages):
             return None  # numcodecs' version may put the checksum first
         encoding = _Encoding(array.chunks, array.dtype, decoders, metadata.order)
-        return kind(folder, metadata, array.chunks, encoding)
+        may_be_ours = metadata.compressor and metadata.compressor.get_config() == ZARR2_COMPRESSOR
+        recorded = RecordedShards.of(folder, OME_04) if may_be_ours else None
+        return kind(folder, metadata, array.chunks, encoding, recorded=recorded)
     codecs = [codec.to_dict() for codec in metadata.codecs]
     if [codec["name"] for codec in codecs] != ["sharding_indexed"] or array.shards is None:
         chunk = _encoding(codecs, array.chunks, array.dtype)
@@ -163,7 +177,8 @@ def chunk_files(array: zarr.Array, folder: Place, kind: type[ChunkFiles]) -> Chu
     if chunk is None or index is None:
         return None
     at_start = sharding["index_location"] == "start"
-    return kind(folder, metadata, array.shards, chunk, index, at_start, RecordedShards.of(folder))
+    recorded = RecordedShards.of(folder, OME_05)
+    return kind(folder, metadata, array.shards, chunk, index, at_start, recorded)
 
 
 def _encoding(codecs: Sequence[dict[str, Any]], shape: Shape, dtype: np.dtype) -> _Encoding | None:

@@ -14,6 +14,7 @@ from sepdask.engine.progress import progress as show_progress
 from sepdask.engine.record import RECORDS_GROUP
 from sepdask.errors import InputError, JobError, MissingInputError, yes_or_no
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import FORMATS
 
 _MOST_LISTED = 1000
 
@@ -122,11 +123,13 @@ def _repair(folder: OutputFolder, inventory: Inventory, damaged: dict[str, np.nd
 def _not_an_output(folder: OutputFolder) -> InputError:
     if not folder.exists(""):
         return MissingInputError(f"{folder} does not exist.")
-    if folder.exists(f"{RECORDS_GROUP}/zarr.json"):
-        return InputError(
-            f"{folder}/zarr.json is missing or damaged, and has no intact copy, so this cannot be "
-            "verified or repaired. Restore that file, or run the job again into a new output."
-        )
+    for form in FORMATS.values():
+        if folder.exists(f"{RECORDS_GROUP}/{form.group_file}"):
+            return InputError(
+                f"{folder}/{form.key('')} is missing or damaged, and has no intact copy, so this "
+                "cannot be verified or repaired. Restore that file, or run the job again into a "
+                "new output."
+            )
     return InputError(
         f"{folder} is not a sepdask output. Give the folder that was the job's --out (out=)."
     )

@@ -6,12 +6,14 @@ from hypothesis import strategies as st
 
 from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import OME_04
 
 
 def write(path, array, values):
     """``values`` is (T, C, *space)."""
     folder = OutputFolder.at(path)
-    folder.write_json("0/zarr.json", array.metadata())
+    for key, document in array.documents().items():
+        folder.write_json(key, document)
     for number in range(len(array.shards)):
         frame, region = array.shards.locate(number)
         if pieces := array.encode(number, values[frame, :, *region.slices]):
@@ -26,10 +28,12 @@ def write(path, array, values):
         st.tuples(st.integers(1, 9), st.integers(2, 5), st.integers(1, 3)), min_size=3, max_size=3
     ),
     density=st.sampled_from([0, 0.02, 1]),
+    sharded=st.booleans(),
 )
-def test_zarr_reads_what_was_encoded(tmp_path_factory, axes, dtype, lengths, density):
+def test_zarr_reads_what_was_encoded(tmp_path_factory, axes, dtype, lengths, density, sharded):
     shape, chunk, counts = zip(*lengths[: 2 + ("z" in axes)], strict=True)
     tiling = Tiling(chunk, tuple(c * n for c, n in zip(chunk, counts, strict=True)))
+    tiling = tiling if sharded else Tiling(chunk, chunk, OME_04)
     frames, channels = 1 + ("t" in axes), 1 + 2 * ("c" in axes)
     random = np.random.default_rng(0)
     values = random.uniform(1, 255, (frames, channels, *shape)).astype(dtype)

@@ -9,7 +9,6 @@ from distributed import Client
 import sepdask as sd
 from sepdask.engine.local import thread_cluster
 from sepdask.io.local_folder import LocalFolder
-from sepdask.io.output_arrays import group_metadata
 from sepdask.io.output_copy import copy_document
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -141,7 +140,9 @@ def test_metadata_lost_with_its_copy_is_beyond_repair(out, verify):
 
 def test_a_copy_cannot_send_a_repair_outside_the_output(out, verify):
     documents = json.loads((out / "sepdask/zarr.json").read_text())["attributes"]["copy"]
-    forged = copy_document(documents | {"../zarr.json": group_metadata({})})
+    forged = copy_document(
+        documents | {"../zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": {}}}
+    )
     (out / "sepdask/zarr.json").write_text(json.dumps(forged))
     assert list(verify(out, repair=True).damage) == ["sepdask/zarr.json"]
     assert list(out.parent.iterdir()) == [out]
