@@ -190,6 +190,8 @@ def _stand_in(task: Task, earlier: list[Task]) -> dict[str, Any] | None:
     is_like = STEPS[maker.run] and task.keywords["image"] == maker.out and task.found == "new"
     if not is_like or len(awaited) > 1 or task.reads(maker) != ["image"]:
         return None
+    if maker.keywords.keys() & {"region", "channel"}:  # its output is only a part of its input
+        return None
     if (before := _stand_in(maker, earlier[: earlier.index(maker)])) is None:
         return None
     instead = {key: maker.keywords[key] for key in _READING if key in maker.keywords} | before

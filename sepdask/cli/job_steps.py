@@ -17,11 +17,12 @@ from sepdask.cli.job_places import Template
 from sepdask.errors import InputError, one_of, whole_number
 from sepdask.io.axes import CANONICAL
 from sepdask.learn.dictionary_learning import METHODS
+from sepdask.models.decisions import check_threshold
 from sepdask.models.loading import load, load_model
 
 # Each is a public function that takes image, out, dry_run, part and client. True if its output is
 # an image like its input, so that the steps after it can be planned before it has run.
-STEPS = {"denoise": True, "segment": False}
+STEPS = {"denoise": True, "segment": False, "threshold": False}
 
 _NOT_STEPS = {
     "train": "Train once, with 'sepdask train', and give that file as a segment step's model.",
@@ -61,6 +62,11 @@ def _dtype(key: str, value: Any) -> None:
     one_of(key, value, list(names))
 
 
+def _channel(key: str, value: Any) -> None:
+    if not isinstance(value, str):
+        whole_number(key, value, minimum=0)
+
+
 # Keys that name a place, each with what opens it if that is the same for all inputs.
 _PLACES: dict[str, Callable[[str], object] | None] = {
     "image": None,
@@ -72,7 +78,12 @@ _PLACES: dict[str, Callable[[str], object] | None] = {
 # Keys with a rule beyond their type. A bool, int, float or str with none needs no row.
 _RULES: dict[str, Callable[[str, Any], object]] = {
     "axes": _axes,
+    "channel": partial(_one_or_list, _channel),
     "dtype": _dtype,
+    "ome_version": partial(one_of, choices=("0.4", "0.5")),
+    "region": lambda key, value: _of_type([str], key, value),
+    "threshold": lambda _, value: check_threshold(value),
+    "voxel_size": partial(_one_or_list, partial(_number, minimum=0)),
     "method": partial(one_of, choices=METHODS),
     "noise": partial(one_of, choices=("gaussian", "poisson")),
     "probabilities": partial(one_of, choices=("uint8", "float32", "none")),

@@ -53,6 +53,7 @@ class Workload:
     model_bytes: int = 0
     array_bytes: int = 0
     scratch_bytes: int = _SCRATCH
+    within: Shape | None = None  # the image's shape, if ``shape`` is that of a box in it
     rehearsal: Rehearsal | None = field(default=None, compare=False, repr=False)
 
     @classmethod
@@ -112,9 +113,8 @@ class Workload:
 
     def memory(self, block: Shape, shard: Shape) -> int:
         """A task holds its block; beside it first a chunk, then a shard both plain and encoded."""
-        read = math.prod(
-            min(b + 2 * h, n) for b, h, n in zip(block, self.halo, self.shape, strict=True)
-        )
+        axes = zip(map(min, block, self.shape), self.halo, self.within or self.shape, strict=True)
+        read = math.prod(min(b + 2 * h, n) for b, h, n in axes)
         results = 2 * math.prod(map(min, shard, self.shape)) * self.written_bytes
         return read * self.read_bytes + max(self.decoding_memory, results) + self.scratch_bytes
 

@@ -72,6 +72,8 @@ def is_known_outside(mask: Source | None, region: Region, frame: int) -> bool:
 def stretched(mask: Source, image: Source) -> Source:
     """``mask`` with the shape of ``image``. It is refused unless it can be of the same field."""
     small, large = mask.spatial_shape, image.spatial_shape
+    if "region" in (mask.stored.provenance or {}):
+        raise _refusal(mask, image, "it is a preview of a region")
     if len(small) != len(large):
         raise _refusal(mask, image, "it has other axes")
     if any(m > n for m, n in zip(small, large, strict=True)):

@@ -1,7 +1,7 @@
 """Denoise an image of any size by sparse coding of its patches."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from sepdask.engine.run import run_job
 from sepdask.engine.shapes import Request, ShapeLike
 from sepdask.engine.stages import Block, Job, Stage
 from sepdask.engine.workload import Rehearsal, Workload
-from sepdask.errors import InputError
+from sepdask.errors import InputError, yes_or_no
 from sepdask.geometry import Region, Shape
 from sepdask.io.images import as_companion, as_source
 from sepdask.io.lazy import unmodified_source
@@ -27,7 +27,9 @@ from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes
 from sepdask.io.source import Source, read_mask
+from sepdask.io.views import channel_indices, cropped, with_channels
 from sepdask.jobs.denoise_settings import Settings
+from sepdask.jobs.preview import Preview
 from sepdask.kernels.halving import mean
 from sepdask.models.denoiser import Denoiser, Piece
 from sepdask.overlap import is_dask, is_xarray, map_located, real_array
@@ -48,13 +50,18 @@ def denoise(
     gain: Any = None,
     offset: Any = None,
     mask: Any = None,
+    skip_nan: bool = False,
+    region: Any = None,
+    channel: Any = None,
     dtype: DTypeLike | None = None,
     seed: int = 0,
     axes: str | None = None,
     level: int | None = None,
+    voxel_size: Sequence[float] | None = None,
     chunk: ShapeLike = None,
     shard: ShapeLike = None,
     block: ShapeLike = None,
+    ome_version: str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     part: str | None = None,
@@ -86,9 +93,16 @@ def denoise(
         Both are estimated if left out.
     mask
         Where this is 0, values are neither used nor changed, and may be NaN.
+    skip_nan
+        NaN and infinity count as outside the mask.
+    region
+        Write only this box, equal to that part of the full run: the noise and the dictionary
+        still come from the whole image. Only with ``out``.
+    channel
+        Denoise and write only these channels, by index or name. Only with ``out``.
     dtype
         The result's type, if not the image's. Values are rounded and clipped, never rescaled.
-    dry_run, part
+    dry_run, part, voxel_size, ome_version
         As for `segment`, and only with ``out``. A dry run learns nothing.
     axes, level, chunk, shard, block, overwrite, client, workers, scheduler, memory, progress
         As for `segment`. Without ``out``, the cluster only learns the dictionary, and a NumPy
@@ -105,15 +119,19 @@ def denoise(
         memory=memory,
     )
     if out is None:
-        shapes = {"chunk": chunk, "shard": shard, "block": block}
-        _check_without_out(image, **shapes, level=level, part=part, dry_run=dry_run or None)
+        storage = {"chunk": chunk, "shard": shard, "block": block, "ome_version": ome_version}
+        reading = {"level": level, "region": region, "channel": channel, "voxel_size": voxel_size}
+        _check_without_out(image, **storage, **reading, part=part, dry_run=dry_run or None)
     else:
         folder = OutputFolder.at(out)
         for role, item in {"image": image, "dictionary": dictionary, "mask": mask}.items():
             if isinstance(item, str | os.PathLike):
                 folder.refuse_overlap(role, item)
-    source = as_source(image, axes=axes, level=level)
-    keep = None if mask is None else as_companion(mask, source, "mask", axes=axes, level=level)
+    declared = as_source(image, axes=axes, level=level)
+    keep = None if mask is None else as_companion(mask, declared, "mask", axes=axes, level=level)
+    source = as_source(declared, voxel_size=voxel_size)
+    source = with_channels(source, channel_indices(source, channel))
+    preview = Preview.of(source, region)
     settings = Settings.parse(
         source,
         noise=noise,
@@ -125,11 +143,15 @@ def denoise(
         stride=stride,
         seed=seed,
     )
-    task = _Denoising(source, keep, _result_dtype(dtype, source))
+    task = _Denoising(
+        source, keep, _result_dtype(dtype, source), preview, yes_or_no("skip_nan", skip_nan)
+    )
     if isinstance(image.data if is_xarray(image) else image, np.ndarray):
         task.check_whole()
     if out is not None:
-        request = Request.parse(source.spatial_axes, source.spatial_shape, chunk, shard, block)
+        request = Request.parse(
+            source.spatial_axes, preview.box.shape, chunk, shard, block, ome_version=ome_version
+        )
         return run_job(_enquiry(task, settings, folder, options), folder, request, options)
     with on_demand(options, (source, keep)) as cluster:
         findings = settings.find(source, keep, task.dtype, cluster, progress)
@@ -163,6 +185,8 @@ class _Denoising:
     image: Source
     mask: Source | None
     dtype: np.dtype
+    preview: Preview
+    skip_nan: bool
     denoisers: tuple[Denoiser, ...] = ()
 
     @property
@@ -171,8 +195,11 @@ class _Denoising:
 
     @property
     def work(self) -> Workload:
-        return Workload.of(
-            Rehearsal(self.image, lambda sample: replace(self, image=sample, mask=None).compute),
+        def on(sample: Source) -> _Denoising:
+            return replace(self, image=sample, mask=None, preview=Preview.of(sample))
+
+        work = Workload.of(
+            Rehearsal(self.image, lambda sample: on(sample).compute),
             self.mask,
             self.denoisers,
             channels=range(self.image.n_channels),
@@ -180,15 +207,18 @@ class _Denoising:
             written_bytes=self.image.n_channels * self.dtype.itemsize,
             scratch_bytes=_SCRATCH_BYTES,
         )
+        flags = self.skip_nan * (self.image.n_channels + 1)
+        return self.preview.share_of(replace(work, read_bytes=work.read_bytes + flags))
 
     def check_whole(self) -> None:
         """An image in memory can be refused before anything is learned from it."""
-        whole = Region.whole(self.image.spatial_shape)
+        box = self.preview.box
         for frame in range(self.image.n_frames):
-            self._pieces(self.image.read(whole, frame=frame), whole, frame)
+            self._pieces(self.image.read(box, frame=frame), box, frame)
 
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
         """Read the block once, and denoise it a shard at a time."""
+        block = self.preview.in_image(block)
         box = block.region.grown(self.halo, self.image.spatial_shape)
         pieces = self._pieces(self.image.read(box, frame=block.frame), box, block.frame)
         for shard in block.shards.values():
@@ -214,6 +244,8 @@ class _Denoising:
         image = self.image
         inside = None if self.mask is None else read_mask(self.mask, box, frame)
         pieces = [Piece(values, inside, box, image.spatial_shape) for values in data]
+        if self.skip_nan:
+            return [piece.where_finite() for piece in pieces]
         for channel, piece in enumerate(pieces, first):
             place = {a: i for a, i in (("t", frame), ("c", channel)) if a in image.axes}
             piece.refuse_not_finite(image.name, place)
@@ -250,14 +282,18 @@ def _enquiry(
         "mask": None if mask is None else input_fingerprint(mask, "mask", folder),
         "dtype": task.dtype.name,
         **settings.fingerprint(),
+        **({"skip_nan": True} if task.skip_nan else {}),
+        **task.preview.record,
     }
-    pyramid = Pyramid.of(image, folder, overwrite=options.overwrite)
+    like = cropped(image, task.preview.box)
+    pyramid = Pyramid.of(like, folder, overwrite=options.overwrite)
 
     def build(task: _Denoising, tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         counts = image.n_frames, image.n_channels
-        array = OutputArray("0", task.dtype, image.axes, *counts, image.spatial_shape, tiling)
-        root = image_attributes(array, image, pyramid.steps, "denoised")
+        array = OutputArray("0", task.dtype, image.axes, *counts, like.spatial_shape, tiling)
+        root = image_attributes(array, like, pyramid.steps, "denoised")
         root["sepdask"] = {"noise": [asdict(denoiser.noise) for denoiser in task.denoisers]}
+        root["sepdask"] |= task.preview.record
         first = Stage("denoise", (array,), task.work, task.compute)
         return pyramid.stages(first, [[mean] * image.n_channels]), {"": root}
 

@@ -17,6 +17,7 @@ from sepdask.geometry import Grid, Region
 from sepdask.io.images import as_companion, find_labels, fitting_axes
 from sepdask.io.lazy import grouped_chunks
 from sepdask.io.source import Source, read_mask
+from sepdask.io.views import cropped
 from sepdask.jobs.class_pairs import pair_classes
 from sepdask.jobs.connectivity import centreline_dice
 from sepdask.jobs.metrics import (
@@ -29,6 +30,7 @@ from sepdask.jobs.metrics import (
     threshold_scores,
 )
 from sepdask.jobs.predictions import Comparison, Prediction, open_prediction
+from sepdask.jobs.preview import Preview
 
 _BLOCK_VALUES = 2**22
 _MOST_CLASSES = 256
@@ -70,6 +72,7 @@ def evaluate(
         foreground's probability; or every class's, class axis first, as from `predict_proba`.
     truth
         A label image of the same shape. Two masks need not use the same non-zero value.
+        For a preview (``region=``), it and the mask may be of the whole image.
     mask
         Only voxels where this is not zero are compared.
     label
@@ -116,9 +119,14 @@ def _open(
         found = Source(found, axes=fitting_axes(found, axes) or axes)
     predicted = open_prediction(prediction, found, axes, level)
     image = predicted.sources[0]
-    actual = as_companion(found, image, "truth")
-    inside = None if mask is None else as_companion(mask, image, "mask", axes=axes, level=level)
-    return Comparison(predicted, actual, inside, None)
+    preview = Preview.recorded_in(image)
+    is_cut = preview is not None and found.spatial_shape == preview.whole
+    box = preview.box if preview and is_cut else None
+    actual = as_companion(cropped(found, box), image, "truth")
+    if mask is None:
+        return Comparison(predicted, actual, None, None)
+    inside = as_companion(mask, found if is_cut else image, "mask", axes=axes, level=level)
+    return Comparison(predicted, actual, cropped(inside, box), None)
 
 
 def _blocks(inputs: Comparison) -> Grid:

@@ -20,6 +20,7 @@ from sepdask.io.images import (
     in_one_channel,
 )
 from sepdask.io.source import Source, Stored
+from sepdask.io.views import with_channels
 from sepdask.jobs.metrics import reaches
 
 
@@ -137,4 +138,6 @@ def _our_output(image: Source) -> Prediction:
     if not holds_probabilities(image.stored):
         return Prediction(image, None, classes, background)
     labels = as_source(f"{image.location}{SEGMENTATION}", level=image.stored.level)
-    return Prediction(labels, image, classes, background, tuple(record["probability_classes"]))
+    stored = tuple(record["probability_classes"])
+    probabilities = with_channels(image, range(len(stored)))  # less any uncertainty
+    return Prediction(labels, probabilities, classes, background, stored)

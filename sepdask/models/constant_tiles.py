@@ -17,12 +17,19 @@ _SAMPLE = (1, 4, 16)
 
 
 def classify_varying(
-    model: Model, data: np.ndarray, region: Region, probabilities: str, keep: np.ndarray | None
+    model: Model,
+    data: np.ndarray,
+    region: Region,
+    probabilities: str,
+    keep: np.ndarray | None,
+    threshold: float | None = None,
 ) -> list[np.ndarray]:
     """As `Model.classify`: any probabilities, then labels, as (C, *region.shape). Do not write."""
 
     def classify(data: np.ndarray, region: Region, keep: np.ndarray | None) -> list[np.ndarray]:
-        scores, labels = model.classify(data, region, probabilities=probabilities, keep=keep)
+        scores, labels = model.classify(
+            data, region, probabilities=probabilities, keep=keep, threshold=threshold
+        )
         return [labels[None]] if scores is None else [scores, labels[None]]
 
     known: dict[bytes, list[np.ndarray]] = {}

@@ -53,6 +53,13 @@ class Piece:
         inside = None if self.inside is None else self.inside[slices]
         return Piece(self.values[slices], inside, box, self.shape)
 
+    def where_finite(self) -> Piece:
+        finite = np.isfinite(self.values)
+        if finite.all():
+            return self
+        inside = finite if self.inside is None else finite & self.inside
+        return Piece(self.values, inside, self.box, self.shape)
+
     def refuse_not_finite(self, name: str, leading: dict[str, int]) -> None:
         """``leading`` is the frame and channel, for the message."""
         if self.values.dtype.kind != "f":
@@ -67,9 +74,9 @@ class Piece:
                 place = leading | dict(zip("zyx"[-len(position) :], position, strict=True))
                 where = ", ".join(f"{axis}={index}" for axis, index in place.items())
                 raise InputError(
-                    f"There is NaN or infinity in {name} at {where}. Replace such values, or give "
-                    "a mask that is 0 there. A job that has begun must then start again "
-                    "(--overwrite)."
+                    f"There is NaN or infinity in {name} at {where}. Replace such values, give "
+                    "a mask that is 0 there, or leave them as they are with --skip-nan "
+                    "(skip_nan=True). A job that has begun must then start again (--overwrite)."
                 )
 
 
