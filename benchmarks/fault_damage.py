@@ -2,7 +2,7 @@
 
 import re
 
-_SHARD = re.compile(r"(?:labels/segmentation/)?(\d+)/c/.*")
+_SHARD = re.compile(r"(?:labels/segmentation/)?(\d+)/.*")
 
 
 def _truncate(path, rng):
@@ -39,7 +39,7 @@ KINDS = (
 
 def level_of(key):
     """The pyramid level that a shard or its entry belongs to; None for metadata."""
-    if key.endswith("zarr.json"):
+    if key.endswith(("zarr.json", ".zarray", ".zattrs", ".zgroup")):
         return None
     match = _SHARD.fullmatch(key) or re.match(r"sepdask/level(\d+)/", key)
     return int(match[1]) if match else 0

@@ -33,11 +33,11 @@ RUNNING = (
 )
 KINDS = (*RUNNING, *fault_damage.KINDS)
 _SHAPE, _LEVELS = (127, 1100), 3
-_TILING = {"chunk": 32, "shard": 64, "block": (64, 128)}
+_CHUNKS, _TILING = {"0.5": 32, "0.4": 64}, {"shard": 64, "block": (64, 128)}
 _DAMAGES_AN_OUTPUT = 4
 
 
-def make_jobs(folder):
+def make_jobs(folder, version):
     """Each is a function of the output and the cluster. Their left edges give shards of zeros."""
     rng = np.random.default_rng(0)
     image = rng.integers(20, 80, _SHAPE, np.uint8)
@@ -48,7 +48,7 @@ def make_jobs(folder):
     model = random_model((5, 5), 4, offset=50, scale=0.05)
     atoms = rng.standard_normal((24, 4, 4))
     dictionary = sd.Dictionary(atoms / np.linalg.norm(atoms, axis=(1, 2), keepdims=True))
-    common = {"mask": paths[1], **_TILING}
+    common = {"mask": paths[1], "ome_version": version, "chunk": _CHUNKS[version], **_TILING}
     denoising = {"sigma": 12, "dictionary": dictionary, "stride": 3, **common}
     return {
         "segment": lambda out, **where: sd.segment(paths[0], model, out, **common, **where),
@@ -61,11 +61,11 @@ def contents(out):
 
 
 def entries(out):
-    return sum(1 for _ in out.glob("sepdask/*/c.*.0.0"))
+    return sum(1 for _ in out.glob("sepdask/*/*.0"))
 
 
 class Campaign:
-    def __init__(self, faults, seed, scratch, disk):
+    def __init__(self, faults, seed, scratch, disk, version):
         self.rng, self.disk = random.Random(seed), disk
         kinds = list(itertools.islice(itertools.cycle(KINDS), faults))
         self.rng.shuffle(kinds)
@@ -73,7 +73,7 @@ class Campaign:
         self.stored = [kind for kind in kinds if kind not in RUNNING]
         self.table, self.levels, self.failures = defaultdict(Counter), defaultdict(Counter), []
         self.outputs = self.missed = 0
-        self.jobs, self.clean = make_jobs(scratch), {}
+        self.jobs, self.clean = make_jobs(scratch, version), {}
         # In this process, so that those forked from it have every kernel loaded.
         for name, job in self.jobs.items():
             job(scratch / f"{name}.zarr")
@@ -197,12 +197,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=len(KINDS), help="by default, each kind once")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ome-version", choices=list(_CHUNKS), default="0.5")
     arguments = parser.parse_args()
     enter_mount_namespace(tempfile.gettempdir())
     warnings.simplefilter("ignore", sd.SepdaskWarning)
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch, closing(Disk(Path(scratch, "disk"))) as disk:
-        campaign = Campaign(arguments.faults, arguments.seed, Path(scratch), disk)
+        campaign = Campaign(
+            arguments.faults, arguments.seed, Path(scratch), disk, arguments.ome_version
+        )
         with closing(campaign.cluster):
             campaign.run()
     print(*campaign.lines(), sep="\n")
