@@ -25,6 +25,7 @@ from sepdask.cli.options import (
     parse_size,
     parse_voxel_size,
 )
+from sepdask.cli.report import ReportFile, check_report_file, report_on_job
 from sepdask.cli.results import job_result, own_attributes, show
 from sepdask.engine.stopping import stoppable
 
@@ -77,10 +78,12 @@ def denoise(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
     dry_run: DryRun = False,
     part: Part = None,
+    report_file: ReportFile = None,
     as_json: Json = False,
 ) -> None:
     """Denoise an image of any size, and write OME-Zarr."""
     with stoppable(out, lambda: overwrite):  # also while the libraries load
+        check_report_file(report_file, image, mask, out)
         report = sd.denoise(
             image,
             out=out,
@@ -119,3 +122,5 @@ def denoise(
         described = ", ".join(f"{name} {value:.5g}" for name, value in found.items())
         lines.append(f"Noise in channel {channel}: {described}")
     show(fields, lines, as_json=as_json)
+    if not dry_run:
+        report_on_job(report, report_file, image, axes, level)

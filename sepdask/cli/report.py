@@ -5,8 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import sepdask as sd
-from sepdask.cli.options import Axes, Json, Level, Memory, Scheduler, Workers
+from sepdask.cli.options import (
+    Axes,
+    Json,
+    Level,
+    Memory,
+    Scheduler,
+    VoxelSize,
+    Workers,
+    parse_voxel_size,
+)
 from sepdask.cli.results import say, show
+from sepdask.cli.train import parse_offset
 
 if TYPE_CHECKING:
     from sepdask.engine.run import JobReport
@@ -34,6 +44,12 @@ def report(
         str | None,
         Option(metavar="background|unlabelled|instances", help="What 0 means in the labels."),
     ] = None,
+    offset: Annotated[
+        list[str] | None, Option(metavar="Z,Y,X|auto", help="Where each crop of labels begins.")
+    ] = None,
+    trace_units: Annotated[
+        str | None, Option(metavar="voxels|micrometres", help="The units of SWC traces.")
+    ] = None,
     held_out: Annotated[
         bool, Option("--held-out", help="The model was not trained on these labels.")
     ] = False,
@@ -43,6 +59,7 @@ def report(
     seed: Annotated[int, Option(metavar="S", help="Seed of every random choice.")] = 0,
     axes: Axes = None,
     level: Level = None,
+    voxel_size: VoxelSize = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
     memory: Memory = None,
@@ -56,10 +73,13 @@ def report(
         labels=labels or None,
         masks=mask or None,
         zero=zero,
+        offsets=[parse_offset(text) for text in offset] if offset else None,
+        trace_units=trace_units,
         held_out=held_out,
         run=run,
         axes=axes,
         level=level,
+        voxel_size=parse_voxel_size(voxel_size),
         seed=seed,
         workers=workers,
         scheduler=scheduler,

@@ -25,6 +25,7 @@ from sepdask.cli.options import (
     parse_size,
     parse_voxel_size,
 )
+from sepdask.cli.report import ReportFile, check_report_file, report_on_job
 from sepdask.cli.results import job_result, show
 from sepdask.engine.stopping import stoppable
 
@@ -66,10 +67,12 @@ def segment(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
     dry_run: DryRun = False,
     part: Part = None,
+    report_file: ReportFile = None,
     as_json: Json = False,
 ) -> None:
     """Apply a model to an image of any size, and write OME-Zarr."""
     with stoppable(out, lambda: overwrite):  # also while the libraries load
+        check_report_file(report_file, image, mask, out)
         report = sd.segment(
             image,
             model,
@@ -98,6 +101,8 @@ def segment(
             progress=True,
         )
     show(*job_result(report), as_json=as_json)
+    if not dry_run:
+        report_on_job(report, report_file, image, axes, level)
 
 
 def threshold(

@@ -147,6 +147,13 @@ def full_filters(bank: Bank | ArrayLike) -> np.ndarray:
     return (bank if isinstance(bank, FilterBank) else FilterBank(bank)).filters
 
 
+def one_slice_deep(bank: Bank) -> Bank:
+    """A 2D bank as a 3D one, which filters each slice of a stack alone."""
+    if isinstance(bank, FilterBank):
+        return FilterBank(bank.filters[:, None])
+    return SeparableBank([np.ones((bank.rank, 1)), *bank.factors], bank.weights)
+
+
 def first_filters(bank: Bank) -> np.ndarray:
     """As many full filters as a picture shows. All of a separable bank's may not fit in memory."""
     if isinstance(bank, FilterBank):

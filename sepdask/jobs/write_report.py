@@ -2,21 +2,23 @@
 
 import json
 import os
-from dataclasses import fields
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from distributed import Client
 
 from sepdask.engine.cluster import connect
-from sepdask.engine.inventory import take_inventory
+from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.run import JobReport
-from sepdask.errors import InputError, one_of, whole_number, without_credentials, yes_or_no
+from sepdask.errors import InputError, whole_number, without_credentials, yes_or_no
 from sepdask.filters.archive import StrPath, located
+from sepdask.filters.banks import one_slice_deep
 from sepdask.io.output_folder import OutputFolder
-from sepdask.jobs.train import _examples
 from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.learn.labels import ZERO_MEANINGS, Labelling
+from sepdask.jobs.training_labels import label_sources, open_labels
+from sepdask.learn.labels import Labelling
 from sepdask.models.loading import load_model
 from sepdask.models.model import Model
 from sepdask.report.model import Assessment, model_content
@@ -32,10 +34,13 @@ def write_report(
     labels: Any = None,
     masks: Any = None,
     zero: str | None = None,
+    offsets: Any = None,
+    trace_units: str | None = None,
     held_out: bool = False,
     run: StrPath | None = None,
     axes: str | None = None,
     level: int | None = None,
+    voxel_size: Sequence[float] | None = None,
     seed: int = 0,
     client: Client | None = None,
     workers: int | None = None,
@@ -51,7 +56,7 @@ def write_report(
     ----------
     subject
         A model or its file; or an output, by its path or as what its job returned.
-    images, labels, masks, zero
+    images, labels, masks, zero, offsets, trace_units, voxel_size
         For a model, as for `train`: they add scores and overlays. The classifier is refitted
         on spatial folds, so that no score comes from labels that it has seen.
         For an output, ``images`` is the job's image, if that is not the file that it names.
@@ -62,9 +67,10 @@ def write_report(
     client, workers, scheduler, memory
         Where to refit and score a model, as for `segment`.
     """
-    given = [item if isinstance(item, list | tuple) else [item] for item in (images, labels, masks)]
+    painting = {"zero": zero, "offsets": offsets, "trace_units": trace_units}
+    for_labels = painting | {"masks": masks, "held_out": held_out, "voxel_size": voxel_size}
     place = subject.output if isinstance(subject, JobReport) else subject
-    path = report_destination(out, [place, *(item for items in given for item in items)])
+    path = report_destination(out, _flattened([place, images, labels, masks]))
     held_out, seed = yes_or_no("held_out", held_out), whole_number("seed", seed, minimum=0)
     if not isinstance(place, Model | str | os.PathLike):
         raise InputError(
@@ -72,9 +78,9 @@ def write_report(
             "what a job returned (not a dry run)."
         )
     if not isinstance(place, Model) and (output := _as_output(place)):
-        _refuse_unused("an output", labels=labels, masks=masks, zero=zero, held_out=held_out)
-        if len(given[0]) != 1:
-            raise InputError(f"An output has one image, but {len(given[0])} were given.")
+        _refuse_unused("an output", labels=labels, **for_labels)
+        if len(given := list(_flattened(images))) != 1:
+            raise InputError(f"An output has one image, but {len(given)} were given.")
         folder, inventory = output
         if isinstance(subject, JobReport):
             _refuse_unused("what a job returned", run=run)
@@ -82,7 +88,7 @@ def write_report(
         else:
             timing = None if run is None else _read_run(run, inventory.attributes["job"])
         content = output_content(
-            folder, inventory, timing, image=given[0][0], axes=axes, level=level, seed=seed
+            folder, inventory, timing, image=given[0], axes=axes, level=level, seed=seed
         )
         write_page(path, "output.html", content)
         return path
@@ -92,10 +98,15 @@ def write_report(
     name = None if isinstance(place, Model) else without_credentials(str(located(place)))
     content = model_content(model, name)
     if images is None and labels is None:
-        _refuse_unused("a model without labels", masks=masks, zero=zero, held_out=held_out)
+        _refuse_unused("a model without labels", **for_labels)
     else:
-        labelling = _labelling(model, images, labels, masks, zero, axes, level)
-        read = [s for e in labelling.examples for s in (e.image, e.labels, e.mask)]
+        labelling = _labelling(
+            model, images, labels, masks, painting, axes=axes, level=level, voxel_size=voxel_size
+        )
+        if len(model.axes) < len(labelling.examples[0].image.spatial_axes):
+            banks = tuple(map(one_slice_deep, model.features.banks))
+            model = replace(model, features=replace(model.features, banks=banks), voxel_size=None)
+        read = [s for e in labelling.examples for s in (e.image, e.mask)] + label_sources(labelling)
         with connect(
             client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
         ) as cluster:
@@ -105,7 +116,15 @@ def write_report(
     return path
 
 
-def _as_output(place: StrPath) -> tuple[OutputFolder, Any] | None:
+def _flattened(given: Any) -> Iterator[Any]:
+    if isinstance(given, list | tuple):
+        for item in given:
+            yield from _flattened(item)
+    else:
+        yield given
+
+
+def _as_output(place: StrPath) -> tuple[OutputFolder, Inventory] | None:
     """None if it may be a model's file."""
     target = located(place)
     if target.is_file() if isinstance(target, Path) else target.is_web or not target.is_dir():
@@ -124,23 +143,19 @@ def _refuse_unused(subject: str, **options: Any) -> None:
 
 
 def _labelling(
-    model: Model,
-    images: Any,
-    labels: Any,
-    masks: Any,
-    zero: str | None,
-    axes: str | None,
-    level: int | None,
+    model: Model, images: Any, labels: Any, masks: Any, painting: dict[str, Any], **reading: Any
 ) -> Labelling:
     if images is None or labels is None:
         raise InputError("Scores need both images and labels (--image and --labels). Give both.")
-    if zero is None:
-        zero = "background" if 0 in model.classes else "unlabelled"
-    one_of("zero", zero, ZERO_MEANINGS)
-    inputs = TrainingImages.open(images, masks, channel=None, axes=axes, level=level)
+    inputs = TrainingImages.open(images, masks, channel=None, **reading)
     for source in inputs.sources:
-        model.check_image(source.spatial_axes, source.n_channels, source.name)
-    return Labelling(_examples(inputs, labels, axes, level), zero)
+        model.check_axes(source.spatial_axes, source.name)
+        model.check_channels(source.n_channels, source.channel_names, source.name)
+    labelling = open_labels(
+        inputs, labels, **painting, axes=reading["axes"], level=reading["level"]
+    )
+    zero = "background" if 0 in model.classes else "unlabelled"
+    return replace(labelling, zero=labelling.zero or zero)
 
 
 def _read_run(run: StrPath, job: dict[str, Any]) -> JobReport:

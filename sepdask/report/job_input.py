@@ -6,19 +6,22 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from sepdask.engine.inventory import take_inventory
 from sepdask.errors import InputError
+from sepdask.geometry import Region
 from sepdask.io.images import as_source
+from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source
-from sepdask.io.views import parse_region
 from sepdask.report.output_pictures import Input
 
 _REMEDY = "Give it with images= (--image) to see the result over it."
 
 
 def find_input(
-    job: Mapping[str, Any], result: Source, given: Any, axes: str | None, level: int | None
+    own: Mapping[str, Any], result: Source, given: Any, axes: str | None, level: int | None
 ) -> Input | str:
     """The ``given`` image, or the recorded one if it is unchanged; or else why there is none."""
+    job = _first_job(own["job"])
     recorded = job.get("image") or {}
     pixels, views = recorded.get("pixels", {}), {}
     while "of" in pixels:
@@ -34,16 +37,30 @@ def find_input(
         source = found
     else:
         return f"The image {recorded['location']} is gone, or has changed since the job. {_REMEDY}"
-    box = parse_region(source, job.get("region") or views.get("region"))
-    channels = job.get("channels") or views.get("channels") or range(source.n_channels)
+    box = Region.whole(result.spatial_shape)
+    whole = box.shape
+    if region := own.get("region"):
+        box, whole = box.shifted(region["start"]), tuple(region["of"])
+    channels = job.get("channel") or views.get("channels") or range(source.n_channels)
     needed = result.n_channels if job["kind"] == "denoise" else 1
-    fits = (box.shape, source.n_frames) == (result.spatial_shape, result.n_frames)
+    fits = (source.spatial_shape, source.n_frames) == (whole, result.n_frames)
     if not fits or len(channels) < needed or max(channels) >= source.n_channels:
         raise InputError(
             f"{source.name} has the sizes {source.sizes}, and so is not the image that "
             f"{result.name} was made from. Give that one, with the job's axes and level."
         )
     return Input(source, box.start, list(channels))
+
+
+def _first_job(job: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a new threshold, the job that made the probabilities, if those are unchanged."""
+    recorded = job["image"] if job["kind"] == "threshold" else {}
+    location = recorded.get("location")
+    if location and "://" not in location:
+        is_same = _unchanged(location, recorded["axes"], recorded["pixels"])
+        if is_same and (inventory := take_inventory(OutputFolder.at(location))):
+            return inventory.attributes["job"]
+    return job
 
 
 def _unchanged(location: str, positions: Mapping[str, int], pixels: Any) -> Source | None:

@@ -71,7 +71,8 @@ class Assessment:
         f1 = scores and scores.of_classes(objects).f1
         headline = {} if f1 is None else {"F1 on held-out labels": f"{f1:.3f}"}
         inputs = {
-            f"image {number}": f"{example.image.name}, labelled by {example.labels.name}"
+            f"image {number}": f"{example.image.name}, labelled by "
+            + ", ".join(dict.fromkeys(painting.name for painting in example.labels))
             for number, example in enumerate(labelling.examples, start=1)
         }
         return content | {

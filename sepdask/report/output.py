@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import PurePath
 from typing import Any
@@ -15,7 +16,7 @@ from sepdask.engine.run import JobReport
 from sepdask.errors import InputError
 from sepdask.geometry import Region
 from sepdask.io.images import SEGMENTATION
-from sepdask.io.output import VERSIONS
+from sepdask.io.output_arrays import ShardGrid
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source
 from sepdask.io.zarr_images import read_zarr
@@ -40,8 +41,8 @@ def output_content(
     level: int | None,
     seed: int,
 ) -> dict[str, Any]:
-    own, records = inventory.attributes, inventory.records
-    done = {record.stage: record.finished(folder) for record in records}
+    own, kind = inventory.attributes, inventory.attributes["job"]["kind"]
+    done = {record.stage: record.finished(folder) for record in inventory.records}
     finished = inventory.finished and all(each.all() for each in done.values())
     legend = None
     if "classes" in own:
@@ -49,14 +50,17 @@ def output_content(
         legend = Legend(own["classes"], own["background"], names)
     has_labels = legend and own.get("probabilities") != "none"
     levels = list(_levels(f"{folder}{SEGMENTATION if has_labels else ''}"))
-    result = levels[0]
-    found = find_input(own["job"], result, image, axes, level)
-    source = found if isinstance(found, Input) else None
-    finest = next(r for r in records if any(a.path == "0" for a in r.arrays))
-    is_done = done[finest.stage]
-    sample = Sample.of(finest.arrays[0], is_done, seed)
+    result, record = levels[0], inventory.records[0]
+    found = find_input(own, result, image, axes, level) if legend or kind == "denoise" else ""
+    finest = _Finest(
+        result,
+        record.shards,
+        done[record.stage],
+        Sample.of(record.arrays[0], done[record.stage], seed),
+        found if isinstance(found, Input) else None,
+    )
     content: dict[str, Any] = {
-        "kind": f"report of a {own['job']['kind']} job",
+        "kind": f"report of a {kind} job",
         "title": PurePath(str(folder)).name,
         "headlines": {f"voxels along {', '.join(result.spatial_axes)}": _box(result.spatial_shape)},
         "finished": finished,
@@ -64,52 +68,80 @@ def output_content(
         "fractions": {},
         "overview": [],
         "close_ups": [],
-        "no_input": None if source else found,
+        "no_input": None if finest.image else found,
         "run": run and run.description(),
         "provenance": _provenance(folder, own, result, done),
     }
-    if not finished:
-        content["headlines"]["shards finished"] = f"{is_done.sum():,} of {len(is_done):,}"
-    elif legend:
-        content["overview"] = [pictures.overview(levels[-1], legend)]
+    channels = range(min(result.n_channels, _MOST_CHANNELS))
+    if finished:
+        content["overview"] = [pictures.overview(levels[-1], legend, c) for c in channels]
     else:
-        channels = range(min(result.n_channels, _MOST_CHANNELS))
-        content["overview"] = [pictures.overview(levels[-1], None, c) for c in channels]
-
-    def plane_around(piece: Piece, centre: np.ndarray) -> Region:
-        shards = finest.shards
-        shard = shards.locate(shards.number(piece[0], shards.index(piece[1])))[1]
-        within = Region.whole(result.spatial_shape) if is_done.all() else shard
-        return panels.plane_around(np.add(piece[1].start, centre).tolist(), within)
-
-    if sample.pieces and legend:
-        values = sorted({*legend.classes, 0} if own["job"].get("mask") else legend.classes)
-        counts = sample.class_counts(result, values)
-        content |= _fractions(sample, counts, values, finished)
-        objects = [values.index(value) for value in legend.objects]
-        share = counts[:, objects].sum() / counts.sum()
+        content["headlines"]["shards finished"] = f"{finest.done.sum():,} of {len(finest.done):,}"
+    if finest.sample.pieces and legend:
+        is_masked = bool(own["job"].get("mask") or own["job"].get("skip_nan"))
+        share, parts = finest.classes(legend, is_masked)
         content["headlines"]["of the voxels are objects"] = f"{share:.2%}"
-        for title, piece in _telling_pieces(sample, counts[:, objects]):
-            present = np.isin(result.read(piece[1], frame=piece[0])[0], legend.objects)
-            plane = plane_around(piece, _fullest(present))
-            row = pictures.classes_close_up(result, plane, piece[0], legend, source)
-            content["close_ups"].append(
-                Row(f"{title}: {panels.place_of(result, plane, piece[0])}", row)
-            )
-    elif sample.pieces:
-        some = sample.pieces[:: -(-len(sample.pieces) // 32)]
-        for channel in range(min(result.n_channels, _MOST_CHANNELS)):
-            piece = max(some, key=lambda p: _contrast(result, p, channel))
-            plane = plane_around(piece, np.array(piece[1].shape) // 2)
-            before = source if own["job"]["kind"] == "denoise" else None
-            row = pictures.values_close_up(result, plane, piece[0], channel, before)
-            title = f"Channel {channel}: {panels.place_of(result, plane, piece[0])}"
-            content["close_ups"].append(Row(title, row))
-    if not legend and own["job"]["kind"] != "denoise":
-        content["no_input"] = None
+        content |= parts
+    elif finest.sample.pieces:
+        content["close_ups"] = [finest.values(channel) for channel in channels]
     if run and run.voxels:
         content["headlines"]["million voxels a second"] = f"{run.voxels_per_second / 1e6:,.2f}"
     return content
+
+
+@dataclass(frozen=True)
+class _Finest:
+    """The level at full resolution, of whose ``shards`` those that are ``done`` can be read."""
+
+    result: Source
+    shards: ShardGrid
+    done: np.ndarray
+    sample: Sample
+    image: Input | None
+
+    def classes(self, legend: Legend, is_masked: bool) -> tuple[float, dict[str, Any]]:
+        """The share of all objects; and that of each class, with close-ups."""
+        values = sorted({*legend.classes, 0})
+        counts = self.sample.class_counts(self.result, values)
+        objects = counts[:, [values.index(value) for value in legend.objects]]
+        rows = []
+        for title, (frame, box) in _telling_pieces(self.sample, objects):
+            present = np.isin(self.result.read(box, frame=frame)[0], legend.objects)
+            plane = self._plane(frame, box, _fullest(present))
+            shown = pictures.classes_close_up(self.result, plane, frame, legend, self.image)
+            rows.append(Row(f"{title}: {panels.place_of(self.result, plane, frame)}", shown))
+        estimates = zip(values, *self.sample.fractions(counts), strict=True)
+        counted = self._how_counted(int(counts.sum()))
+        if is_masked and 0 in legend.classes:
+            counted += " Voxels outside the mask are 0, and count as that class."
+        return objects.sum() / counts.sum(), {
+            "fractions": {v: (p, e) for v, p, e in estimates if p or v in legend.classes},
+            "sampled": not self.sample.is_everything,
+            "counted": counted,
+            "close_ups": rows,
+        }
+
+    def values(self, channel: int) -> Row:
+        """A close-up where there is much contrast."""
+        some = self.sample.pieces[:: -(-len(self.sample.pieces) // 32)]
+        frame, box = max(some, key=lambda piece: _contrast(self.result, piece, channel))
+        plane = self._plane(frame, box, np.array(box.shape) // 2)
+        shown = pictures.values_close_up(self.result, plane, frame, channel, self.image)
+        return Row(f"Channel {channel}: {panels.place_of(self.result, plane, frame)}", shown)
+
+    def _plane(self, frame: int, box: Region, centre: np.ndarray) -> Region:
+        _, shard = self.shards.locate(self.shards.number(frame, self.shards.index(box)))
+        within = Region.whole(self.result.spatial_shape) if self.done.all() else shard
+        return panels.plane_around(np.add(box.start, centre).tolist(), within)
+
+    def _how_counted(self, voxels: int) -> str:
+        where = "at full resolution" if self.done.all() else "of the finished shards"
+        if self.sample.is_everything:
+            return f"Counted over all {voxels:,} voxels {where}."
+        return (
+            f"Estimated from {len(self.sample.pieces):,} boxes drawn at random, with {voxels:,} "
+            f"voxels {where}. A class that lies in few places may be missed."
+        )
 
 
 def _levels(location: str) -> Iterator[Source]:
@@ -117,24 +149,6 @@ def _levels(location: str) -> Iterator[Source]:
     with suppress(InputError):  # which is how the reader says that there are no more
         for level in count(1):
             yield Source(read_zarr(location, level, unfinished=True))
-
-
-def _fractions(
-    sample: Sample, counts: np.ndarray, values: list[int], finished: bool
-) -> dict[str, Any]:
-    shares, errors = sample.fractions(counts)
-    where = "at full resolution" if finished else "of the finished shards"
-    counted = f"Counted over all {counts.sum():,} voxels {where}."
-    if not sample.is_everything:
-        counted = (
-            f"Estimated from {len(sample.pieces):,} boxes drawn at random, with {counts.sum():,} "
-            f"voxels {where}. A class that lies in few places may be missed."
-        )
-    return {
-        "fractions": dict(zip(values, zip(shares, errors, strict=True), strict=True)),
-        "sampled": not sample.is_everything,
-        "counted": counted,
-    }
 
 
 def _telling_pieces(sample: Sample, objects: np.ndarray) -> Iterator[tuple[str, Piece]]:
@@ -174,13 +188,14 @@ def _provenance(
         "storage": f"chunks of {_box(own['chunk'])} in shards of {_box(own['shard'])}",
         "finished shards": ", ".join(f"{s} {d.sum():,} of {len(d):,}" for s, d in done.items()),
     }
+    rows |= {name: _text(own[name]) for name in ("threshold", "region") if name in own}
     rows |= {f"noise in channel {c}": _text(n) for c, n in enumerate(own.get("noise", []))}
     for name, value in own["job"].items():
         if isinstance(value, dict) and "pixels" in value:
             rows[name] = value.get("location") or "an array"
             kept = ("axes", "shape", "dtype", "pixels")
             rows[f"{name}'s fingerprint"] = _text({key: value.get(key) for key in kept})
-        elif value is not None and name not in ("kind", VERSIONS):
+        elif value is not None and name not in ("kind", "threshold"):
             rows["model's SHA-256" if name == "model" else name] = _text(value)
     return rows | {"made with": _text({"sepdask": own.get("version")} | own.get("libraries", {}))}
 

@@ -1,11 +1,10 @@
 """A bounded sample of an output's finest level, from its finished shards."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from sepdask.geometry import Grid, Region
+from sepdask.geometry import Grid, Region, round_up
 from sepdask.io.output_arrays import OutputArray
 from sepdask.io.source import Source
 
@@ -18,37 +17,35 @@ Piece = tuple[int, Region]  # a frame, and a box in it
 
 @dataclass(frozen=True)
 class Sample:
-    """``pieces`` are drawn evenly, without repeats, from ``population`` of them."""
+    """``pieces`` are drawn evenly, without repeats, and are the share ``coverage`` of all."""
 
     pieces: list[Piece]
-    population: int
+    coverage: float
 
     @classmethod
     def of(cls, array: OutputArray, done: np.ndarray, seed: int) -> "Sample":
         shards, finished = array.shards, np.flatnonzero(done)
         whole = tuple(map(min, array.tiling.shard, array.spatial_shape))
         side = _PIECE[len(whole)]
-        cells = Grid(
-            whole, tuple(min(side * max(-(-c // side), 1), 4 * side) for c in array.tiling.chunk)
-        )
+        # Whole chunks, where those are not huge, so that little is decoded in vain.
+        piece = tuple(min(round_up(side, chunk), 2 * side) for chunk in array.tiling.chunk)
+        cells = Grid(whole, piece)
         slots = len(finished) * len(cells)
-        wanted = min(MOST_VOXELS // math.prod(map(min, cells.cell, whole)), _MOST_PIECES)
-        drawn = np.random.default_rng(seed).choice(slots, min(max(wanted, 2), slots), replace=False)
+        wanted = min(slots, MOST_VOXELS // cells[0].size, _MOST_PIECES)
         pieces = []
-        for slot in np.sort(drawn).tolist():
-            frame, shard = shards.locate(int(finished[slot // len(cells)]))
-            box = cells[slot % len(cells)].shifted(shard.start)
+        for slot in sorted(np.random.default_rng(seed).choice(slots, wanted, replace=False)):
+            number, cell = divmod(int(slot), len(cells))
+            frame, shard = shards.locate(int(finished[number]))
+            box = cells[cell].shifted(shard.start)
             # A shard at the edge is short, and some of its slots are empty.
             box = Region(box.start, tuple(map(min, box.stop, shard.stop)))
             if min(box.shape) > 0:
                 pieces.append((frame, box))
-        return cls(
-            pieces, len(pieces) * slots // max(len(drawn), 1) if slots > len(drawn) else len(pieces)
-        )
+        return cls(pieces, wanted / slots if slots else 1)
 
     @property
     def is_everything(self) -> bool:
-        return len(self.pieces) == self.population
+        return self.coverage == 1
 
     def class_counts(self, labels: Source, values: list[int]) -> np.ndarray:
         """(pieces, values)"""
@@ -61,4 +58,4 @@ class Sample:
         sizes, n = counts.sum(axis=1, keepdims=True), len(counts)
         shares = counts.sum(axis=0) / sizes.sum()
         variance = np.square(counts - shares * sizes).sum(axis=0) / max(n - 1, 1)
-        return shares, np.sqrt((1 - n / self.population) * variance / n) / sizes.mean()
+        return shares, np.sqrt((1 - self.coverage) * variance / n) / sizes.mean()
