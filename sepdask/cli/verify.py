@@ -89,14 +89,15 @@ def _rows(fields: dict[str, Any]) -> dict[str, Any]:
             "Voxel size": _times(fields.get("voxel_size") or ()),
             "SHA-256": fields.get("sha256"),
         }
-    steps, units = fields["voxel_size"], fields["units"]
+    channels = enumerate(fields.get("channel_names", ()))
     return (_output_rows(fields) if fields["kind"] == "output" else {}) | {
         "Axes": fields["axes"] or f"not known. {fields['problem']}",
         "Shape": _times(fields["shape"]),
         "Type": fields["dtype"],
         "Chunks": _times(fields["chunks"]),
-        "Voxel size": ", ".join(f"{a} {n:g} {units.get(a, '')}".strip() for a, n in steps.items())
-        or "not given",
+        "Voxel size": _measures(fields["voxel_size"], fields["units"]) or "not given",
+        "Origin": _measures(fields.get("origin", {}), fields["units"]),
+        "Channels": ", ".join(f"{index} {name}" for index, name in channels),
         "Levels": ", ".join(map(_times, fields["levels"])),
     }
 
@@ -115,6 +116,10 @@ def _output_rows(fields: dict[str, Any]) -> dict[str, Any]:
         "Model": job.get("model"),
         "Written by": f"sepdask {fields.get('version')}",
     }
+
+
+def _measures(values: dict[str, float], units: dict[str, str]) -> str:
+    return ", ".join(f"{axis} {n:g} {units.get(axis, '')}".strip() for axis, n in values.items())
 
 
 def _times(sizes: Any) -> str:

@@ -19,6 +19,7 @@ from sepdask.io.dependencies import stored_behind
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_formats import FORMATS
 from sepdask.io.source import Pixels, Source, Stored
+from sepdask.io.views import underlying
 from sepdask.storage.retries import with_retries
 
 _FOR_PATHS = "Mount it there at the same path, or use storage that all machines share."
@@ -76,10 +77,10 @@ def place_probe(folder: OutputFolder) -> Iterator[Probe]:
 def _look_for(stored: Stored) -> Callable[[], object]:
     if coarse := getattr(stored.pixels, "coarse", None):
         return _look_for(coarse.stored)
-    if isinstance(array := getattr(stored.pixels, "array", None), zarr.Array):
+    if isinstance(array := getattr(underlying(stored.pixels), "array", None), zarr.Array):
         key = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
         return partial(_find_metadata, array.store_path / key)
-    if "://" in str(stored.location):
+    if not Path(str(stored.location)).is_file():  # a URL, slices, or a path into a file
         return partial(_read_a_voxel, stored.pixels)
     return partial(_open_file, Path(str(stored.location)))
 

@@ -13,6 +13,7 @@ from sepdask.engine.limits import RUNTIME_MEMORY, Capacity
 from sepdask.geometry import Shape, round_up
 from sepdask.io.arrays import MemoryPixels
 from sepdask.io.source import Source
+from sepdask.io.views import underlying
 from sepdask.io.zarr_images import ZarrPixels
 from sepdask.storage.access import store_of
 from sepdask.storage.ranges import FETCH_MEMORY
@@ -76,7 +77,7 @@ class Workload:
         direct = isinstance(pixels[0], ZarrPixels) and pixels[0].files is not None
         copies = 1 if direct and list(channels) == list(span) else 2
         mask_bytes = 0 if mask is None else mask.dtype.itemsize + 2
-        arrays = [p.array.nbytes for p in pixels if isinstance(p, MemoryPixels)]
+        arrays = [p.array.nbytes for p in map(underlying, pixels) if isinstance(p, MemoryPixels)]
         is_remote = any(s is not None and store_of(s.location) for s in (image, mask))
         return cls(
             shape=image.spatial_shape,

@@ -91,6 +91,10 @@ def _checked(given: str, shape: Shape, name: str) -> str:
 def _completed(letters: list[str | None], shape: Shape) -> Sequence[str | None]:
     """Name undeclared axes where there is one reasonable reading."""
     if not any(letters):
+        if len(shape) > 3 and shape[-1] == 1:  # padding, as tools add for a channel or a frame
+            return [*_completed(letters[:-1], shape[:-1]), None]
+        if len(shape) > 3 and shape[0] == 1:
+            return [None, *_completed(letters[1:], shape[1:])]
         if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) >= _SMALLEST_PHOTOGRAPH:
             return "yxc"
         return "zyx"[-len(shape) :] if len(shape) <= 3 else letters

@@ -5,7 +5,7 @@ the voxel's index in the image, so it cannot depend on what else is read with it
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -80,9 +80,20 @@ def stretched(mask: Source, image: Source) -> Source:
         raise _refusal(mask, image, "it is larger along an axis")
     if any(m < n < _LEAST_RATIO * m for m, n in zip(small, large, strict=True)):
         raise _refusal(mask, image, "it is so nearly the same along an axis that it looks cropped")
-    axes = _by_coordinates(mask, image) or _by_shape(mask, image)
+    try:
+        axes = _by_coordinates(mask, image) or _by_shape(mask, image)
+    except InputError:
+        if (mask.stored.known_as is None) == (image.stored.known_as is None):
+            raise
+        # One may be an output made from the other by a version that did not read its origin.
+        axes = _by_coordinates(*map(_as_first_known, (mask, image))) or _by_shape(mask, image)
     stored = Stored(_StretchedPixels(mask, axes, large), mask.name, mask.location)
     return Source(stored, axes="t" + image.spatial_axes)
+
+
+def _as_first_known(source: Source) -> Source:
+    known = source.stored.known_as or source.stored
+    return source.like(replace(known, pixels=source.stored.pixels))
 
 
 def _by_shape(mask: Source, image: Source) -> list[_Axis]:

@@ -1,14 +1,59 @@
 """What the readers of files share."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from xml.etree import ElementTree
 
 import numpy as np
 
-from sepdask.errors import UnreachableError, UnreadableError
+from sepdask.errors import InputError, UnreachableError, UnreadableError
 from sepdask.geometry import Region, Shape
+from sepdask.storage.places import Place, Stamp, file_stamp
 from sepdask.storage.retries import StoreError
 from sepdask.storage.stores import UNREACHABLE
+
+LARGEST_METADATA = 64 * 2**20
+"""Of one JSON or XML document, whose parsing takes many times its size in memory."""
+
+MOST_LISTED = 20
+
+
+def check_metadata_size(what: object, size: int) -> None:
+    if size > LARGEST_METADATA:
+        raise InputError(
+            f"{what} is {size / 2**20:,.0f} MiB of metadata, but the limit is "
+            f"{LARGEST_METADATA // 2**20} MiB. Save the image again without its bulk."
+        )
+
+
+def read_xml(place: Place) -> ElementTree.Element:
+    check_metadata_size(place, file_stamp(place)[0])
+    try:
+        return ElementTree.fromstring(place.read_bytes())
+    except ElementTree.ParseError as error:
+        raise damaged(place, error) from None
+
+
+def several_images(location: object, names: Sequence[str]) -> InputError:
+    if not names:
+        return InputError(f"{location} holds no image.")
+    listed = ", ".join(names[:MOST_LISTED]) + (" and more" if len(names) > MOST_LISTED else "")
+    return InputError(
+        f"{location} is not one image: it holds {listed}. "
+        f"Add the one you mean to the path, as in {location}/{names[0]}."
+    )
+
+
+def no_level(location: object, level: int, present: Iterable[int]) -> InputError:
+    return InputError(
+        f"{location} has no level {level}. Its levels are: "
+        f"{', '.join(map(str, present)) or 'none'}. Choose one with level= or --level."
+    )
+
+
+def confirm_unchanged(place: Place, stamp: Stamp) -> None:
+    if file_stamp(place) != stamp:
+        raise InputError(f"{place} has changed since it was opened. Open it again.")
 
 
 def damaged(what: object, cause: object) -> UnreadableError:

@@ -14,27 +14,18 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from sepdask.errors import InputError, MissingInputError, whole_number
+from sepdask.errors import InputError, whole_number
 from sepdask.io.arrays import read_array, read_xarray
 from sepdask.io.coarse_masks import stretched
-from sepdask.io.files import unreadable
 from sepdask.io.lazy import to_xarray, unmodified_source
-from sepdask.io.pictures import PicturePixels, read_picture
+from sepdask.io.locations import read_location
+from sepdask.io.pictures import PicturePixels, PictureSlice, read_picture
+from sepdask.io.slices import SlicePixels, read_slices
 from sepdask.io.source import Source, Stored
-from sepdask.io.tiff import read_tiff
-from sepdask.io.zarr_images import read_zarr, read_zarr_node
+from sepdask.io.zarr_images import read_zarr_node
 from sepdask.storage.access import store_of
-from sepdask.storage.places import Place, Url, locate
-from sepdask.storage.retries import StoreError
-from sepdask.storage.stores import is_refusal
 
-# Files are known by how they begin, not by their names. A new format adds a row.
-_FILE_READERS: dict[tuple[bytes, ...], Callable[[Place], Stored]] = {
-    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): read_tiff,
-    (b"\x89PNG", b"GIF8", b"\xff\xd8\xff"): read_picture,
-}
 SEGMENTATION = "/labels/segmentation"
-_FORMATS = "zarr, OME-Zarr, TIFF, PNG, GIF and JPEG"
 
 
 def open_image(
@@ -49,12 +40,12 @@ def open_image(
     Parameters
     ----------
     source
-        Path or URL of a zarr array or OME-Zarr image, or of a TIFF, PNG, GIF or JPEG file;
-        or a NumPy, dask, xarray or zarr array.
+        Path or URL of a zarr or OME-Zarr image, a TIFF, HDF5, .npy, PNG, GIF or JPEG file, or a
+        folder or pattern of slices; or a NumPy, dask, xarray or zarr array.
     axes
         One letter from ``tczyx`` for each stored axis. Overrides what the file declares.
     level
-        Pyramid level of an OME-Zarr image. The default is 0, the finest.
+        Pyramid level of an OME-Zarr, Imaris or BigDataViewer image. The default is 0, the finest.
     voxel_size
         Micrometres along each spatial axis of that level. Supplies or overrides the spacing.
 
@@ -156,7 +147,7 @@ def find_image(item: Any, level: int | None) -> Source | Stored:
     if isinstance(item, zarr.Array | zarr.Group):
         return read_zarr_node(item, level)
     if isinstance(item, str | os.PathLike):
-        return _read_location(os.fspath(item), level)
+        return read_location(os.fspath(item), level)
     raise InputError(
         f"A value of type {type(item).__name__} is not an image. "
         "Give a path, a URL, or a NumPy, dask, xarray or zarr array."
@@ -178,6 +169,9 @@ def in_one_channel(found: Source | Stored) -> Source | Stored:
     is_open_and_grey = isinstance(found, Source) and found.n_channels == 1
     if isinstance(pixels, PicturePixels) and not is_open_and_grey:
         return read_picture(pixels.path, as_labels=True)
+    is_pictures = isinstance(pixels, SlicePixels) and isinstance(pixels.slices[0], PictureSlice)
+    if isinstance(pixels, SlicePixels) and is_pictures and not is_open_and_grey:
+        return read_slices(str(found.location), pixels.files, as_labels=True)
     return found
 
 
@@ -225,60 +219,3 @@ def fitting_axes(stored: Stored, axes: str | None) -> str | None:
         if len(letters) == len(stored.pixels.shape)
     ]
     return fitting[0] if fitting else None
-
-
-def _read_location(location: str, level: int | None) -> Stored:
-    location = location.removeprefix("file://")
-    if isinstance(path := locate(location), Url):
-        return _read_url(path, level)
-    if "://" in location:
-        return read_zarr(location.rstrip("/"), level)
-    path = path.resolve()
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where permission is lacking)
-        return read_zarr(str(path), level)
-    try:
-        with path.open("rb") as file:
-            beginning = file.read(8)
-    except (FileNotFoundError, NotADirectoryError):
-        raise MissingInputError(f"{path} does not exist.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    if reader := _reader_for(beginning):
-        return reader(path)
-    raise _unknown_format(path)
-
-
-def _read_url(url: Url, level: int | None) -> Stored:
-    """A store has no folders, and a web server may answer for one with a page or a refusal."""
-    beginning = refusal = None
-    try:
-        if not url.name.endswith(".zarr"):
-            beginning = url.read_range(0, 8)
-    except EOFError:
-        beginning = b""
-    except OSError as error:
-        if not is_refusal(error):
-            raise unreadable(url, error) from None
-        refusal = error if isinstance(error, StoreError) else None
-    try:
-        reader = _reader_for(beginning or b"")
-        return reader(url) if reader else read_zarr(url.text, level)
-    except MissingInputError:
-        if refusal:
-            raise unreadable(url, refusal) from None
-        if beginning:
-            raise _unknown_format(url) from None
-        raise MissingInputError(
-            f"There is no file, and no zarr array or group, at {url}."
-        ) from None
-    except StoreError as error:
-        raise unreadable(url, error) from None
-
-
-def _reader_for(beginning: bytes) -> Callable[[Place], Stored] | None:
-    readers = (reader for starts, reader in _FILE_READERS.items() if beginning.startswith(starts))
-    return next(readers, None)
-
-
-def _unknown_format(place: Place) -> InputError:
-    return InputError(f"{place} is not an image that sepdask reads. It reads {_FORMATS}.")

@@ -1,6 +1,8 @@
 """Reader for PNG, GIF and JPEG, which cannot be read in pieces and are decoded whole."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -10,8 +12,8 @@ from PIL import Image, ImageSequence
 
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
-from sepdask.io.files import damaged
-from sepdask.io.source import Stored
+from sepdask.io.files import confirm_unchanged, damaged
+from sepdask.io.source import Pixels, Stored
 from sepdask.storage.places import Place, Stamp, file_stamp
 
 _NEARLY_BLACK = 16
@@ -34,6 +36,32 @@ class PicturePixels:
         return {"file": list(self.stamp)}
 
 
+class PictureSlice:
+    """One of many pictures ``like`` the first, which is decoded only when it is read."""
+
+    def __init__(self, path: Place, like: Pixels, as_labels: bool) -> None:
+        self.path, self.as_labels, self.stamp = path, as_labels, file_stamp(path)
+        with _naming(path), path.open("rb") as file, Image.open(file) as picture:
+            width, height = picture.size
+            self.mode = "L" if picture.mode == "P" else picture.mode
+        self.shape: Shape = (height, width, *like.shape[2:])
+        self.dtype = like.dtype
+        self.chunks = self.shape
+
+    def read(self, region: Region) -> np.ndarray:
+        confirm_unchanged(self.path, self.stamp)
+        array, _ = _decode.__wrapped__(self.path, self.stamp, self.as_labels)
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise InputError(
+                f"The slice {self.path} is {array.shape} {array.dtype}, but the first is "
+                f"{self.shape} {self.dtype}. Every slice must have the same size and type."
+            )
+        return array[region.slices]
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"file": list(self.stamp)}
+
+
 def read_picture(path: Place, *, as_labels: bool = False) -> Stored:
     pixels = PicturePixels(path, as_labels)
     return Stored(pixels, str(path), str(path), pixels.axes)
@@ -42,16 +70,12 @@ def read_picture(path: Place, *, as_labels: bool = False) -> Stored:
 @lru_cache(maxsize=4)
 def _decode(path: Place, stamp: Stamp, as_labels: bool) -> tuple[np.ndarray, str]:
     """The pixels and their axes. ``stamp`` keeps a rewritten file out of the cache."""
-    try:
+    with _naming(path):
         content = path.read_bytes()
         with Image.open(io.BytesIO(content)) as picture:
             array, axes = _frames(picture, content)
             # An image's channels must not depend on its content, or a blank one would lose two.
             may_be_grey = as_labels or picture.format == "GIF" or picture.mode in ("P", "L", "LA")
-    except Image.DecompressionBombError as error:
-        raise InputError(f"{path} is too large to decode whole. Save it as a TIFF.") from error
-    except (OSError, SyntaxError, ValueError, imagecodecs.PngError) as error:
-        raise damaged(path, error) from error
     if array.ndim > len(axes):
         if as_labels and array.shape[-1] in (2, 4):
             array = array * (array[..., -1:] > 0)  # what is transparent was not painted
@@ -60,6 +84,16 @@ def _decode(path: Place, stamp: Stamp, as_labels: bool) -> tuple[np.ndarray, str
         array, axes = (array[..., 0], axes) if is_grey else (array, axes + "c")
     array.flags.writeable = False
     return array, axes
+
+
+@contextmanager
+def _naming(path: Place) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path} is too large to decode whole. Save it as a TIFF.") from error
+    except (OSError, SyntaxError, ValueError, imagecodecs.PngError) as error:
+        raise damaged(path, error) from error
 
 
 def _frames(picture: Image.Image, content: bytes) -> tuple[np.ndarray, str]:

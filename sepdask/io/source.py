@@ -44,6 +44,8 @@ class Stored:
     provenance: Mapping[str, Any] | None = None  # the root attribute "sepdask" of our own outputs
     level: int = 0  # which one of a pyramid this is
     channel_names: Sequence[str] | None = None
+    # Without the spacing or origin that earlier versions did not read, as their outputs record it.
+    known_as: Stored | None = None
 
 
 class Source:
@@ -82,7 +84,7 @@ class Source:
             if i in origin:
                 origin[i] *= MICROMETRES.get(units.get(i, "")) or step / (scale.get(i) or 1.0)
             scale[i], units[i] = step, "micrometer"
-        return self.like(replace(stored, scale=scale, origin=origin, units=units))
+        return self.like(replace(stored, scale=scale, origin=origin, units=units, known_as=None))
 
     def _checked_size(self, voxel_size: Any) -> list[float]:
         try:
@@ -146,14 +148,15 @@ class Source:
 
     def fingerprint(self) -> dict[str, Any]:
         """JSON that is equal when a rerun sees the same input."""
+        known = self.stored.known_as or self.stored
         return {
             "location": self.location,
             "axes": {axis: self.positions[axis] for axis in self.axes},
             "shape": list(self.sizes.values()),
             "dtype": self.dtype.name,
-            "scale": self.scale,
-            "origin": self.origin,
-            "units": self.units,
+            "scale": self._by_axis(known.scale),
+            "origin": self._by_axis(known.origin),
+            "units": self._by_axis(known.units),
             "pixels": self.stored.pixels.fingerprint(),
         }
 

@@ -1,28 +1,33 @@
 """Reader for TIFF: plain, BigTIFF, ImageJ and OME. Only the strips or tiles needed are decoded."""
 
-import itertools
 import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 
-from sepdask.errors import InputError
+from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Region, Shape
-from sepdask.io.axes import standard_unit
-from sepdask.io.files import cells_in, damaged, paste
+from sepdask.io.files import (
+    MOST_LISTED,
+    cells_in,
+    check_metadata_size,
+    confirm_unchanged,
+    damaged,
+    paste,
+)
+from sepdask.io.raw import read_raw
 from sepdask.io.source import Stored
+from sepdask.io.tiff_metadata import calibration, files_named
 from sepdask.storage.places import Place, Stamp, Url, file_stamp
-from sepdask.storage.ranges import LONGEST_GAP, LONGEST_REQUEST, Span, read_ranges
-
-_Spacing = dict[str, tuple[float, str | None]]  # by tifffile's axis letter: step and unit
+from sepdask.storage.ranges import Span, read_ranges
 
 
 class _Page(NamedTuple):
@@ -41,30 +46,31 @@ class _Layout(NamedTuple):
 
 
 class TiffPixels:
-    def __init__(self, path: Place, series: tifffile.TiffPageSeries) -> None:
-        self.path = path
+    def __init__(self, path: Place, inner: str, series: tifffile.TiffPageSeries) -> None:
+        self.path, self.inner = path, inner
         self.stamp = file_stamp(path)
         self.shape: Shape = tuple(series.shape)
         self.dtype = np.dtype(series.dtype)
         self.stored_dtype = self.dtype.newbyteorder(series.keyframe.parent.byteorder)
-        self.offset = series.dataoffset  # None unless it is one uncompressed run of bytes
+        is_elsewhere = _is_companion(path) or series.is_multifile
+        # None unless it is one uncompressed run of bytes.
+        self.offset = None if is_elsewhere else series.dataoffset
+        self.files = [path]  # those that hold its planes
         self.page_axes = _page_axes(series)
         segment = _segment_shape(series.keyframe)
         self.chunks: Shape = (1,) * len(self.shape)
         if self.offset is None:
             self.chunks = tuple(1 if axis is None else segment[axis] for axis in self.page_axes)
+            # This also refuses missing and truncated pages before any work.
+            self.files = sorted({page.path for page in _layout(path, self.stamp, inner).pages})
         elif self.offset + series.nbytes > self.stamp[0]:
             raise damaged(path, "it ends before its pixels do")
 
     def read(self, region: Region) -> np.ndarray:
-        if file_stamp(self.path) != self.stamp:
-            raise InputError(f"{self.path} has changed since it was opened. Open it again.")
+        confirm_unchanged(self.path, self.stamp)
         if self.offset is not None:
-            if isinstance(self.path, Url):
-                return self._read_rows(region, self.offset)
-            mapped = np.memmap(self.path, self.stored_dtype, "r", self.offset, self.shape)
-            return np.array(mapped[region.slices], self.dtype)
-        layout = _layout(self.path, self.stamp)
+            return read_raw(self.path, self.offset, self.shape, self.stored_dtype, region)
+        layout = _layout(self.path, self.stamp, self.inner)
         outer = [i for i, axis in enumerate(self.page_axes) if axis is None]
         start, stop = [0] * 5, [1] * 5
         for axis, first, end in zip(self.page_axes, region.start, region.stop, strict=True):
@@ -77,53 +83,57 @@ class TiffPixels:
         _read_pages(layout, [layout.pages[number] for number in numbers], within_page, out)
         return out.reshape(region.shape)
 
-    def _read_rows(self, region: Region, offset: int) -> np.ndarray:
-        """Of uncompressed pixels. Axes whose steps are too short to skip are fetched whole."""
-        strides = [
-            self.dtype.itemsize * math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))
-        ]
-        axis = next(i for i, stride in enumerate(strides) if stride <= LONGEST_GAP)
-        first, stop, stride = region.start[axis], region.stop[axis], strides[axis]
-        runs = []
-        for outer in itertools.product(*map(range, region.start[:axis], region.stop[:axis])):
-            base = offset + sum(i * step for i, step in zip(outer, strides, strict=False))
-            for start in range(first, stop, LONGEST_REQUEST // stride):
-                end = min(start + LONGEST_REQUEST // stride, stop)
-                runs.append(Span(self.path, base + start * stride, base + end * stride))
-        out = np.empty((math.prod(region.shape[: axis + 1]), *region.shape[axis + 1 :]), self.dtype)
-        filled = 0
-        try:
-            for content in read_ranges(runs):
-                rows = np.frombuffer(content, self.stored_dtype).reshape(
-                    -1, *self.shape[axis + 1 :]
-                )
-                out[filled : filled + len(rows)] = rows[:, *region.slices[axis + 1 :]]
-                filled += len(rows)
-        except EOFError as error:
-            raise damaged(self.path, error) from None
-        return out.reshape(region.shape)
-
     def fingerprint(self) -> dict[str, Any]:
-        if self.offset is not None:
+        if self.files == [self.path]:
             return {"files": [list(self.stamp)]}
-        paths = sorted({page.path for page in _layout(self.path, self.stamp).pages})
-        return {"files": [list(file_stamp(path)) for path in paths]}
+        return {"files": [list(file_stamp(path)) for path in self.files]}
 
 
-def read_tiff(path: Place) -> Stored:
+def read_tiff(path: Place, inner: str = "") -> Stored:
+    """``inner`` numbers one of several images. ``path`` may be an OME-TIFF's companion file."""
     with _opened(path) as file:
-        series = _only_series(file, path)
-        pixels = TiffPixels(path, series)
-        spacing = _ome_spacing(file) if file.is_ome else _imagej_spacing(file)
-        letters, channels = series.axes, _channel_names(file)
-    if pixels.offset is None:
-        _layout(path, pixels.stamp)  # refuses missing and truncated pages before any work
+        series = _chosen_series(file, path, inner)
+        pixels = TiffPixels(path, inner, series)
+        found, letters = calibration(file, int(inner or 0)), series.axes
     is_colour = "C" not in letters
     names = [{"S": "c" if is_colour else "s"}.get(letter, letter.lower()) for letter in letters]
-    declared = {i: spacing[letter] for i, letter in enumerate(letters) if letter in spacing}
+    declared = {i: found.spacing[a] for i, a in enumerate(letters) if a in found.spacing}
     scale = {i: step for i, (step, _) in declared.items()}
     units = {i: unit for i, (_, unit) in declared.items() if unit}
-    return Stored(pixels, str(path), str(path), names, scale, units=units, channel_names=channels)
+    location = str(path / inner if inner else path)
+    stored = Stored(
+        pixels, location, location, names, scale, units=units, channel_names=found.channel_names
+    )
+    origin = {i: found.origin[a] for i, a in enumerate(letters) if a in found.origin}
+    return replace(stored, origin=origin, known_as=stored) if any(origin.values()) else stored
+
+
+def _is_companion(path: Place) -> bool:
+    return path.name.lower().endswith(".companion.ome") and not isinstance(path, Url)
+
+
+@contextmanager
+def _tiff_file(path: Place) -> Iterator[tifffile.TiffFile]:
+    omexml = None
+    if _is_companion(path):
+        check_metadata_size(path, file_stamp(path)[0])
+        omexml = path.read_bytes().decode("utf-8-sig")
+        path = path.parents[0] / files_named(omexml)[0]
+    with (
+        path.open() if isinstance(path, Url) else nullcontext(path) as stream,
+        tifffile.TiffFile(stream, omexml=omexml) as file,
+    ):
+        check_metadata_size(f"The description in {path}", len(file.pages.first.description))
+        yield file
+
+
+def _lacking(path: Place, file: tifffile.TiffFile, plane: int) -> InputError:
+    names = files_named(file.ome_metadata or "") if file.is_ome else []
+    if len(names) > 1 and isinstance(path, Url):
+        return InputError(f"{path} is an OME-TIFF of several files. Copy them all to a disk.")
+    lost = (name for name in names if len(names) > 1 and not (path.parents[0] / name).exists())
+    name = next(lost, None)
+    return damaged(path, f"its part {name} is missing" if name else f"plane {plane} is missing")
 
 
 @contextmanager
@@ -144,10 +154,7 @@ def _opened(path: Place) -> Iterator[tifffile.TiffFile]:
     logger = logging.getLogger("tifffile")
     logger.addFilter(note)
     try:
-        with (
-            path.open() if isinstance(path, Url) else nullcontext(path) as stream,
-            tifffile.TiffFile(stream) as file,
-        ):
+        with _tiff_file(path) as file:
             yield file
     except InputError:
         raise
@@ -159,8 +166,14 @@ def _opened(path: Place) -> Iterator[tifffile.TiffFile]:
         raise damaged(path, complaints[0])
 
 
-def _only_series(file: tifffile.TiffFile, path: Place) -> tifffile.TiffPageSeries:
+def _chosen_series(file: tifffile.TiffFile, path: Place, inner: str) -> tifffile.TiffPageSeries:
     images = [series for series in file.series if not series.keyframe.is_reduced] or file.series
+    if inner:
+        if not inner.isdecimal() or int(inner) >= len(images):
+            raise MissingInputError(
+                f"{path} has no image {inner}. Its images are numbered from 0 to {len(images) - 1}."
+            )
+        return images[int(inner)]
     if len(images) == 1:
         return images[0]
     planes_alike = len({(series.shape, series.dtype) for series in images}) == 1
@@ -170,8 +183,11 @@ def _only_series(file: tifffile.TiffFile, path: Place) -> tifffile.TiffPageSerie
         return tifffile.TiffPageSeries(
             pages, (len(pages), *first.shape), first.dtype, "I" + first.axes
         )
-    shapes = ", ".join(str(series.shape) for series in images[:5])
-    raise InputError(f"{path} holds {len(images)} images ({shapes}). Save one in its own file.")
+    listed = ", ".join(f"{i} {series.shape}" for i, series in enumerate(images[:MOST_LISTED]))
+    raise InputError(
+        f"{path} holds {len(images)} images: {listed}. "
+        f"Add the one you mean to the path, as in {path}/0."
+    )
 
 
 def _page_axes(series: tifffile.TiffPageSeries) -> list[int | None]:
@@ -195,21 +211,23 @@ def _segment_shape(page: tifffile.TiffPage) -> Shape:
     return (1, 1, min(page.rowsperstrip, page.imagelength), page.imagewidth, page.shaped[4])
 
 
-@lru_cache(maxsize=16)
-def _layout(path: Place, stamp: Stamp) -> _Layout:
+@lru_cache(maxsize=64)
+def _layout(path: Place, stamp: Stamp, inner: str) -> _Layout:
     """Parsed once in each process. ``stamp`` keeps a rewritten file out of the cache."""
     with _opened(path) as file:
-        series = _only_series(file, path)
-        pages = []
+        series = _chosen_series(file, path, inner)
+        pages, key, is_companion = [], series.keyframe, _is_companion(path)
         for number, page in enumerate(series):
             if page is None or (isinstance(path, Url) and page.parent is not file):
-                raise damaged(path, f"plane {number} is missing")
-            home = path if page.parent is file else Path(page.parent.filehandle.path)
+                raise _lacking(path, file, number)
+            is_own = page.parent is file and not is_companion
+            home = path if is_own else Path(page.parent.filehandle.path)
+            if page.parent is not file and page.keyframe.hash != key.hash:
+                raise damaged(home, f"its planes are not stored like those of {path.name}")
             ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
             if max(ends) > page.parent.filehandle.size:
                 raise damaged(home, f"it ends before plane {number} does")
             pages.append(_Page(home, page.dataoffsets, page.databytecounts))
-        key = series.keyframe
         if len(pages) * key.size != math.prod(series.shape):
             raise damaged(path, f"it has {len(pages)} planes for a shape of {series.shape}")
         decode = partial(key.decode, jpegtables=key.jpegtables, jpegheader=key.jpegheader)
@@ -238,38 +256,3 @@ def _read_pages(layout: _Layout, pages: list[_Page], region: Region, out: np.nda
             place = f"The strip or tile at byte {span.start} of {span.place}"
             raise damaged(place, error) from error
         paste(np.asarray(data)[None], cells[number], layout.segment, region, plane)
-
-
-def _channel_names(file: tifffile.TiffFile) -> list[str] | None:
-    if not file.is_ome:
-        return None
-    found = ElementTree.fromstring(file.ome_metadata or "").findall(".//{*}Channel")
-    names = [channel.get("Name") for channel in found]
-    return [name or str(i) for i, name in enumerate(names)] if any(names) else None
-
-
-def _ome_spacing(file: tifffile.TiffFile) -> _Spacing:
-    pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
-    fields = {} if pixels is None else pixels.attrib
-    keys = {axis: (f"PhysicalSize{axis}", "µm") for axis in "ZYX"} | {"T": ("TimeIncrement", "s")}
-    return {
-        axis: (float(fields[key]), standard_unit(fields.get(f"{key}Unit", default_unit)))
-        for axis, (key, default_unit) in keys.items()
-        if float(fields.get(key, 0)) > 0
-    }
-
-
-def _imagej_spacing(file: tifffile.TiffFile) -> _Spacing:
-    """Other writers fill the resolution tags with a printer's 72 dpi, so only ImageJ's count."""
-    fields = file.imagej_metadata or {}
-    spacing: _Spacing = {}
-    if fields.get("finterval", 0) > 0:
-        spacing["T"] = (float(fields["finterval"]), standard_unit(fields.get("tunit", "s")))
-    if "unit" not in fields and "spacing" not in fields:
-        return spacing
-    per_unit = dict(zip("XY", file.pages.first.resolution, strict=True))
-    steps = {axis: 1 / count for axis, count in per_unit.items() if count > 0}
-    steps["Z"] = abs(float(fields.get("spacing", 1.0))) or 1.0
-    for axis, step in steps.items():
-        spacing[axis] = (step, standard_unit(fields.get(f"{axis.lower()}unit", fields.get("unit"))))
-    return spacing

@@ -5,8 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from itertools import islice
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -17,12 +19,22 @@ from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.arrays import read_array
 from sepdask.io.axes import standard_unit
-from sepdask.io.files import cell_part, cells_in, damaged, unreadable
+from sepdask.io.files import (
+    MOST_LISTED,
+    cell_part,
+    cells_in,
+    damaged,
+    no_level,
+    several_images,
+    unreadable,
+)
 from sepdask.io.remote_chunks import RemoteChunks, confirm_present
 from sepdask.io.source import Stored
+from sepdask.io.zarr_archive import ArchiveStore
 from sepdask.io.zarr_chunks import ChunkFiles, chunk_files
-from sepdask.io.zarr_store import UrlStore
-from sepdask.storage.places import Url, file_stamp, locate
+from sepdask.io.zarr_collections import listed_images, ome_attributes, with_sibling_coordinates
+from sepdask.io.zarr_store import FolderStore, UrlStore
+from sepdask.storage.places import Place, Url, file_stamp, locate
 from sepdask.storage.retries import StoreError, with_retries
 from sepdask.storage.stores import is_refusal
 
@@ -62,6 +74,8 @@ class ZarrPixels:
             part = cell_part(cell, file_shape, region)
             try:
                 out[part.relative_to(region).slices] = self.array[part.slices]
+            except InputError:
+                raise
             except Exception as error:
                 name = f"The chunk {self.array.metadata.encode_chunk_key(cell)}"
                 describe = damaged if isinstance(error, ValueError | RuntimeError) else unreadable
@@ -73,6 +87,8 @@ class ZarrPixels:
         metadata = self.array.metadata
         layout = {k: v for k, v in metadata.to_dict().items() if k != "attributes"}
         digest = hashlib.sha256(json.dumps(layout, sort_keys=True, default=str).encode())
+        if isinstance(store := self.array.store, ArchiveStore):
+            digest.update(repr(store.stamp).encode())
         if self.folder is not None:
             for key in self.spread_keys(_MOST_FILES_STAMPED):
                 path = self.folder / key
@@ -108,6 +124,24 @@ def read_zarr(location: str, level: int | None, *, unfinished: bool = False) -> 
     return read_zarr_node(node, level, unfinished=unfinished)
 
 
+def read_zipped_zarr(archive: Place, inner: str, level: int | None) -> Stored:
+    store = ArchiveStore(archive)
+    roots = store.roots()
+    if not inner and len(roots) != 1:
+        raise several_images(archive, roots)
+    if len(roots) == 1 and not f"{inner}/".startswith(f"{roots[0]}/"):
+        inner = f"{roots[0]}/{inner}".strip("/")
+    try:
+        node = zarr.open(store, path=inner, mode="r")
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise MissingInputError(f"There is no zarr array or group at {archive / inner}.") from None
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{archive / inner} cannot be opened as zarr: {error}") from error
+    return read_zarr_node(node, level)
+
+
 def read_zarr_node(
     node: zarr.Array | zarr.Group, level: int | None, *, unfinished: bool = False
 ) -> Stored:
@@ -123,7 +157,7 @@ def read_zarr_node(
         raise
     except StoreError as error:
         raise unreadable(location, error) from None
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise InputError(f"The metadata of {location} is not valid: {error!r}.") from error
     return replace(stored, name=location, provenance=provenance)
 
@@ -131,23 +165,24 @@ def read_zarr_node(
 def _read_group(group: zarr.Group, level: int | None) -> Stored:
     if multiscale := _multiscale(group):
         return _read_level(group, multiscale, level or 0)
-    members = dict(sorted(group.members()))
-    images = {
-        name: member
-        for name, member in members.items()
-        if (member.ndim >= 2 if isinstance(member, zarr.Array) else _multiscale(member))
-    }
-    if len(images) == 1:
-        (only,) = images.values()
-        stored = _read_group(only, level) if isinstance(only, zarr.Group) else _read_plain(only)
-        return replace(stored, location=stored.location and _location(group))
-    names = list(images or members)
+    # Each well costs a request, and a plate may have 1,536.
+    names = list(islice(listed_images(group), MOST_LISTED + 1))
     if not names:
-        raise InputError(f"The zarr group {_location(group)} holds no image.")
-    raise InputError(
-        f"The zarr group {_location(group)} is not one image: it holds {', '.join(names[:20])}. "
-        f"Add the one you mean to the path, as in {_location(group)}/{names[0]}."
-    )
+        members = dict(sorted(group.members()))
+        names = [
+            name
+            for name, member in members.items()
+            if (member.ndim >= 2 if isinstance(member, zarr.Array) else _multiscale(member))
+        ]
+        if not names:
+            raise several_images(_location(group), list(members))
+    if len(names) > 1:
+        raise several_images(_location(group), names)
+    if isinstance(only := group[names[0]], zarr.Group):
+        stored = _read_group(only, level)
+    else:
+        stored = with_sibling_coordinates(_read_plain(only), group)
+    return replace(stored, location=stored.location and _location(group))
 
 
 def _read_plain(array: zarr.Array) -> Stored:
@@ -166,18 +201,16 @@ def _read_level_of(parent: zarr.Group, array: zarr.Array) -> Stored:
         for level, dataset in enumerate(multiscale["datasets"]):
             if f"{_path(parent)}/{dataset['path']}" == _path(array):
                 return replace(_read_level(parent, multiscale, level), has_levels=False)
-    return _read_plain(array)
+    return with_sibling_coordinates(_read_plain(array), parent)
 
 
 def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) -> Stored:
     datasets = multiscale["datasets"]
-    array = group.get(datasets[level]["path"]) if level < len(datasets) else None
+    paths = [str(dataset["path"]) for dataset in datasets]  # some writers give numbers
+    array = group.get(paths[level]) if level < len(paths) else None
     if not isinstance(array, zarr.Array):
-        present = [str(i) for i, dataset in enumerate(datasets) if dataset["path"] in group]
-        raise InputError(
-            f"{_location(group)} has no level {level}. Its levels are: "
-            f"{', '.join(present) or 'none'}. Choose one with level= or --level."
-        )
+        present = [i for i, path in enumerate(paths) if path in group]
+        raise no_level(_location(group), level, present)
     # Before 0.4, axes were bare names, or left out and always five.
     axes = [a if isinstance(a, dict) else {"name": a} for a in multiscale.get("axes", "tczyx")]
     if len(axes) != array.ndim:
@@ -206,9 +239,8 @@ def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) ->
 
 
 def _channel_names(group: zarr.Group) -> list[str] | None:
-    attributes: Any = group.attrs.get("ome", group.attrs)
     try:
-        labels = [channel.get("label") for channel in attributes["omero"]["channels"]]
+        labels = [channel.get("label") for channel in ome_attributes(group)["omero"]["channels"]]
     except (KeyError, TypeError, AttributeError):  # display settings never make an image unreadable
         return None
     return [str(label or i) for i, label in enumerate(labels)] if any(labels) else None
@@ -232,8 +264,7 @@ def _compose(
 
 
 def _multiscale(group: zarr.Group) -> Mapping[str, Any] | None:
-    attributes: Any = group.attrs.get("ome", group.attrs)
-    return next(iter(attributes.get("multiscales", ())), None)
+    return next(iter(ome_attributes(group).get("multiscales", ())), None)
 
 
 def _finished_provenance(nodes: list[zarr.Array | zarr.Group]) -> dict[str, Any] | None:
@@ -259,6 +290,10 @@ def _ancestors(node: zarr.Array | zarr.Group) -> list[zarr.Group]:
     location = _location(node)
     if url := _url(node):
         return _remote_ancestors(url)
+    if isinstance(node.store, ArchiveStore):
+        with suppress(FileNotFoundError):
+            for parent in PurePosixPath(node.path).parents[:_DEEPEST_NESTING]:
+                groups.append(zarr.open_group(node.store, path="/".join(parent.parts), mode="r"))
     if not isinstance(node.store, LocalStore | FsspecStore):
         return groups
     for _ in range(_DEEPEST_NESTING):
@@ -267,7 +302,9 @@ def _ancestors(node: zarr.Array | zarr.Group) -> list[zarr.Group]:
         location = location.rpartition("/")[0]
         try:
             groups.append(
-                zarr.open_group(location if "://" in location else Path(location), mode="r")
+                zarr.open_group(
+                    location if "://" in location else _store(location or "/"), mode="r"
+                )
             )
         except (OSError, ValueError, TypeError):
             break
@@ -288,11 +325,11 @@ def _remote_ancestors(url: Url) -> list[zarr.Group]:
     return groups
 
 
-def _store(location: str) -> UrlStore | Path | str:
+def _store(location: str) -> UrlStore | FolderStore | str:
     """fsspec's other protocols are left to zarr."""
     if isinstance(place := locate(location), Url):
         return UrlStore(place)
-    return location if "://" in location else place
+    return location if "://" in location else FolderStore(place, read_only=True)
 
 
 def _url(node: zarr.Array | zarr.Group) -> Url | None:
@@ -313,6 +350,8 @@ def _location(node: zarr.Array | zarr.Group) -> str:
     if isinstance(node.store, UrlStore):
         path, mark, query = node.store.location.partition("?")
         return f"{path}/{node.path}".rstrip("/") + mark + query
+    if isinstance(node.store, ArchiveStore):
+        return str(node.store.archive / node.path)
     if isinstance(node.store, FsspecStore):
         return f"{node.store.fs.unstrip_protocol(node.store.path)}/{node.path}".rstrip("/")
     return str(node.store_path)

@@ -2,19 +2,56 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
+from zarr.storage import LocalStore
 
-from sepdask.storage.places import Url
+from sepdask.io.files import check_metadata_size
+from sepdask.storage.places import Place, Url
 from sepdask.storage.stores import filesystem
 
+_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
-class UrlStore(Store):
-    """Read-only. A key is absent only if the server says so."""
 
+def check_document(place: Place, size: int) -> None:
+    if place.name in _DOCUMENTS:
+        check_metadata_size(place, size)
+
+
+def check_documents_in(folder: Path) -> None:
+    for name in _DOCUMENTS:
+        with suppress(OSError):  # whoever reads it reports that
+            check_metadata_size(folder / name, (folder / name).stat().st_size)
+
+
+class FolderStore(LocalStore):
+    """Refuses oversized metadata before it is read."""
+
+    async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+        if (path := self.root / key).name in _DOCUMENTS:
+            with suppress(OSError):
+                check_metadata_size(path, path.stat().st_size)
+        return await super().get(key, prototype, byte_range)
+
+
+class ReadOnlyStore(Store):
     supports_writes = supports_deletes = False
     supports_listing = True
+
+    async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> list[Any]:
+        return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
+
+    def _unsupported(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError("An input is never changed, nor listed whole.")
+
+    set = delete = list = list_prefix = _unsupported
+
+
+class UrlStore(ReadOnlyStore):
+    """A key is absent only if the server says so."""
 
     def __init__(self, url: Url) -> None:
         super().__init__(read_only=True)
@@ -34,10 +71,8 @@ class UrlStore(Store):
             content = await asyncio.to_thread(_read, self.url / key, byte_range)
         except FileNotFoundError:
             return None
+        check_document(self.url / key, len(content))
         return prototype.buffer.from_bytes(content)
-
-    async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> list[Any]:
-        return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def exists(self, key: str) -> bool:
         return await asyncio.to_thread((self.url / key).exists)
@@ -45,11 +80,6 @@ class UrlStore(Store):
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
         for name in await asyncio.to_thread(_names, self.url / prefix):
             yield name
-
-    def _unsupported(self, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError("An input is never changed, nor listed whole.")
-
-    set = delete = list = list_prefix = _unsupported
 
 
 def _names(folder: Url) -> list[str]:

@@ -13,9 +13,11 @@ from sepdask.io.files import unreadable
 from sepdask.io.images import find_image
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source, Stored
+from sepdask.io.zarr_archive import ArchiveStore
 from sepdask.io.zarr_images import read_zarr
+from sepdask.io.zarr_store import check_documents_in
 from sepdask.storage.access import WRITABLE
-from sepdask.storage.places import Url, locate
+from sepdask.storage.places import Place, Url, locate
 from sepdask.storage.stores import is_refusal
 
 _DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
@@ -25,15 +27,17 @@ def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
     """JSON whose ``kind`` is "image", "output", "model", "bank" or "dictionary"."""
     source = source.removeprefix("file://")
     if isinstance(url := locate(source), Url) and url.parents and _is_zip_at(url):
-        return _saved_value(source)
+        return _zipped(url, source, axes)
     scheme, is_url, path = source.partition("://")
     if not source or (is_url and (scheme not in WRITABLE or "/" not in path.rstrip("/"))):
         return {"kind": "image", "source": without_credentials(source)} | _image(source, axes)
     place = OutputFolder.at(source)
     if isinstance(file := place.location, Path) and not file.is_dir():
         if zipfile.is_zipfile(file) and _begins_as_zip(file):
-            return _saved_value(file)
+            return _zipped(file, file, axes)
     else:
+        if isinstance(file, Path):
+            check_documents_in(file)
         for folder in [place, *place.parents()[:_DEEPEST_NESTING]]:
             try:
                 inventory = take_inventory(folder)
@@ -45,6 +49,15 @@ def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
             if inventory:
                 return _output(str(place), folder, inventory, axes)
     return {"kind": "image", "source": str(place)} | _image(str(place), axes)
+
+
+def _zipped(archive: Place, source: Path | str, axes: str | None) -> dict[str, Any]:
+    roots = []
+    with suppress(InputError):  # loading says better what is wrong with a saved value
+        roots = ArchiveStore(archive).roots()
+    if not roots:
+        return _saved_value(source)
+    return {"kind": "image", "source": without_credentials(str(source))} | _image(str(source), axes)
 
 
 def _is_zip_at(url: Url) -> bool:
@@ -84,12 +97,15 @@ def _image(location: str, axes: str | None, *, ours: bool = False) -> dict[str, 
         if axes is not None:
             raise
         return {"axes": None} | fields | {"voxel_size": {}, "units": {}, "problem": str(error)}
-    named = stored.axis_names or ()
-    # A z of one plane is stored, though it is not read as an axis.
-    padded = len(image.stored_axes) < len(levels[0])
-    letters = "".join(str(name)[0].lower() for name in named) if padded else image.stored_axes
+    # Axes of length 1 that are stored, but not read: a padded z, or ones without a name.
+    named = [str(name or "-")[0].lower() for name in stored.axis_names or [None] * len(levels[0])]
+    read_as = {position: axis for axis, position in image.positions.items()}
+    letters = "".join(read_as.get(position, name) for position, name in enumerate(named))
     size = {axis: step for axis, step in image.scale.items() if axis != "c"}
-    return {"axes": letters} | fields | {"voxel_size": size, "units": image.units}
+    origin = {axis: start for axis, start in image.origin.items() if axis != "c" and start}
+    declared = {"origin": origin, "channel_names": list(image.channel_names or ())}
+    fields |= {"voxel_size": size, "units": image.units}
+    return {"axes": letters} | fields | {name: value for name, value in declared.items() if value}
 
 
 def _output(

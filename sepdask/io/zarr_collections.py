@@ -1,0 +1,46 @@
+"""The images that a plate, a well or a bioformats2raw store lists, and xarray's coordinates."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, takewhile
+from typing import Any
+
+import xarray as xr
+import zarr
+
+from sepdask.geometry import axis_letter
+from sepdask.io.arrays import with_coordinates
+from sepdask.io.files import check_metadata_size
+from sepdask.io.source import Stored
+
+
+def ome_attributes(group: zarr.Group) -> Any:
+    return group.attrs.get("ome", group.attrs)
+
+
+def listed_images(group: zarr.Group) -> Iterator[str]:
+    """Their paths, from the metadata: a web server cannot list folders."""
+    attributes = ome_attributes(group)
+    if "plate" in attributes:
+        for path in (well["path"] for well in attributes["plate"]["wells"]):
+            if isinstance(well := group.get(path), zarr.Group):
+                yield from (f"{path}/{field}" for field in listed_images(well))
+    elif "well" in attributes:
+        paths = (str(image["path"]) for image in attributes["well"]["images"])
+        yield from filter(group.__contains__, paths)
+    elif "bioformats2raw.layout" in attributes:
+        yield from takewhile(group.__contains__, map(str, count()))
+
+
+def with_sibling_coordinates(stored: Stored, parent: zarr.Group) -> Stored:
+    """xarray keeps each dimension's coordinates beside the image, under the dimension's name."""
+    coordinates = {}
+    for position, name in enumerate(stored.axis_names or ()):
+        array = parent.get(str(name)) if axis_letter(name) else None
+        if isinstance(array, zarr.Array) and array.shape == (stored.pixels.shape[position],):
+            check_metadata_size(f"The coordinate {name} of {stored.name}", 8 * array.size)
+            unit = str(array.attrs.get("units")).partition(" since ")[0]
+            coordinates[position] = xr.DataArray(array[...], attrs={"units": unit})
+    if not coordinates:
+        return stored
+    return replace(with_coordinates(stored, coordinates), known_as=stored)
