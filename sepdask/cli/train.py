@@ -13,8 +13,11 @@ from sepdask.cli.options import (
     Level,
     Memory,
     Scheduler,
+    VoxelSize,
     Workers,
+    parse_channel,
     parse_size,
+    parse_voxel_size,
 )
 from sepdask.cli.results import (
     show,
@@ -23,7 +26,13 @@ from sepdask.cli.results import (
 
 def train(
     image: Annotated[list[str], Option(metavar="PATH", help="An image. Repeat for more.")],
-    labels: Annotated[list[str], Option(metavar="PATH", help="Labels, one for each image.")],
+    labels: Annotated[
+        list[str],
+        Option(
+            metavar="PATH",
+            help="Labels, a crop, .ilp or .swc; one for each image, or several for one.",
+        ),
+    ],
     out: Annotated[str, Option(metavar="MODEL", help="The model file to write.")],
     mask: Annotated[
         list[str] | None,
@@ -40,11 +49,12 @@ def train(
         int | None, Option(metavar="K", help="Separable filters that replace them.")
     ] = None,
     bank: Annotated[
-        str | None, Option(metavar="FILE", help="A saved bank to use instead of learning one.")
+        str | None, Option(metavar="FILE", help="A saved bank or model, whose filters are reused.")
     ] = None,
     samples: Annotated[int | None, Option(metavar="N", help="Labelled voxels to fit to.")] = None,
     channel: Annotated[
-        list[int] | None, Option(metavar="C", help="A channel to use, from 0. Repeat for more.")
+        list[str] | None,
+        Option(metavar="C", help="A channel to use, by name or by index from 0. Repeat for more."),
     ] = None,
     zero: Annotated[
         str | None,
@@ -53,6 +63,21 @@ def train(
     background: Annotated[
         int | None, Option(metavar="V", help="The background class; by default the lowest.")
     ] = None,
+    names: Annotated[
+        str | None,
+        Option(metavar="V=NAME,...", help="Names of the classes, as 1=background,2=axon."),
+    ] = None,
+    offset: Annotated[
+        list[str] | None,
+        Option(metavar="Z,Y,X|auto", help="Where a crop begins, in voxels; one for each --labels."),
+    ] = None,
+    trace_units: Annotated[
+        str | None, Option(metavar="voxels|micrometres", help="The units of SWC traces.")
+    ] = None,
+    per_slice: Annotated[
+        bool, Option("--per-slice", help="Train a 2D model on the slices of stacks.")
+    ] = False,
+    voxel_size: VoxelSize = None,
     seed: Annotated[int, Option(metavar="S", help="Seed of every random choice.")] = 0,
     checkpoint: Annotated[
         Path | None,
@@ -82,9 +107,14 @@ def train(
         bank=bank,
         samples=samples,
         checkpoint=checkpoint,
-        channel=channel or None,
+        channel=parse_channel(",".join(channel)) if channel else None,
         zero=zero,
         background=background,
+        names=None if names is None else _parse_names(names),
+        offsets=[parse_offset(text) for text in offset] if offset else None,
+        trace_units=trace_units,
+        per_slice=per_slice,
+        voxel_size=parse_voxel_size(voxel_size),
         seed=seed,
         axes=axes,
         level=level,
@@ -94,7 +124,37 @@ def train(
         progress=True,
     )
     model.save(out)
-    names = ("axes", "channels", "classes", "background", "threshold")
-    fields = {"model": out} | {name: getattr(model, name) for name in names}
-    line = f"Saved {out}: classes {list(model.classes)}, threshold {model.threshold:.3f}"
-    show(fields, [line], as_json=as_json)
+    shown = ("axes", "channels", "classes", "background", "threshold")
+    fields = {"model": out} | {name: getattr(model, name) for name in shown}
+    lines = [f"Saved {out}: classes {list(model.classes)}, threshold {model.threshold:.3f}"]
+    if model.class_names:
+        fields["class_names"] = {str(value): name for value, name in model.class_names.items()}
+        listed = ", ".join(f"{value} is {name}" for value, name in model.class_names.items())
+        lines.append(f"{listed}. The background is {model.background}.")
+    show(fields, lines, as_json=as_json)
+
+
+def _parse_names(text: str) -> dict[int, str] | list[str]:
+    parts = [part.strip() for part in text.split(",")]
+    if "=" not in text:
+        return parts
+    pairs = (part.partition("=") for part in parts)
+    named = {int(value): name.strip() for value, _, name in pairs if value.strip().isdecimal()}
+    if len(named) < len(parts):
+        raise sd.InputError(
+            f"--names is {text!r}, but must name each class once, as in 1=background,2=axon."
+        )
+    return named
+
+
+def parse_offset(text: str) -> list[float] | None:
+    """A trace may be shifted by part of a voxel."""
+    if text == "auto":
+        return None
+    try:
+        numbers = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise sd.InputError(
+            f"--offset is {text!r}, but must be auto, or voxels with commas between, as in 0,64,64."
+        ) from None
+    return [int(number) if number.is_integer() else number for number in numbers]

@@ -24,8 +24,13 @@ from sepdask.storage.retries import StoreError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 4 * 2**30
+MAX_META_BYTES = 16 * 2**20
 
 StrPath = str | os.PathLike[str]
+
+
+class LimitError(InputError):
+    """A value is past a stated limit, so its file is not called damaged."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Archive:
     def save(self, path: StrPath) -> None:
         """Write the file in one step, so that a failure leaves any earlier one whole."""
         target = located(path)
+        _check_size("The file would have", sum(a.nbytes for a in self.arrays.values()), MAX_BYTES)
         if isinstance(target, Url):
             check_url_for_saving(target)
             with _store_errors(f"Cannot save to {target}"):
@@ -151,6 +157,8 @@ def open_archive(path: StrPath) -> Iterator[Archive]:
         yield _read(content, source)
     except _NewerFormatError:
         raise
+    except LimitError as error:
+        raise LimitError(f"{source} is refused. {error}") from None
     except (
         ArithmeticError,
         AttributeError,
@@ -182,9 +190,8 @@ def _download(url: Url) -> io.BytesIO | None:
 
 def _read(content: Path | io.BytesIO, source: Place) -> Archive:
     with zipfile.ZipFile(content) as file:
-        size = sum(member.file_size for member in file.infolist())
-        if size > MAX_BYTES:
-            raise ValueError(f"it unpacks to {size:,} bytes, and the limit is {MAX_BYTES:,}")
+        _check_size("It unpacks to", sum(member.file_size for member in file.infolist()), MAX_BYTES)
+        _check_size("Its description has", file.getinfo("meta.json").file_size, MAX_META_BYTES)
         meta = json.loads(file.read("meta.json"))
         if meta.pop("format") != "sepdask":
             raise ValueError("it names another format")
@@ -198,6 +205,14 @@ def _read(content: Path | io.BytesIO, source: Place) -> Archive:
         # Reading a member to its end is what checks its CRC.
         arrays = {name.removesuffix(".npy"): _array(file.read(name)) for name in names}
     return Archive(meta.pop("kind"), meta, arrays)
+
+
+def _check_size(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise LimitError(
+            f"{what} {size:,} bytes, and the limit is {limit:,}. Check that it is the right file, "
+            "or train a smaller model."
+        )
 
 
 def _array(content: bytes) -> np.ndarray:

@@ -23,7 +23,8 @@ def learn_filters(
     size: int | Sequence[int] | None = None,
     separable: bool = False,
     masks: Any = None,
-    channel: int | Sequence[int] | None = None,
+    channel: int | str | Sequence[int | str] | None = None,
+    voxel_size: Sequence[float] | None = None,
     axes: str | None = None,
     level: int | None = None,
     seed: int = 0,
@@ -38,8 +39,9 @@ def learn_filters(
 
     ``images`` and ``masks`` are one item or a list, paired in order; an item is a path, a URL or
     an array of any size. Only voxels where the mask is not zero are used. ``size`` is one length
-    or one for each spatial axis; the default bank is 121 of 21² in 2D and 49 of 13³ in 3D.
-    Every ``channel`` (by default all) gives patches to the same bank.
+    or one for each spatial axis; the default bank is 121 of 21² in 2D and 49 of 13³ in 3D,
+    shorter along axes where the voxels are longer. ``voxel_size`` supplies or overrides their size.
+    Every ``channel`` (an index or a name; by default all) gives patches to the same bank.
 
     The filters are centred, have norm 1 and come most used first. The bank's ``history`` is the
     objective at each iteration. The result is a `FilterBank`, or with ``separable`` a
@@ -47,8 +49,10 @@ def learn_filters(
 
     ``checkpoint`` is a file in which progress is kept. The same call resumes from it.
     """
-    inputs = TrainingImages.open(images, masks, channel=channel, axes=axes, level=level)
-    count, taps = inputs.bank_shape("n_filters", n_filters, size)
+    inputs = TrainingImages.open(
+        images, masks, channel=channel, axes=axes, level=level, voxel_size=voxel_size
+    )
+    count, taps = inputs.bank_shape("n_filters", n_filters, size, checkpoint=checkpoint)
     seed = whole_number("seed", seed, minimum=0)
     separable = yes_or_no("separable", separable)
     read = [*inputs.sources, *inputs.masks]

@@ -5,24 +5,34 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from distributed import Client
 
 from sepdask.engine.cluster import connect
-from sepdask.errors import InputError, SepdaskWarning, one_of, whole_number
+from sepdask.errors import InputError, SepdaskWarning, whole_number, yes_or_no
 from sepdask.filters.approximation import approximate, with_unit_norms
 from sepdask.filters.archive import StrPath
-from sepdask.filters.banks import Bank, SeparableBank
+from sepdask.filters.banks import Bank, FilterBank, SeparableBank, one_slice_deep
 from sepdask.filters.convolution import check_bank
-from sepdask.io.source import Source
-from sepdask.jobs.training_inputs import TrainingImages, paired
+from sepdask.jobs.training_inputs import MAX_FILTERS, TrainingImages
+from sepdask.jobs.training_labels import (
+    Names,
+    background_class,
+    check_names,
+    class_names,
+    label_sources,
+    open_labels,
+)
 from sepdask.learn.classifiers import check_classifier, fit_classifier
 from sepdask.learn.filter_learning import focused, learn_bank
-from sepdask.learn.labels import ZERO_MEANINGS, Example, Labelling, take_census
+from sepdask.learn.labels import Census, Labelling, take_census
+from sepdask.learn.patches import Area
 from sepdask.learn.samples import Sampler
 from sepdask.models.features import Features
+from sepdask.models.limits import check_bank_limits
 from sepdask.models.loading import load
 from sepdask.models.model import Model
 
@@ -41,9 +51,14 @@ def train(
     size: int | Sequence[int] | None = None,
     rank: int | None = None,
     samples: int | None = None,
-    channel: int | Sequence[int] | None = None,
+    channel: int | str | Sequence[int | str] | None = None,
     zero: str | None = None,
     background: int | None = None,
+    names: Names | None = None,
+    offsets: Any = None,
+    trace_units: str | None = None,
+    per_slice: bool = False,
+    voxel_size: Sequence[float] | None = None,
     axes: str | None = None,
     level: int | None = None,
     seed: int = 0,
@@ -60,7 +75,8 @@ def train(
     ----------
     images, labels, masks
         One item or a list, paired in order. An item is a path, a URL or an array of any size.
-        Voxels where the mask is 0 are ignored.
+        Voxels where the mask is 0 are ignored. Labels may also be a crop of the image, an ilastik
+        project or an SWC trace, and one image may have a list of them.
     bank
         A bank to use as it is instead of learning one, or a model whose bank is reused, or the
         path of either. With ``rank``, it is made separable first.
@@ -68,43 +84,62 @@ def train(
         "mlp", "logistic", "forest", or a scikit-learn classifier, of which a copy is fitted.
     filters, size, rank
         Learn ``filters`` of ``size``, and replace them by ``rank`` separable ones. The defaults
-        are 121, 21 and 25 in 2D, and 49, 13 and 16 in 3D.
+        are 121, 21 and 25 in 2D, and 49, 13 and 16 in 3D; filters are shorter along axes where
+        the voxels are longer.
     samples
         About how many labelled voxels to fit to, shared evenly among the classes. The default is
         600,000 for "mlp" and "logistic", and 100,000 otherwise.
     channel
-        The index or indices of the channels to use; by default all.
+        The indices or names of the channels to use; by default all.
     zero
         What 0 means in the labels: "background", "unlabelled", or the background of
         "instances". Needed if there is more than one non-zero value.
     background
-        The class that is not wanted; by default the lowest.
+        The class that is not wanted; by default the one named "background", or the lowest.
+    names
+        Names for the classes, by value or in their order. By default, those in the labels' files.
+    offsets
+        For each item of ``labels``, the index in the image of its first voxel; or None, where it
+        is as large as the image or has coordinates that place it.
+    trace_units
+        What SWC traces are measured in: "voxels" or "micrometres".
+    per_slice
+        Train a 2D model on the slices of stacks.
+    voxel_size
+        Micrometres along each spatial axis, in place of what the images declare.
     checkpoint
         A file that keeps the progress of learning filters, as for `learn_filters`.
     client, workers, scheduler, memory
         Where to run, as for `segment`. The model does not depend on it.
     """
     check_classifier(classifier)
-    if zero is not None:
-        one_of("zero", zero, ZERO_MEANINGS)
+    check_names(names)
     seed = whole_number("seed", seed, minimum=0)
-    rank = None if rank is None else whole_number("rank", rank)
+    rank = None if rank is None else whole_number("rank", rank, maximum=MAX_FILTERS)
     samples = None if samples is None else whole_number("samples", samples, minimum=_FEWEST_SAMPLES)
-    inputs = TrainingImages.open(images, masks, channel=channel, axes=axes, level=level)
-    labelling = Labelling(_examples(inputs, labels, axes, level), zero)
-    n_filters, taps = inputs.bank_shape("filters", filters, size)
+    inputs = TrainingImages.open(
+        images, masks, channel=channel, axes=axes, level=level, voxel_size=voxel_size
+    )
+    labelling = open_labels(
+        inputs, labels, zero=zero, offsets=offsets, trace_units=trace_units, axes=axes, level=level
+    )
+    n_filters, taps = inputs.bank_shape(
+        "filters", filters, size, per_slice=yes_or_no("per_slice", per_slice), checkpoint=checkpoint
+    )
+    on_slices = len(taps) < len(inputs.sources[0].spatial_axes)
     if bank is not None:
         bank = _given_bank(
             bank, len(taps), learning=any(v is not None for v in (filters, size, checkpoint))
         )
-    voxel_size = _shared_voxel_size(inputs.sources)
+    spacing = _shared_voxel_size(inputs.voxel_sizes)
 
-    read = [*inputs.sources, *inputs.masks, *(e.labels for e in labelling.examples)]
+    read = [*inputs.sources, *inputs.masks, *label_sources(labelling)]
     with connect(
         client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
     ) as cluster:
         census = take_census(cluster, labelling, show=progress)
-        background = _background(background, census.classes)
+        named = class_names(names, labelling, census.classes)
+        background = background_class(background, census.classes, names, labelling)
         channels = inputs.channels
         sampler = Sampler(
             cluster,
@@ -116,26 +151,31 @@ def train(
             show=progress,
         )
         if bank is None:
-            bank = focused(
-                learn_bank(
-                    cluster,
-                    inputs.sources,
-                    inputs.masks,
-                    channels=channels,
-                    n_filters=n_filters,
-                    size=taps,
-                    seed=seed,
-                    checkpoint=checkpoint,
-                    progress=progress,
-                )
+            learned = learn_bank(
+                cluster,
+                inputs.sources,
+                inputs.masks,
+                channels=channels,
+                n_filters=n_filters,
+                size=(1,) * on_slices + taps,
+                seed=seed,
+                within=_labelled_areas(labelling, census),
+                checkpoint=checkpoint,
+                progress=progress,
             )
+            bank = focused(FilterBank(learned.filters.reshape(-1, *taps), history=learned.history))
             rank = rank or min(_DEFAULT_RANK[len(taps)], n_filters)
         if rank is not None:
             bank = approximate(with_unit_norms(bank), rank=rank, seed=seed)
         if isinstance(bank, SeparableBank):
             bank = bank.basis  # classifiers project or whiten, so combining first adds nothing
         features = Features(sampler.normalisation(), (bank,) * len(channels))
-        fitted = fit_classifier(classifier, sampler, features, samples, seed)
+        applied = (
+            replace(features, banks=(one_slice_deep(bank),) * len(channels))
+            if on_slices
+            else features
+        )
+        fitted = fit_classifier(classifier, sampler, applied, samples, seed)
         intensities = sampler.intensities()
 
     if zero is None and 0 in census.classes and fitted.precision < 0.5:
@@ -155,26 +195,20 @@ def train(
         classes=census.classes,
         background=background,
         threshold=fitted.threshold,
-        voxel_size=voxel_size,
+        voxel_size=spacing and spacing[-len(taps) :],
+        class_names=named or None,
+        channel_names=inputs.channel_names,
         intensities=intensities,
     )
 
 
-def _examples(
-    inputs: TrainingImages, labels: Any, axes: str | None, level: int | None
-) -> list[Example]:
-    first, examples = inputs.sources[0], []
-    painted = paired(labels, inputs.sources, "labels", axes, level)
-    for image, label, mask in zip(inputs.sources, painted, inputs.masks, strict=True):
-        if image.n_channels != first.n_channels:
-            raise InputError(
-                f"{image.name} has {image.n_channels} channel(s), but {first.name} has "
-                f"{first.n_channels}. One model takes images with the same channels."
-            )
-        if label is None:
-            raise InputError(f"{image.name} has no labels. Give them, or leave the image out.")
-        examples.append(Example(image, label, mask))
-    return examples
+def _labelled_areas(labelling: Labelling, census: Census) -> list[Area] | None:
+    """Where to learn filters, if labels mark out a part of the images."""
+    images = [example.image for example in labelling.examples]
+    blocks = sum(image.n_frames * len(labelling.grid(i)) for i, image in enumerate(images))
+    if labelling.is_dense or len(census.places) == blocks:
+        return None
+    return [(place.example, place.frame, labelling.region(place)) for place in census.places]
 
 
 def _given_bank(given: Any, ndim: int, *, learning: bool) -> Bank:
@@ -187,20 +221,14 @@ def _given_bank(given: Any, ndim: int, *, learning: bool) -> Bank:
             "filters, size and checkpoint are for a bank to learn. Give them or bank, not both."
         )
     if bank.ndim != ndim:
-        raise InputError(f"The bank is {bank.ndim}D, but the images are {ndim}D. Use another bank.")
-    return bank
+        other = ", or train on slices (per_slice=True, --per-slice)" if bank.ndim == 2 else ""
+        raise InputError(
+            f"The bank is {bank.ndim}D, but the model is to be {ndim}D. Use another bank{other}."
+        )
+    return check_bank_limits(bank)
 
 
-def _background(given: int | None, classes: tuple[int, ...]) -> int:
-    if given is None:
-        return classes[0]
-    if whole_number("background", given, minimum=0) not in classes:
-        raise InputError(f"background is {given}, but must be one of the classes {list(classes)}.")
-    return int(given)
-
-
-def _shared_voxel_size(sources: Sequence[Source]) -> tuple[float, ...] | None:
-    sizes = np.array([source.voxel_size for source in sources if source.voxel_size is not None])
+def _shared_voxel_size(sizes: np.ndarray) -> tuple[float, ...] | None:
     if not len(sizes):
         return None
     if (sizes.max(axis=0) > 1.5 * sizes.min(axis=0)).any():

@@ -12,10 +12,13 @@ from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Shape
 from sepdask.io.images import as_companion, as_sources
 from sepdask.io.source import Source
+from sepdask.io.views import channel_indices
+from sepdask.learn.filter_checkpoint import size_in_checkpoint
 
 # The paper's banks, by the number of spatial axes.
 _DEFAULT_COUNT = {2: 121, 3: 49}
 _DEFAULT_SIZE = {2: 21, 3: 13}
+_SHORTEST_DEFAULT = 3
 MAX_FILTERS, MAX_SIZE = 4096, 255
 
 
@@ -26,10 +29,18 @@ class TrainingImages:
     sources: list[Source]
     masks: list[Source | None]
     channels: tuple[int, ...]
+    declared: list[Source]  # the sources with their own spacing, whatever was given
 
     @classmethod
     def open(
-        cls, images: Any, masks: Any, *, channel: Any, axes: str | None, level: int | None
+        cls,
+        images: Any,
+        masks: Any,
+        *,
+        channel: Any,
+        axes: str | None,
+        level: int | None,
+        voxel_size: Sequence[float] | None = None,
     ) -> TrainingImages:
         sources = as_sources(images, axes=axes, level=level)
         for source in sources:
@@ -40,15 +51,34 @@ class TrainingImages:
                     "Learn from the 2D images and from the 3D ones separately."
                 )
         given = [None] * len(sources) if masks is None else masks
-        return cls(
-            sources, paired(given, sources, "mask", axes, level), _channels(channel, sources)
-        )
+        spaced = [s if voxel_size is None else s.with_voxel_size(voxel_size) for s in sources]
+        opened = paired(given, sources, "mask", axes, level)
+        return cls(spaced, opened, _channels(channel, sources), sources)
 
-    def bank_shape(self, count_name: str, count: Any, size: Any) -> tuple[int, Shape]:
+    @property
+    def voxel_sizes(self) -> np.ndarray:
+        """(images, axes), of those that have one."""
+        return np.array([s.voxel_size for s in self.sources if s.voxel_size is not None])
+
+    @property
+    def channel_names(self) -> tuple[str, ...] | None:
+        """Unless the images that name their channels disagree."""
+        names = {source.channel_names for source in self.sources} - {None}
+        return names.pop() if len(names) == 1 else None
+
+    def bank_shape(
+        self,
+        count_name: str,
+        count: Any,
+        size: Any,
+        *,
+        per_slice: bool = False,
+        checkpoint: Any = None,
+    ) -> tuple[int, Shape]:
         """The number of filters to learn, and their length on each axis."""
-        axes = self.sources[0].spatial_axes
+        axes = "yx" if per_slice else self.sources[0].spatial_axes
         count = _DEFAULT_COUNT[len(axes)] if count is None else count
-        size = _DEFAULT_SIZE[len(axes)] if size is None else size
+        size = self._default_size(len(axes), checkpoint) if size is None else size
         lengths = list(size) if np.ndim(size) == 1 else [size] * len(axes)
         if len(lengths) != len(axes):
             raise InputError(
@@ -57,6 +87,16 @@ class TrainingImages:
             )
         taps = tuple(whole_number("size", length, maximum=MAX_SIZE) for length in lengths)
         return whole_number(count_name, count, maximum=MAX_FILTERS), taps
+
+    def _default_size(self, ndim: int, checkpoint: Any) -> Shape:
+        """The paper's length along the finest axis, and about the same distance along the rest."""
+        longest, sizes = _DEFAULT_SIZE[ndim], self.voxel_sizes
+        cube = (longest,) * ndim
+        if not len(sizes) or not (sizes > 0).all() or size_in_checkpoint(checkpoint) == cube:
+            return cube
+        spacing = np.median(sizes, axis=0)[-ndim:]
+        halves = np.floor(longest * spacing.min() / spacing / 2).astype(int).tolist()
+        return tuple(max(2 * half + 1, _SHORTEST_DEFAULT) for half in halves)
 
 
 def paired(
@@ -83,8 +123,10 @@ def _channels(channel: Any, sources: Sequence[Source]) -> tuple[int, ...]:
                 f"The images have {counts} channels. Say which channel to use, or make them alike."
             )
         return tuple(range(counts[0]))
-    given = list(channel) if np.ndim(channel) == 1 else [channel]
-    channels = tuple(whole_number("channel", c, minimum=0, maximum=counts[0] - 1) for c in given)
-    if not channels or len(set(channels)) < len(channels):
-        raise InputError(f"channel is {channel!r}, but must name at least one, and each only once.")
-    return channels
+    found = {channel_indices(source, channel) for source in sources}
+    if len(found) > 1:
+        raise InputError(
+            f"channel is {channel!r}, which is {' or '.join(str(list(f)) for f in sorted(found))} "
+            "depending on the image. One model takes images with their channels in one order."
+        )
+    return found.pop()

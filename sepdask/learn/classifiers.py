@@ -13,11 +13,12 @@ from sepdask.errors import InputError, one_of
 from sepdask.learn.forests import fit_forest, split_directions
 from sepdask.learn.networks import Network, fit_logistic, fit_perceptron, log_probabilities
 from sepdask.learn.samples import Sampler, Samples
+from sepdask.learn.strokes import STROKE_SAMPLES, fit_to_strokes
+from sepdask.learn.whitening import Whitening
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features
 from sepdask.models.forest import ForestClassifier
 from sepdask.models.model import Classifier
-from sepdask.models.projection import Projection
 
 CLASSIFIERS = ("mlp", "logistic", "forest")
 _HIDDEN = (32, 16)
@@ -36,33 +37,6 @@ class Fitted:
     precision: float
 
 
-@dataclass(frozen=True)
-class Whitening:
-    """``(features - mean) @ matrix`` are uncorrelated; separable responses are far from it."""
-
-    mean: np.ndarray
-    matrix: np.ndarray
-
-    @classmethod
-    def of(cls, features: np.ndarray) -> Whitening:
-        mean = features.mean(axis=0, dtype=np.float64)
-        variances, axes = np.linalg.eigh((features - mean).T @ (features - mean) / len(features))
-        if variances[-1] <= 1e-12 * (mean @ mean) + 1e-30:
-            raise InputError(
-                "The image looks the same at every labelled voxel, so there is nothing to learn. "
-                "Check that the image and the channel are the ones that were labelled."
-            )
-        # The floor keeps float32 rounding from being amplified into a feature.
-        return cls(mean, axes / np.sqrt(np.abs(variances) + 1e-6 * variances[-1]) @ axes.T)
-
-    def __call__(self, features: np.ndarray) -> np.ndarray:
-        return (features - self.mean.astype(np.float32)) @ self.matrix.astype(np.float32)
-
-    def onto(self, directions: np.ndarray) -> Projection:
-        """Whitens, and then projects onto the columns of ``directions``."""
-        return Projection(self.matrix @ directions, -self.mean @ self.matrix @ directions)
-
-
 def check_classifier(kind: Any) -> None:
     if isinstance(kind, str):
         one_of("classifier", kind, CLASSIFIERS)
@@ -76,6 +50,8 @@ def fit_classifier(
     kind: Any, sampler: Sampler, features: Features, n_samples: int | None, seed: int
 ) -> Fitted:
     """``kind`` is one of CLASSIFIERS, or a scikit-learn classifier."""
+    if isinstance(kind, str) and kind == "mlp" and sampler.has_strokes():
+        return _fitted_to_strokes(sampler, features, n_samples or STROKE_SAMPLES, seed)
     is_dense = isinstance(kind, str) and kind != "forest"
     n_samples = n_samples or (_DENSE_SAMPLES if is_dense else _FIRST_SAMPLES)
     with threadpool_limits(1):  # the products are small, and the result must not follow the cores
@@ -87,6 +63,15 @@ def fit_classifier(
         else:
             classifier, scored = fitter.estimator(kind, n_samples)
     return Fitted(classifier, *best_threshold(scored))
+
+
+def _fitted_to_strokes(sampler: Sampler, features: Features, count: int, seed: int) -> Fitted:
+    """The best threshold for the strokes would suit the painter's habits, not the image."""
+    with threadpool_limits(1):
+        network, whitening, samples = fit_to_strokes(sampler, features, _HIDDEN, count, seed)
+        logs = log_probabilities(network.activations(whitening(samples.features))[-1])
+    precision = best_threshold(replace(samples, features=np.exp(logs.T)))[1]
+    return Fitted(_as_classifier(network, whitening, sampler.classes), 0.5, precision)
 
 
 class _Fitter:

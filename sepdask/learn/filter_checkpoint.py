@@ -6,6 +6,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,16 @@ class Checkpoint:
             f"{self._path} is the checkpoint of another run: {'; '.join(changes)}. "
             "Repeat that run's arguments to resume it, or delete the file to start again."
         )
+
+
+def size_in_checkpoint(path: StrPath | None) -> tuple[int, ...] | None:
+    """The size of the filters that are being learned there, if any are."""
+    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+        return None
+    # What is wrong with the file is for `Checkpoint` to say.
+    with suppress(InputError), open_archive(path) as archive:
+        return tuple(archive.meta["fingerprint"]["size"])
+    return None
 
 
 def _change(name: str, before: Any, now: Any) -> str:

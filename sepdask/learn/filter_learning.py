@@ -18,7 +18,7 @@ from sepdask.io.source import Source
 from sepdask.learn.coders import Coders
 from sepdask.learn.descent import Descent, unit
 from sepdask.learn.filter_checkpoint import Checkpoint, State
-from sepdask.learn.patches import patch_shape, sample_patches
+from sepdask.learn.patches import Area, patch_shape, sample_patches
 from sepdask.learn.preparation import squared_distances
 
 # Partitions follow from the bank alone, so that the result does not depend on the cluster.
@@ -48,11 +48,13 @@ def learn_bank(
     size: Shape,
     seed: int,
     separable: bool = False,
+    within: Sequence[Area] | None = None,
     checkpoint: StrPath | None = None,
     progress: bool = False,
 ) -> FilterBank:
     """Learn ``n_filters`` of ``size`` from checked sources, with one mask or None for each.
 
+    Only the areas ``within`` are read, if there are any.
     If ``separable``, the filters have rank one, though they are written out in full.
     For a classifier's features, pass the result through `focused` before approximating it.
     """
@@ -74,7 +76,7 @@ def learn_bank(
         coders = Coders.restored(client, partitions)
     else:
         rng = np.random.default_rng(seed)
-        patches = _sample(client, sources, masks, channels, n_filters, size, rng)
+        patches = _sample(client, sources, masks, channels, n_filters, size, rng, within)
         if not patches:
             warnings.warn(
                 "Every patch that was sampled is constant, masked or not finite, so the filters "
@@ -142,6 +144,7 @@ def _sample(
     n_filters: int,
     size: Shape,
     rng: np.random.Generator,
+    within: Sequence[Area] | None = None,
 ) -> list[Future]:
     """Enough patches for the bank: a list of them for each partition."""
     shape = patch_shape(size, sources)
@@ -156,6 +159,7 @@ def _sample(
         count=max(_FEWEST_PATCHES, voxels // math.prod(shape)),
         partitions=max(_FEWEST_PARTITIONS, voxels // _VOXELS_PER_PARTITION),
         rng=rng,
+        within=within,
     )
 
 

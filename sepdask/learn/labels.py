@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,20 +15,25 @@ from sepdask.engine.mapping import map_unordered
 from sepdask.engine.progress import progress
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.files import cells_in
+from sepdask.io.label_crops import Crop, Painting
 from sepdask.io.source import Source, read_mask
+from sepdask.models.limits import MAX_CLASSES
 from sepdask.models.model import MAX_CLASS_VALUE
 
 ZERO_MEANINGS = ("background", "unlabelled", "instances")
-MAX_CLASSES = 100
 _BLOCK_VOXELS = 2**21
 
 
 @dataclass(frozen=True)
 class Example:
-    """An image with its labels, and perhaps a mask outside which they are ignored."""
+    """An image with its labels, and perhaps a mask outside which they are ignored.
+
+    What no painting reaches is unlabelled. Where several label a voxel, the last one counts.
+    """
 
     image: Source
-    labels: Source
+    labels: Sequence[Painting]
     mask: Source | None
 
 
@@ -47,6 +53,35 @@ class Labelling:
     examples: Sequence[Example]
     zero: str | None
 
+    @property
+    def paintings(self) -> list[Painting]:
+        return [painting for example in self.examples for painting in example.labels]
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some 0 in the labels means that nothing was painted."""
+        brushed = (isinstance(p, Crop) and p.is_brushed for p in self.paintings)
+        return self.zero == "unlabelled" or any(brushed)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each image comes with a label image of its own size, all of which counts."""
+        return not self.has_gaps and all(
+            isinstance(painting, Crop) and painting.box.shape == example.image.spatial_shape
+            for example in self.examples
+            for painting in example.labels
+        )
+
+    def places(self, *, with_zeros: bool) -> Iterator[Place]:
+        """Those that may hold a value besides 0, or ``with_zeros`` any. Some may come again."""
+        for index, example in enumerate(self.examples):
+            grid = self.grid(index)
+            for painting in example.labels:
+                for frame, box in painting.boxes(with_zeros=with_zeros):
+                    cells = np.transpose(list(cells_in(box, grid.cell)))
+                    for number in np.ravel_multi_index(tuple(cells), grid.counts).tolist():
+                        yield Place(index, frame, number)
+
     def grid(self, example: int) -> Grid:
         source = self.examples[example].image
         return Grid(source.spatial_shape, _block_shape(source.spatial_shape))
@@ -56,16 +91,35 @@ class Labelling:
 
     def read(self, place: Place) -> tuple[np.ndarray, np.ndarray]:
         """The block's class values, and where they count."""
-        example, region = self.examples[place.example], self.region(place)
-        values = example.labels.read(region, frame=place.frame)[0]
-        counts = read_mask(example.mask, region, place.frame)
-        if self.zero == "unlabelled":
-            counts &= values != 0
-        if values.dtype.kind not in "bu" or values.dtype.itemsize > 4:
-            _check_values(values[counts], example.labels.name, self.zero)
+        return self.read_region(place.example, place.frame, self.region(place))
+
+    def read_region(
+        self, example: int, frame: int, region: Region
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The class values in any region of an example's image, and where they count."""
+        classes, counts = np.zeros(region.shape, np.uint8), np.zeros(region.shape, bool)
+        inside = read_mask(self.examples[example].mask, region, frame)
+        for painting in self.examples[example].labels if inside.any() else ():
+            if (found := painting.read(region, frame)) is None:
+                continue
+            part, values, said = found
+            here = part.relative_to(region).slices
+            said = said & inside[here]
+            if self.zero == "unlabelled":
+                said &= values != 0
+            values = self._as_classes(values, said, painting.name)
+            classes = classes.astype(np.promote_types(classes.dtype, values.dtype), copy=False)
+            np.copyto(classes[here], values, where=said)
+            counts[here] |= said
+        return classes, counts
+
+    def _as_classes(self, values: np.ndarray, said: np.ndarray, name: str) -> np.ndarray:
+        is_plain = values.dtype.kind in "bu" and values.dtype.itemsize <= 4
+        if not is_plain:
+            _check_values(values[said], name, self.zero)
         if self.zero == "instances" or values.dtype == bool:
-            values = (values != 0).view(np.uint8)
-        return values, counts
+            return (values != 0).view(np.uint8)
+        return values if is_plain else np.where(said, values, 0).astype(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -78,13 +132,11 @@ class Census:
 
 
 def take_census(client: Client, labelling: Labelling, *, show: bool) -> Census:
-    """Read all the labels once, and refuse those that cannot be trained on."""
-    places = [
-        Place(index, frame, number)
-        for index, example in enumerate(labelling.examples)
-        for frame in range(example.image.n_frames)
-        for number in range(len(labelling.grid(index)))
-    ]
+    """Read the labels once, wherever there can be any, and refuse those unfit to train on."""
+    # Painted blocks come first, so that a refusal need not wait for a vast empty volume.
+    painted = labelling.places(with_zeros=False)
+    others = labelling.places(with_zeros=True) if labelling.zero != "unlabelled" else ()
+    places = dict.fromkeys(itertools.chain(painted, others))
     found: dict[Place, Counter[int]] = {}
     values: set[int] = set()
     with progress("Reading labels", len(places), show=show) as advance:
@@ -93,6 +145,7 @@ def take_census(client: Client, labelling: Labelling, *, show: bool) -> Census:
                 found[place] = counts
                 values.update(counts)
                 _check_not_too_many(len(values))
+                _check_zero_is_clear(sorted(values), labelling.zero)
             advance(1)
     classes = tuple(sorted(values))
     _check_classes(classes, labelling)
@@ -147,7 +200,10 @@ def _check_classes(classes: tuple[int, ...], labelling: Labelling) -> None:
             f"The labels hold {held}{besides}{', inside the mask' if masked else ''}. Training "
             "needs at least two classes: label some background and some foreground."
         )
-    if labelling.zero is None and classes[0] == 0 and len(classes) > 2:
+
+
+def _check_zero_is_clear(classes: Sequence[int], zero: str | None) -> None:
+    if zero is None and classes[0] == 0 and len(classes) > 2:
         shown = ", ".join(map(str, classes[1:7])) + (", ..." if len(classes) > 7 else "")
         raise InputError(
             f"The labels hold several non-zero values ({shown}), so 0 could mean three things. "

@@ -19,6 +19,8 @@ _BLOCKS_PER_ROUND = 32
 _ROUNDS = 8
 _CANDIDATES_PER_PATCH = 4
 
+Area = tuple[int, int, Region]  # an image, a frame of it, and a region of that
+
 
 @dataclass(frozen=True)
 class MaskedImage:
@@ -64,13 +66,18 @@ def sample_patches(
     count: int,
     partitions: int,
     rng: np.random.Generator,
+    within: Sequence[Area] | None = None,
 ) -> list[Future]:
     """Choose up to ``count`` patches of ``shape``, prepared for filters of ``size``.
 
     Returns at most ``partitions`` futures, each a list of patches that stays on the workers;
     none if all that was read is constant. Further blocks are read only while structure is scarce.
     """
-    blocks = choose_blocks(sources, channels, shape, rng)
+    if within:
+        every = [SampledBlock(i, frame, c, box) for i, frame, box in within for c in channels]
+        blocks = [every[i] for i in rng.permutation(len(every))[: _ROUNDS * _BLOCKS_PER_ROUND]]
+    else:
+        blocks = choose_blocks(sources, channels, shape, rng)
     quota = math.ceil(_CANDIDATES_PER_PATCH * count / min(len(blocks), _BLOCKS_PER_ROUND))
     used = sorted({block.image for block in blocks})
     wait_for_worker(client)

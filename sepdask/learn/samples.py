@@ -29,6 +29,8 @@ Result = TypeVar("Result")
 _MOST_BLOCKS = 256
 _HARD_SHARE = 0.7
 _INTENSITY_SAMPLES = 2**19
+_SURROUNDINGS = {2: 256, 3: 64}  # voxels around the labels that stand for the image
+_MOST_COVERED_BY_STROKES = 0.25
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,13 @@ class _Reader:
             if value <= values.max():
                 targets[(values == value) & counts] = index
         return targets
+
+    def surroundings(self, place: Place, targets: np.ndarray) -> tuple[Region, np.ndarray]:
+        """A generous box in the block around its labels, and where the mask keeps that."""
+        margin, block = _SURROUNDINGS[targets.ndim], self.labelling.region(place)
+        box = _bounding_box(targets >= 0).grown((margin,) * targets.ndim, block.shape)
+        mask = self.labelling.examples[place.example].mask
+        return box, read_mask(mask, box.shifted(block.start), place.frame)
 
 
 @dataclass(frozen=True)
@@ -163,10 +172,31 @@ class Sampler:
         spread = np.sqrt(np.maximum(square - mean**2, 0))
         return Normalisation(mean, 1 / np.where(spread > 1e-7 * np.abs(mean) + 1e-30, spread, 1))
 
+    @property
+    def n_labelled(self) -> float:
+        return float(self._totals.sum())
+
+    def has_strokes(self) -> bool:
+        """Whether little is labelled, and objects mostly end where nothing is labelled."""
+        if not self._reader.labelling.has_gaps:
+            return False
+        labelled, around, met, unmet = self._coverage
+        return bool(labelled < _MOST_COVERED_BY_STROKES * around and met < unmet)
+
+    def draw_around(self, features: Features, count: int) -> np.ndarray:
+        """The responses at about ``count`` random voxels around the labels, labelled or not."""
+        reader = _FeatureReader(**vars(self._reader), features=features, judge=None)
+        chance, seed = count / self._coverage[1], int(self._rng.integers(2**63))
+        return np.concatenate(self._map("Sampling the image", _around, reader, chance, seed))
+
+    @cached_property
+    def _coverage(self) -> np.ndarray:
+        return np.sum(self._map("Measuring the labels", _block_coverage, self._reader), axis=0)
+
     def intensities(self) -> tuple[tuple[float, ...], ...] | None:
-        """Each channel's INTENSITY_QUANTILES, over the blocks that hold labels."""
-        voxels = sum(self._reader.labelling.region(place).size for place in self._chances)
-        parts = self._map("Sampling intensities", _some_values, self._reader, voxels)
+        """Each channel's INTENSITY_QUANTILES, around the labels."""
+        chance = _INTENSITY_SAMPLES / self._coverage[1]
+        parts = self._map("Sampling intensities", _some_values, self._reader, chance)
         values = np.concatenate(parts, axis=1)
         if not values.size:
             return None
@@ -248,14 +278,38 @@ def _block_moments(place: Place, reader: _Reader) -> np.ndarray:
     return moments
 
 
-def _some_values(place: Place, reader: _Reader, voxels: int) -> np.ndarray:
-    """(channels, n): this block's share of a sample of finite voxels from ``voxels`` in all."""
-    example, region = reader.labelling.examples[place.example], reader.labelling.region(place)
-    data = example.image.read(region, channels=reader.channels, frame=place.frame)
-    chosen = read_mask(example.mask, region, place.frame)
-    if voxels > _INTENSITY_SAMPLES:
-        rng = np.random.default_rng(place.number)
-        chosen &= rng.random(region.shape, np.float32) < _INTENSITY_SAMPLES / voxels
+def _block_coverage(place: Place, reader: _Reader) -> tuple[int, int, int, int]:
+    """The voxels that are labelled, and that surround those; and within slices, the objects'
+    edges that meet another class, and that meet nothing."""
+    targets = reader.targets(place)
+    box, inside = reader.surroundings(place, targets)
+    met = unmet = 0
+    for plane in (targets[box.slices], targets[box.slices].swapaxes(-1, -2)):
+        low, high = (pick(plane[..., 1:], plane[..., :-1]) for pick in (np.minimum, np.maximum))
+        met += int(((low >= 0) & (low < high)).sum())
+        unmet += int(((low < 0) & (high > 0)).sum())
+    return int((targets >= 0).sum()), int(inside.sum()), met, unmet
+
+
+def _around(place: Place, reader: _FeatureReader, chance: float, seed: int) -> np.ndarray:
+    targets = reader.targets(place)
+    box, inside = reader.surroundings(place, targets)
+    rng = np.random.default_rng([seed, place.example, place.frame, place.number])
+    wanted = np.zeros(targets.shape, bool)
+    wanted[box.slices] = inside & (rng.random(box.shape, np.float32) < chance)
+    try:
+        return reader.responses(place, wanted)
+    except NotFiniteError:  # which is no fault where nothing is labelled
+        return np.empty((0, len(reader.features)), np.float32)
+
+
+def _some_values(place: Place, reader: _Reader, chance: float) -> np.ndarray:
+    """(channels, n): random finite voxels around the labels."""
+    box, chosen = reader.surroundings(place, reader.targets(place))
+    region = box.shifted(reader.labelling.region(place).start)
+    image = reader.labelling.examples[place.example].image
+    data = image.read(region, channels=reader.channels, frame=place.frame)
+    chosen &= np.random.default_rng(place.number).random(box.shape, np.float32) < chance
     values = data[:, chosen].astype(np.float64)
     return values[:, np.isfinite(values).all(axis=0)]
 

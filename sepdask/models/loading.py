@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable
 
 from sepdask.errors import InputError
-from sepdask.filters.archive import Archive, StrPath, open_archive
+from sepdask.filters.archive import Archive, LimitError, StrPath, open_archive
 from sepdask.filters.banks import Bank, bank_from_archive
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.dictionaries import AnyDictionary, dictionary_from_archive
 from sepdask.models.features import Features
 from sepdask.models.forest import ForestClassifier
+from sepdask.models.limits import MAX_CLASSES, check_bank_limits
 from sepdask.models.model import Classifier, Model
 
 _CLASSIFIERS: dict[str, Callable[[Archive], Classifier]] = {
@@ -25,7 +26,9 @@ def load(path: StrPath) -> Model | Bank | AnyDictionary:
     with open_archive(path) as archive:
         if archive.kind == "dictionary":
             return dictionary_from_archive(archive)
-        return _model(archive) if archive.kind == "model" else bank_from_archive(archive)
+        if archive.kind == "model":
+            return _model(archive)
+        return check_bank_limits(bank_from_archive(archive))
 
 
 def load_model(model: Model | StrPath) -> Model:
@@ -43,8 +46,12 @@ def _model(archive: Archive) -> Model:
     meta, classifier = archive.meta, archive.part("classifier")
     if classifier.kind not in _CLASSIFIERS:
         raise InputError(f"its classifier, {classifier.kind!r}, is unknown to this sepdask")
+    if len(meta["classes"]) > MAX_CLASSES:
+        raise LimitError(f"It has {len(meta['classes'])} classes, and the limit is {MAX_CLASSES}.")
+    features = Features.from_archive(archive.part("features"))
+    check_bank_limits(features.banks[0])
     return Model(
-        features=Features.from_archive(archive.part("features")),
+        features=features,
         classifier=_CLASSIFIERS[classifier.kind](classifier),
         n_channels=meta["n_channels"],
         channels=tuple(meta["channels"]),

@@ -4,6 +4,7 @@ import pytest
 import sepdask as sd
 from sepdask.engine.cluster import connect
 from sepdask.io.images import as_source
+from sepdask.io.label_crops import Crop
 from sepdask.learn import labels, samples
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation
@@ -16,7 +17,8 @@ def test_weights_undo_every_bias_in_the_draw(monkeypatch, most_blocks):
     rng = np.random.default_rng(0)
     truth = rng.random((512, 512)) < 0.02
     image = truth + rng.standard_normal(truth.shape)
-    labelling = labels.Labelling([labels.Example(as_source(image), as_source(truth), None)], None)
+    painted = [Crop(as_source(truth), (0, 0))]
+    labelling = labels.Labelling([labels.Example(as_source(image), painted, None)], None)
     identity = Features(Normalisation([0], [1]), (sd.SeparableBank([[[1]], [[1]]]),))
     with connect() as client:
         census = labels.take_census(client, labelling, show=False)

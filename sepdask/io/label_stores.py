@@ -1,0 +1,85 @@
+"""What a zarr store says of its labels unread: their names, and where there are any."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from sepdask.geometry import Grid, Region
+from sepdask.io.source import Source
+from sepdask.io.zarr_images import ZarrPixels
+from sepdask.storage.places import Place
+
+_CHUNK_KEY = re.compile(r"(?:c[./])?(\d+(?:[./]\d+)*)")
+_NAME_KEYS = ("name", "label-name", "class")  # the specification leaves the key to the writer
+
+
+def declared_names(labels: Source) -> dict[int, str]:
+    """The names in an OME label image's ``properties``."""
+    folder = _folder(labels)
+    if folder is None or not labels.scale:
+        return {}
+    group = folder.parents[0]
+    for file in ("zarr.json", ".zattrs"):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            found = json.loads((group / file).read_bytes())
+            found = found.get("attributes", found)
+            return {
+                int(row["label-value"]): row[key]
+                for row in found.get("ome", found)["image-label"]["properties"]
+                for key in reversed(_NAME_KEYS)
+                if isinstance(row.get(key), str)
+            }
+    return {}
+
+
+def stored_boxes(labels: Source) -> list[tuple[int, Region]] | None:
+    """The frame and box of each chunk file, if it is known that all else is 0."""
+    pixels, folder = labels.stored.pixels, _folder(labels)
+    if not isinstance(pixels, ZarrPixels) or folder is None or pixels.array.fill_value:
+        return None
+    # In our own output a missing file may be a lost one, which only reading it would tell.
+    if labels.stored.provenance is not None:
+        return None
+    try:
+        keys = list(_keys(folder))
+    except OSError:  # not every server allows a listing
+        return None
+    grid = Grid(pixels.shape, pixels.array.shards or pixels.chunks)
+    spatial, boxes = [labels.positions[axis] for axis in labels.spatial_axes], []
+    for match in filter(None, map(_CHUNK_KEY.fullmatch, keys)):
+        cell = [int(index) for index in re.split("[./]", match[1])]
+        if len(cell) != len(grid.shape):
+            continue
+        start = [index * side for index, side in zip(cell, grid.cell, strict=True)]
+        stop = [min(a + side, n) for a, side, n in zip(start, grid.cell, grid.shape, strict=True)]
+        box = Region(tuple(start[i] for i in spatial), tuple(stop[i] for i in spatial))
+        time = labels.positions.get("t")
+        frames = range(1) if time is None else range(start[time], stop[time])
+        boxes += [(frame, box) for frame in frames if min(box.shape) > 0]
+    return boxes
+
+
+def _folder(labels: Source) -> Place | None:
+    pixels = labels.stored.pixels
+    return (pixels.folder or pixels.url) if isinstance(pixels, ZarrPixels) else None
+
+
+def _keys(folder: Place) -> Iterator[str]:
+    if isinstance(folder, Path):
+        for top, _, names in os.walk(folder, onerror=_fail, followlinks=True):
+            yield from (Path(top, name).relative_to(folder).as_posix() for name in names)
+    elif folder.is_web:
+        raise OSError("a web server lists no files")
+    else:
+        root = folder.request(lambda fs: fs._strip_protocol(folder.text)).rstrip("/")
+        for name in folder.request(lambda fs: fs.find(folder.text)):
+            yield name.removeprefix(root + "/")
+
+
+def _fail(error: OSError) -> None:
+    raise error
