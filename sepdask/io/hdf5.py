@@ -61,8 +61,9 @@ class HdfPixels:
             confirm_unchanged(place, stamp)
         out = np.empty(region.shape, self.stored_dtype)
         outer = self.names.ndim
+        wanted: Any = (*region.slices[:outer], ...)
         with opened(self.path) as file:
-            for index, name in np.ndenumerate(self.names[*region.slices[:outer], ...]):
+            for index, name in np.ndenumerate(self.names[wanted]):
                 if out.size:
                     file[name].read_direct(out[index], region.slices[outer:])
         return out.view(self.dtype)

@@ -58,10 +58,10 @@ class Source:
         self.stored = stored
         self.name = without_credentials(stored.name)
         self.location = stored.location
-        self.dtype = stored.pixels.dtype.newbyteorder("=")
-        shape = stored.pixels.shape
-        if self.dtype.kind not in "buif":
-            raise InputError(f"{self.name} holds {self.dtype}, but an image holds real numbers.")
+        shape, dtype = stored.pixels.shape, stored.pixels.dtype
+        if dtype.kind not in "buif":
+            raise InputError(f"{self.name} holds {dtype}, but an image holds real numbers.")
+        self.dtype = dtype.newbyteorder("=")
         if 0 in shape:
             raise InputError(f"{self.name} is empty: its shape is {shape}.")
         self.positions = choose_axes(shape, stored.axis_names, axes, self.name)

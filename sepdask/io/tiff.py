@@ -222,7 +222,7 @@ def _layout(path: Place, stamp: Stamp, inner: str) -> _Layout:
                 raise _lacking(path, file, number)
             is_own = page.parent is file and not is_companion
             home = path if is_own else Path(page.parent.filehandle.path)
-            if page.parent is not file and page.keyframe.hash != key.hash:
+            if page.parent is not file and page.hash != key.hash:
                 raise damaged(home, f"its planes are not stored like those of {path.name}")
             ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
             if max(ends) > page.parent.filehandle.size:

@@ -85,7 +85,7 @@ def _image(location: str, axes: str | None, *, ours: bool = False) -> dict[str, 
     with suppress(InputError):  # which is how the readers say that there are no more
         for level in count(1) if stored.has_levels else ():
             levels.append(list(read(level).pixels.shape))
-    fields = {
+    fields: dict[str, Any] = {
         "shape": levels[0],
         "dtype": stored.pixels.dtype.name,
         "chunks": list(stored.pixels.chunks),
