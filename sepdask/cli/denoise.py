@@ -118,9 +118,9 @@ def denoise(
     fields, lines = job_result(report)
     if not dry_run:
         fields["noise"] = own_attributes(report.output)["noise"]
-    for channel, found in enumerate(fields.get("noise", [])):
+    for number, found in enumerate(fields.get("noise", [])):
         described = ", ".join(f"{name} {value:.5g}" for name, value in found.items())
-        lines.append(f"Noise in channel {channel}: {described}")
+        lines.append(f"Noise in channel {number}: {described}")
     show(fields, lines, as_json=as_json)
     if not dry_run:
         report_on_job(report, report_file, image, axes, level)

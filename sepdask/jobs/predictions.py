@@ -22,6 +22,7 @@ from sepdask.io.images import (
 from sepdask.io.source import Source, Stored
 from sepdask.io.views import with_channels
 from sepdask.jobs.metrics import reaches
+from sepdask.jobs.preview import Preview
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ def open_prediction(item: Any, truth: Source, axes: str | None, level: int | Non
     stored = found.stored if isinstance(found, Source) else found
     if stored.provenance and "classes" in stored.provenance:
         image = found if isinstance(found, Source) else Source(found)
-        if level and stored.has_levels and image.spatial_shape != truth.spatial_shape:
+        shapes = image.spatial_shape, (Preview.recorded_in(image) or Preview.of(image)).whole
+        if level and stored.has_levels and truth.spatial_shape not in shapes:
             image = as_source(item, level=level)
         return _our_output(image)
     if level and stored.has_levels:

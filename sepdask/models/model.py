@@ -70,7 +70,7 @@ class Model:
     class_names: dict[int, str] | None = None  # of some or all of the classes
     channel_names: tuple[str, ...] | None = None  # of all n_channels
     # For each of `channels`, the raw values at INTENSITY_QUANTILES: over the finite voxels inside
-    # the mask, labelled or not, of the training blocks that hold labels.
+    # the mask, labelled or not, in a generous box around the training labels.
     intensities: tuple[tuple[float, ...], ...] | None = None
 
     def __post_init__(self) -> None:
@@ -278,7 +278,7 @@ class Model:
             "voxel_size": self.voxel_size,
         }
         descriptions = {
-            "class_names": self.class_names and {str(c): n for c, n in self.class_names.items()},
+            "class_names": {str(c): n for c, n in (self.class_names or {}).items()},
             "channel_names": self.channel_names,
             "intensities": self.intensities,
         }

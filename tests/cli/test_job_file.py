@@ -188,8 +188,8 @@ def test_placeholders(location, name, parent):
 
 def test_a_later_step_is_refused_before_the_first_is_run(job):
     (job.path / "raw").mkdir()
-    volume = np.zeros((6, 16, 16), np.uint8)
-    tifffile.imwrite(job.path / "raw/a.tif", volume, metadata={"axes": "ZYX"})
+    channels = np.zeros((6, 16, 16), np.uint8)
+    tifffile.imwrite(job.path / "raw/a.tif", channels, metadata={"axes": "CYX"})
     first = '[[steps]]\nrun = "denoise"\nsigma = 0\nout = "clean/{name}.zarr"'
     job.write(top=first)
     assert job.states() == {"raw/a.tif": "failed"}

@@ -50,6 +50,17 @@ def test_a_preview_is_that_part_of_the_full_run_and_is_scored_as_such(make_model
         sd.segment(image, model, tmp_path / "masked", mask=part)
 
 
+def test_a_preview_of_a_coarser_level_is_scored_at_that_level(make_model, tmp_path):
+    plane = np.random.default_rng(0).normal(50, 30, (520, 24)).astype(np.float32)
+    model = make_model("yx")
+    stored = sd.denoise(plane, out=tmp_path / "in", sigma=0).output
+    labels = sd.segment(plane, model, tmp_path / "truth").output
+    options = {"level": 1, "region": "100:200,2:", "ome_version": "0.4"}
+    part = sd.segment(stored, model, tmp_path / "part", **options).output
+    truth = read(labels, "labels/segmentation/1")[100:200, 2:]
+    assert sd.evaluate(part, labels, level=1).f1 == sd.evaluate(read(part, LABELS), truth).f1
+
+
 def test_a_thin_preview_counts_its_halo_in_memory(make_model, tmp_path):
     stack = zarr.create_array(tmp_path / "in", shape=(64, 512, 512), dtype="f4", chunks=(8, 64, 64))
     options = {"region": "30:31,:,:", "block": (1, 512, 512), "dry_run": True}

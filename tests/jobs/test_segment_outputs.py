@@ -53,7 +53,7 @@ def refused(message, error=sd.InputError, **arguments):
 
 def test_inputs_that_do_not_fit_are_refused(make_model):
     refused("channel", model=make_model(n_channels=3))
-    refused("yx|2D", model=make_model(axes="yx"))
+    refused("spatial axes yx", image=np.zeros((24, 32)))
     refused(r"mask.*\(16, 24, 31\)", mask=np.ones((16, 24, 31), bool))
     refused("probabilities is 'float64'", probabilities="float64")
     refused("workers is -1", workers=-1)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,3 +80,14 @@ def test_a_tie_between_objects_is_uncertain(make_model):
     voxels = [[0, 0.5, 0.5], [0, 1, 0], [1, 0, 0], [0.5, 0.5, 0], [0, 0.8, 0.2], [0, 0, 0]]
     found = decision.with_uncertainty(np.float32(voxels).T[:, None])[-1, 0]
     np.testing.assert_allclose(found, [1, 0, 0, 1, 0.25, 0])
+
+
+def test_a_stored_preview_can_still_be_cut_and_scored(tmp_path):
+    stored = Path(__file__).parents[1] / "fixtures/preview_v1.ome.zarr"
+    out = sd.threshold(stored, 0.9, tmp_path / "out").output
+    truth = np.zeros((16, 16), bool)
+    truth[4:10, 8:] = read(stored)[0] >= 230
+    scores = sd.evaluate(out, truth)
+    assert (scores.f1, scores.voxels) == (1, 48)
+    channels = zarr.open_group(out, mode="r").attrs["ome"]["omero"]["channels"]
+    assert [channel["label"] for channel in channels] == ["spot", "uncertainty"]

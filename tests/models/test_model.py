@@ -78,7 +78,7 @@ def test_channels_are_found_first_or_last_and_picked(make_model):
         ((8, 8), None, "1 channel"),
         ((3, 8, 3), None, "axes="),
         ((2, 8, 8), "cyx", "2 channel"),
-        ((3, 4, 8, 8), "czyx", "spatial axes zyx"),
+        ((3, 4, 8, 8), None, "axes="),
         ((3, 8, 8), "cyy", "one letter"),
     ],
 )
