@@ -23,7 +23,8 @@ def find_input(
     """The ``given`` image, or the recorded one if it is unchanged; or else why there is none."""
     job = _first_job(own["job"])
     recorded = job.get("image") or {}
-    pixels, views = recorded.get("pixels", {}), {}
+    pixels = recorded.get("pixels", {})
+    views: dict[str, Any] = {}
     while "of" in pixels:
         views, pixels = views | pixels, pixels["of"]
     positions = recorded.get("axes", {})

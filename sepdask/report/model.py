@@ -128,7 +128,7 @@ class Assessment:
             )
             if value
         }
-        chosen = []
+        chosen: list[tuple[Place, int | None]] = []
         while worth and len(chosen) < _OVERLAYS:
             chosen.append(best := max(worth, key=worth.__getitem__))
             del worth[best]
@@ -147,25 +147,25 @@ class Assessment:
         objects = counts & (values != model.background)
         spots = np.argwhere(objects if objects.any() else counts)
         middle = spots[np.abs(spots - np.median(spots, axis=0)).sum(axis=1).argmin()].tolist()
-        inner = panels.plane_around(
-            middle if z is None else [z, *middle], Region.whole(block.shape)
-        )
-        plane = inner.shifted(block.start)
-        values, counts = values[inner.slices[-2:]], counts[inner.slices[-2:]]
+        centre = np.add(block.start, middle if z is None else [z, *middle]).tolist()
+        plane = panels.plane_around(centre, Region.whole(image.spatial_shape))
+        painted = self.labelling.read_region(place.example, place.frame, plane)
+        values, counts = (array.reshape(plane.shape[-2:]) for array in painted)
         outer = plane.grown(model.halo, image.spatial_shape)
         data = image.read(outer, channels=model.channels, frame=place.frame)
         reach = maximum_filter(~np.isfinite(data).all(axis=0), [2 * h + 1 for h in model.halo])
         inside = plane.relative_to(outer).slices
         keep = ~reach[inside]
         found = folds.predict(model, self.labelling, place, plane, keep).reshape(values.shape)
-        picture = panels.grey(data[0][inside].reshape(values.shape))
+        planes = [channel[inside].reshape(values.shape) for channel in data[: panels.MOST_CHANNELS]]
+        picture, name = panels.merged(planes, model.channels[: len(planes)])
         is_sparse = self.labelling.zero == "unlabelled"
-        painted = legend.colours(legend.classes if is_sparse else legend.objects)
+        colours = legend.colours(legend.classes if is_sparse else legend.objects)
         labels = np.where(counts, values.astype(np.int64), -1)
         result = np.where(keep.reshape(values.shape), found.astype(np.int64), -1)
         pictures = {
-            "image": picture,
-            "labels": panels.tinted(picture, labels, painted),
+            name: picture,
+            "labels": panels.tinted(picture, labels, colours),
             "result": panels.tinted(picture, result, legend.colours(legend.objects)),
         }
         spacing = panels.spacing_of(image)[-2:]

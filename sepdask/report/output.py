@@ -27,7 +27,6 @@ from sepdask.report.output_pictures import Input
 from sepdask.report.panels import Legend, Row
 from sepdask.report.sample import Piece, Sample
 
-_MOST_CHANNELS = 4
 _LONGEST_VALUE = 400
 
 
@@ -72,7 +71,7 @@ def output_content(
         "run": run and run.description(),
         "provenance": _provenance(folder, own, result, done),
     }
-    channels = range(min(result.n_channels, _MOST_CHANNELS))
+    channels = range(min(result.n_channels, panels.MOST_CHANNELS))
     if finished:
         content["overview"] = [pictures.overview(levels[-1], legend, c) for c in channels]
     else:
@@ -152,11 +151,11 @@ def _levels(location: str) -> Iterator[Source]:
 
 
 def _telling_pieces(sample: Sample, objects: np.ndarray) -> Iterator[tuple[str, Piece]]:
-    """Not only the best: also a middling one, and the emptiest, where false objects show."""
+    """Not only the best: also a middling one, and the emptiest with any, where false objects show."""
     density = objects.sum(axis=1) / [box.size for _, box in sample.pieces]
     order = np.argsort(density, kind="stable").tolist()
     order = [i for i in order if density[i]] or order[:1]
-    titles = {order[0]: "With few objects", order[len(order) // 2]: "Typical"}
+    titles = {order[0]: "With few objects", order[len(order) // 2]: "With some objects"}
     titles[order[-1]] = "With many objects" if density.any() else "No objects were found"
     return ((titles[i], sample.pieces[i]) for i in reversed(order) if i in titles)
 

@@ -9,7 +9,7 @@ import numpy as np
 from sepdask.geometry import Region, Shape
 from sepdask.io.source import Source
 from sepdask.report import panels
-from sepdask.report.panels import Legend, Panel, Row
+from sepdask.report.panels import MOST_CHANNELS, Legend, Panel, Row
 
 # As large as the coarsest level of a pyramid can be.
 _OVERVIEW = {2: (1024, 1024), 3: (256, 256, 256)}
@@ -62,8 +62,11 @@ def classes_close_up(
     classes, colours = panels.read_plane(labels, plane, frame), legend.colours(legend.objects)
     pictures = {}
     if image:
-        picture = panels.grey(image.plane(plane, frame, 0))
-        pictures = {"image": picture, "overlay": panels.tinted(picture, classes, colours)}
+        shown = image.channels[:MOST_CHANNELS]
+        picture, caption = panels.merged(
+            [image.plane(plane, frame, c) for c in range(len(shown))], shown
+        )
+        pictures = {caption: picture, "overlay": panels.tinted(picture, classes, colours)}
     pictures["classes"] = panels.class_projection(classes[None], 0, colours)
     return [Panel.of(name, p, panels.spacing_of(labels)[-2:]) for name, p in pictures.items()]
 

@@ -13,6 +13,7 @@ from sepdask.io.source import Source
 # Okabe and Ito's colours, which people with any colour vision tell apart.
 _PALETTE = ("e69f00", "56b4e9", "009e73", "cc79a7", "f0e442", "d55e00", "0072b2")
 _BACKGROUND = "7b6fd0"
+MOST_CHANNELS = 4
 _SIDE = 256
 _MOST_STRETCH = 8
 
@@ -78,6 +79,13 @@ def grey(plane: np.ndarray, limits: tuple[float, float] | None = None) -> np.nda
     return np.repeat(values[..., None], 3, axis=-1)
 
 
+def merged(planes: Sequence[np.ndarray], channels: Sequence[int]) -> tuple[np.ndarray, str]:
+    """Channels in one grey picture, as colour is for classes; and its caption."""
+    listed = ", ".join(map(str, channels))
+    caption = f"image: the mean of channels {listed}" if len(channels) > 1 else "image"
+    return np.mean([grey(plane) for plane in planes], axis=0), caption
+
+
 def tinted(picture: np.ndarray, classes: np.ndarray, colours: Colours) -> np.ndarray:
     picture = 0.8 * picture
     for value, colour in colours.items():
@@ -90,7 +98,8 @@ def class_projection(classes: np.ndarray, axis: int, colours: Colours) -> np.nda
     picture = np.zeros((*np.delete(classes.shape, axis), 3))
     for value, colour in colours.items():
         depth = np.count_nonzero(classes == value, axis=axis)
-        picture = np.maximum(picture, np.sqrt(depth / max(depth.max(), 1))[..., None] * colour)
+        brightness = (depth > 0) * (0.35 + 0.65 * np.sqrt(depth / max(depth.max(), 1)))
+        picture = np.maximum(picture, brightness[..., None] * colour)
     return picture
 
 
