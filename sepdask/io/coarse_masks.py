@@ -5,7 +5,7 @@ the voxel's index in the image, so it cannot depend on what else is read with it
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -86,14 +86,9 @@ def stretched(mask: Source, image: Source) -> Source:
         if (mask.stored.known_as is None) == (image.stored.known_as is None):
             raise
         # One may be an output made from the other by a version that did not read its origin.
-        axes = _by_coordinates(*map(_as_first_known, (mask, image))) or _by_shape(mask, image)
+        axes = _by_coordinates(mask.as_recorded(), image.as_recorded()) or _by_shape(mask, image)
     stored = Stored(_StretchedPixels(mask, axes, large), mask.name, mask.location)
     return Source(stored, axes="t" + image.spatial_axes)
-
-
-def _as_first_known(source: Source) -> Source:
-    known = source.stored.known_as or source.stored
-    return source.like(replace(known, pixels=source.stored.pixels))
 
 
 def _by_shape(mask: Source, image: Source) -> list[_Axis]:

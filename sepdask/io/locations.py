@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sepdask.errors import InputError, MissingInputError, UnreachableError, UnreadableError
-from sepdask.io.files import read_xml, unreadable
+from sepdask.io.files import read_xml, several_images, unreadable
 from sepdask.io.pictures import read_picture
 from sepdask.io.raw import read_npy
 from sepdask.io.slices import read_slices, slices_in
@@ -103,7 +103,11 @@ def _read_folder(folder: Path, level: int | None) -> Stored:
             raise MissingInputError(
                 f"{error} Nor does it hold TIFF, PNG, GIF or JPEG slices."
             ) from None
-    return read_slices(str(folder), files)
+    # Such files say nothing of their own axes, and channels would be taken for slices.
+    companions = sorted(path.name for path in folder.glob("[!.]*.companion.ome"))
+    if len(companions) > 1:
+        raise several_images(folder, companions)
+    return read_tiff(folder / companions[0]) if companions else read_slices(str(folder), files)
 
 
 def _read_pattern(pattern: Place) -> Stored:

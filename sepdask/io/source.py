@@ -75,6 +75,11 @@ class Source:
         other._describe(stored)
         return other
 
+    def as_recorded(self) -> Source:
+        """With the spacing and origin that its fingerprint holds."""
+        known = self.stored.known_as
+        return self.like(replace(known, pixels=self.stored.pixels)) if known else self
+
     def with_voxel_size(self, voxel_size: Any) -> Source:
         """At this spacing, in micrometres. An origin that has no unit counts in voxels."""
         stored = self.stored
@@ -148,15 +153,15 @@ class Source:
 
     def fingerprint(self) -> dict[str, Any]:
         """JSON that is equal when a rerun sees the same input."""
-        known = self.stored.known_as or self.stored
+        known = self.as_recorded()
         return {
             "location": self.location,
             "axes": {axis: self.positions[axis] for axis in self.axes},
             "shape": list(self.sizes.values()),
             "dtype": self.dtype.name,
-            "scale": self._by_axis(known.scale),
-            "origin": self._by_axis(known.origin),
-            "units": self._by_axis(known.units),
+            "scale": known.scale,
+            "origin": known.origin,
+            "units": known.units,
             "pixels": self.stored.pixels.fingerprint(),
         }
 

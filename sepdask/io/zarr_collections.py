@@ -24,7 +24,8 @@ def listed_images(group: zarr.Group) -> Iterator[str]:
     if "plate" in attributes:
         for path in (well["path"] for well in attributes["plate"]["wells"]):
             if isinstance(well := group.get(path), zarr.Group):
-                yield from (f"{path}/{field}" for field in listed_images(well))
+                fields = list(listed_images(well)) or sorted(well.group_keys())
+                yield from (f"{path}/{field}" for field in fields)
     elif "well" in attributes:
         paths = (str(image["path"]) for image in attributes["well"]["images"])
         yield from filter(group.__contains__, paths)

@@ -29,7 +29,8 @@ def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
     if isinstance(url := locate(source), Url) and url.parents and _is_zip_at(url):
         return _zipped(url, source, axes)
     scheme, is_url, path = source.partition("://")
-    if not source or (is_url and (scheme not in WRITABLE or "/" not in path.rstrip("/"))):
+    may_be_output = scheme in WRITABLE and "/" in path.rstrip("/") and not set("*?") & set(path)
+    if not source or (is_url and not may_be_output):
         return {"kind": "image", "source": without_credentials(source)} | _image(source, axes)
     place = OutputFolder.at(source)
     if isinstance(file := place.location, Path) and not file.is_dir():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sepdask as sd
+from sepdask.cli import main
 from sepdask.geometry import Region
 from sepdask.io.images import as_source
 
@@ -123,3 +124,13 @@ def test_big_data_viewer(tmp_path, name):
     with pytest.raises(sd.InputError, match="s00, s01"):
         as_source(tmp_path / name)
     np.testing.assert_array_equal(sd.open_image(tmp_path / name / "s01"), VALUES[:, 1:])
+
+
+def test_info_of_a_path_into_a_file(tmp_path, capsys):
+    write_views(tmp_path, tiles=(0, 1))
+    with pytest.raises(SystemExit) as status:
+        main(["info", str(tmp_path / "a.xml/s01")])
+    assert not status.value.code
+    shown = capsys.readouterr().out
+    for row in ("2×1×6×10×12, 2×1×6×5×6", "0 view 1", "x 0.5 micrometer", "x 10 micrometer"):
+        assert row in shown

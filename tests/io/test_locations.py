@@ -126,12 +126,13 @@ def test_an_ome_tiff_of_several_files(tmp_path, name):
             f'<Channel Name="DAPI"/><Channel Name="GFP"/>{planes}</Pixels></Image></OME>'
         )
 
-    (tmp_path / "a.companion.ome").write_text(xml(9))
+    if "companion" in name:
+        (tmp_path / name).write_text(xml(9))
     for c, stack in enumerate(VALUES):
         description = "" if "companion" in name else xml(c)
         tifffile.imwrite(tmp_path / f"c{c}.ome.tif", stack, description=description, metadata=None)
     np.testing.assert_array_equal(sd.open_image(tmp_path / name), VALUES)
-    assert as_source(tmp_path / name).channel_names == ("DAPI", "GFP")
+    assert as_source(tmp_path).channel_names == ("DAPI", "GFP")
     lost = "c0.ome.tif" if name == "c1.ome.tif" else "c1.ome.tif"
     broken = shutil.copytree(
         tmp_path, tmp_path / "copy", ignore=shutil.ignore_patterns(lost, "copy")

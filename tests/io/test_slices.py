@@ -6,6 +6,7 @@ import tifffile
 from PIL import Image
 
 import sepdask as sd
+from sepdask.cli import main
 from sepdask.geometry import Region
 from sepdask.io.images import as_companion, as_source
 
@@ -115,3 +116,20 @@ def test_masks_in_any_mode(tmp_path, mode, suffix):
     else:
         found = as_companion(tmp_path, image, "mask").read(Region.whole(masks.shape))
         np.testing.assert_array_equal(found[0] != 0, masks)
+
+
+def test_a_job_file_names_folders_of_slices(tmp_path, make_model):
+    (tmp_path / "scans").mkdir()
+    write(tmp_path / "scans/a", ["1.tif", "2.tif", "3.tif"])
+    model = make_model("zyx")
+    model.save(tmp_path / "m.sepdask")
+    (tmp_path / "job.toml").write_text(
+        'version = 1\ninputs = ["scans/*"]\n[[steps]]\nrun = "segment"\n'
+        'model = "m.sepdask"\nout = "out/{name}.ome.zarr"\n'
+    )
+    with pytest.raises(SystemExit) as status:
+        main(["run", str(tmp_path / "job.toml")])
+    assert not status.value.code
+    sd.segment(VALUES[:3], model, tmp_path / "expected.zarr")
+    expected = sd.open_image(tmp_path / "expected.zarr")
+    np.testing.assert_array_equal(sd.open_image(tmp_path / "out/a.ome.zarr"), expected)

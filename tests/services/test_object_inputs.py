@@ -1,11 +1,13 @@
 import itertools
 import json
 import pickle
+import shutil
 import threading
 from contextlib import contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import h5py
 import numpy as np
 import pytest
 import tifffile
@@ -266,3 +268,23 @@ def test_settings_travel_and_secrets_do_not(public, minio, monkeypatch, hasty):
     monkeypatch.setenv("AWS_ENDPOINT_URL", minio.url)
     monkeypatch.setenv("SEPDASK_ANONYMOUS", "1")
     np.testing.assert_array_equal(read(f"{public}/raw.tif"), IMAGE[7:290, 30:511])
+
+
+def test_containers_and_slices_at_a_url(tmp_path, s3, bucket):
+    stack = np.stack([IMAGE, IMAGE + 1, IMAGE + 2])
+    np.save(tmp_path / "a.npy", stack)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("in/raw", data=stack, chunks=(1, 64, 64), compression=1)
+        file["other"] = IMAGE
+    zarr.create_array(tmp_path / "a.zarr", data=stack, chunks=(1, 50, 65), shards=(3, 300, 520))
+    shutil.make_archive(str(tmp_path / "a"), "zip", tmp_path, "a.zarr")
+    (tmp_path / "slices").mkdir()
+    for z, plane in enumerate(stack, 9):
+        tifffile.imwrite(tmp_path / f"slices/{z}.tif", plane, compression="zlib")
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    s3.pipe({f"{bucket}/{path.relative_to(tmp_path)}": path.read_bytes() for path in files})
+    box = Region((1, 40, 60), (3, 140, 300))
+    for name in ("a.npy", "a.h5/in/raw", "a.zip", "a.zip/a.zarr", "slices", "slices/*.tif"):
+        source = pickle.loads(pickle.dumps(as_source(f"{bucket}/{name}")))
+        np.testing.assert_array_equal(source.read(box)[0], stack[box.slices], err_msg=name)
+        assert info(f"{bucket}/{name}")["shape"] == list(stack.shape)
