@@ -151,7 +151,7 @@ def _levels(location: str) -> Iterator[Source]:
 
 
 def _telling_pieces(sample: Sample, objects: np.ndarray) -> Iterator[tuple[str, Piece]]:
-    """Not only the best: also a middling one, and the emptiest with any, where false objects show."""
+    """The fullest, a middling one, and the emptiest with any, where false objects show."""
     density = objects.sum(axis=1) / [box.size for _, box in sample.pieces]
     order = np.argsort(density, kind="stable").tolist()
     order = [i for i in order if density[i]] or order[:1]
