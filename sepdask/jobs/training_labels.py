@@ -48,7 +48,15 @@ def open_labels(
             own.append(open_trace(item, image, offset, units=trace_units, is_complete=is_complete))
         else:
             declared = inputs.declared[indices[0]]
-            own.append(open_crop(item, image, declared, offset, axes=axes, level=level))
+            crop = open_crop(item, image, declared, offset, axes=axes, level=level)
+            extent = (crop.source.n_frames, crop.box.shape)
+            if own and zero != "unlabelled" and extent == (image.n_frames, image.spatial_shape):
+                raise InputError(
+                    f"There are {len(images)} images but {len(items)} labels, and {crop.name} "
+                    "covers its image, so would hide the labels before it. Give one for each "
+                    "image, or say zero='unlabelled' (--zero unlabelled) if they are strokes."
+                )
+            own.append(crop)
     for image in images:
         if image.n_channels != first.n_channels:
             raise InputError(
