@@ -217,7 +217,7 @@ FLAT = np.zeros((20, 20))
         (FLAT, {"separable": "no"}, "separable is 'no'"),
         (FLAT, {"checkpoint": True}, "checkpoint is True"),
         (FLAT, {"checkpoint": "no/such/folder/file"}, "folder that exists"),
-        (FLAT, {"channel": 1}, "channel is 1"),
+        (FLAT, {"channel": 1}, "has no channel 1"),
         (FLAT, {"channel": []}, "at least one"),
         (FLAT, {"channel": [0, 0]}, "only once"),
         (FLAT, {"masks": FLAT[1:]}, "shape of the mask"),
