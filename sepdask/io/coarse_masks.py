@@ -69,6 +69,12 @@ def is_known_outside(mask: Source | None, region: Region, frame: int) -> bool:
     return isinstance(pixels, _StretchedPixels) and not pixels.under(region, frame)[0].any()
 
 
+def stored_shape(mask: Source) -> Shape:
+    """Its spatial shape before any stretching."""
+    pixels = mask.stored.pixels
+    return (pixels.coarse if isinstance(pixels, _StretchedPixels) else mask).spatial_shape
+
+
 def stretched(mask: Source, image: Source) -> Source:
     """``mask`` with the shape of ``image``. It is refused unless it can be of the same field."""
     small, large = mask.spatial_shape, image.spatial_shape
@@ -93,6 +99,8 @@ def stretched(mask: Source, image: Source) -> Source:
 
 def _by_shape(mask: Source, image: Source) -> list[_Axis]:
     small, large = mask.spatial_shape, image.spatial_shape
+    if _is_cut_out(mask):
+        raise _refusal(mask, image, "it is a copy of a region")
     if not _has_square_pixels(small, large):
         swapped = (*small[:-2], small[-1], small[-2])
         if _has_square_pixels(swapped, large) or _has_square_pixels(small[::-1], large):
@@ -103,6 +111,12 @@ def _by_shape(mask: Source, image: Source) -> list[_Axis]:
     if small[-2:] == large[-2:] and not _is_binned(small[0], large[0]):
         raise _refusal(mask, image, "it looks cropped in z, and declares no voxel size to tell")
     return [_Axis(Fraction(m, n), Fraction(m, 2 * n), m) for m, n in zip(small, large, strict=True)]
+
+
+def _is_cut_out(mask: Source) -> bool:
+    """Whether `convert` copied it from a box of something larger."""
+    job: Any = (mask.stored.provenance or {}).get("job", {})
+    return job.get("kind") == "convert" and "region" in job["image"]["pixels"]
 
 
 def _has_square_pixels(small: Shape, large: Shape) -> bool:

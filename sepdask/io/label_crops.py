@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -83,10 +84,9 @@ def open_crop(
     item: Any, image: Source, declared: Source, offset: Any, *, axes: str | None, level: int | None
 ) -> Crop:
     """``declared`` is ``image`` before any voxel size was given for it."""
-    found = find_labels(item, level)
-    if not isinstance(found, Source):
-        flat = axes and axes.replace("z", "")
-        found = Source(found, axes=fitting_axes(found, axes) or fitting_axes(found, flat))
+    if level and _has_voxels_of(_opened(item, axes, None), declared):
+        level = None  # painted at the image's level, which is thus the crop's finest
+    found = _opened(item, axes, level)
     positions = _positions(found, item)
     has_place = set(image.spatial_axes) <= positions.keys()
     is_whole = found.spatial_shape == image.spatial_shape and (
@@ -114,6 +114,27 @@ def open_crop(
             "were painted at this level."
         )
     return crop
+
+
+def _opened(item: Any, axes: str | None, level: int | None) -> Source:
+    found = find_labels(item, level)
+    if isinstance(found, Source):
+        return found
+    flat = axes and axes.replace("z", "")
+    return Source(found, axes=fitting_axes(found, axes) or fitting_axes(found, flat))
+
+
+def _has_voxels_of(crop: Source, image: Source) -> bool:
+    """Whether it declares the image's spacing, and is small enough to lie in it."""
+
+    def is_like(axis: str) -> bool:
+        own, theirs = (MICROMETRES.get(each.units.get(axis, "")) for each in (crop, image))
+        if axis not in crop.scale or axis not in image.scale or (own is None) != (theirs is None):
+            return False
+        steps = crop.scale[axis] * (own or 1), image.scale[axis] * (theirs or 1)
+        return crop.sizes[axis] <= image.sizes[axis] and math.isclose(*steps, rel_tol=1e-3)
+
+    return all(is_like(axis) for axis in crop.spatial_axes if crop.sizes[axis] > 1)
 
 
 def _whole(item: Any, image: Source, axes: str | None, level: int | None) -> Crop:

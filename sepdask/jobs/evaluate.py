@@ -14,6 +14,7 @@ from sepdask.engine.mapping import map_unordered
 from sepdask.engine.progress import progress as progress_bar
 from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Grid, Region
+from sepdask.io.coarse_masks import stored_shape
 from sepdask.io.images import as_companion, find_labels, fitting_axes
 from sepdask.io.lazy import grouped_chunks
 from sepdask.io.source import Source, read_mask
@@ -123,10 +124,27 @@ def _open(
     is_cut = preview is not None and found.spatial_shape == preview.whole
     box = preview.box if preview and is_cut else None
     actual = as_companion(cropped(found, box), image, "truth")
+    _refuse_other_box(preview, found, "truth")
     if mask is None:
         return Comparison(predicted, actual, None, None)
     inside = as_companion(mask, found if is_cut else image, "mask", axes=axes, level=level)
+    _refuse_other_box(preview, inside, "mask")
+    if box is not None and stored_shape(inside) == box.shape:
+        raise InputError(
+            f"The truth is of the whole image, but the mask ({inside.name}) has the preview's "
+            f"shape, {box.shape}, so could be of its box or a coarser one of the whole. Give both "
+            "for the box alone, or both at the whole image's size."
+        )
     return Comparison(predicted, actual, cropped(inside, box), None)
+
+
+def _refuse_other_box(preview: Preview | None, companion: Source, role: str) -> None:
+    other = Preview.recorded_in(companion)
+    if preview and other and other.whole == preview.whole and other.box != preview.box:
+        raise InputError(
+            f"The prediction is a preview of {preview.box}, but the {role} ({companion.name}) is "
+            f"one of {other.box}. Give previews of the same region."
+        )
 
 
 def _blocks(inputs: Comparison) -> Grid:

@@ -5,6 +5,8 @@ from scipy import ndimage
 
 import sepdask as sd
 from sepdask.cli import main
+from sepdask.io.images import as_source
+from sepdask.io.views import cropped
 
 LABELS = "labels/segmentation/0"
 SHAPE = (10, 30, 36)
@@ -48,6 +50,20 @@ def test_a_preview_is_that_part_of_the_full_run_and_is_scored_as_such(make_model
         sd.segment(image, model, part, region="2:7,0:13,17:31", **options)
     with pytest.raises(sd.InputError, match="preview of a region"):
         sd.segment(image, model, tmp_path / "masked", mask=part)
+
+
+def test_a_preview_is_not_scored_against_another_place(make_model, image, tmp_path):
+    here, there = (
+        sd.segment(image, make_model(), tmp_path / name, region=region).output
+        for name, region in {"here": ":,:15,:18", "there": ":,15:,18:"}.items()
+    )
+    assert sd.evaluate(here, here).f1 == 1
+    with pytest.raises(sd.InputError, match="previews of the same region"):
+        sd.evaluate(here, there)
+    with pytest.raises(sd.InputError, match="previews of the same region"):
+        sd.evaluate(here, here, mask=there)
+    with pytest.raises(sd.InputError, match="has the preview's shape"):
+        sd.evaluate(here, image > 50, mask=np.ones((10, 15, 18), bool))
 
 
 def test_a_preview_of_a_coarser_level_is_scored_at_that_level(make_model, tmp_path):
@@ -101,3 +117,12 @@ def test_denoise_can_leave_nan_as_a_mask_would():
         sd.denoise(noisy, skip_nan=True, **options),
         sd.denoise(noisy, mask=np.isfinite(noisy), **options),
     )
+
+
+def test_a_converted_region_is_not_taken_for_a_coarser_mask(image, tmp_path):
+    truth = (image > 50).astype(np.uint8)
+    coarse = sd.convert(truth[:, ::2, ::2], tmp_path / "coarse").output
+    assert sd.evaluate(truth, truth, mask=coarse).voxels == 4 * truth[:, ::2, ::2].sum()
+    corner = sd.convert(cropped(as_source(truth), ":,:15,:18"), tmp_path / "corner").output
+    with pytest.raises(sd.InputError, match="copy of a region"):
+        sd.evaluate(truth, truth, mask=corner)
