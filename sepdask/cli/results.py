@@ -84,6 +84,8 @@ def own_attributes(output: Path | str) -> dict[str, Any]:
 
 
 def throughput(voxels_per_second: float) -> str:
+    if voxels_per_second < 1e6:
+        return f"{voxels_per_second:,.0f} voxels a second"
     return f"{voxels_per_second / 1e6:.1f} million voxels a second"
 
 

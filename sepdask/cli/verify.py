@@ -90,11 +90,12 @@ def _rows(fields: dict[str, Any]) -> dict[str, Any]:
             "SHA-256": fields.get("sha256"),
         }
     channels = enumerate(fields.get("channel_names", ()))
+    is_chunked = max(fields["chunks"]) > 1  # ones stand for pixels that are read by region
     return (_output_rows(fields) if fields["kind"] == "output" else {}) | {
         "Axes": fields["axes"] or f"not known. {fields['problem']}",
         "Shape": _times(fields["shape"]),
         "Type": fields["dtype"],
-        "Chunks": _times(fields["chunks"]),
+        "Chunks": _times(fields["chunks"]) if is_chunked else "none",
         "Voxel size": _measures(fields["voxel_size"], fields["units"]) or "not given",
         "Origin": _measures(fields.get("origin", {}), fields["units"]),
         "Channels": ", ".join(f"{index} {name}" for index, name in channels),
