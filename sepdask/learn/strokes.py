@@ -21,12 +21,13 @@ _FLOOR_TIMES_SAMPLES, _FLOORS = 50, (1e-3, 1e-1)
 _SAMPLES_PER_STEP, _STEPS = 10, (300, 3000)
 _MOST_ACCURACY_LOST = 0.1
 _RAREST_SHARE, _SHARE_ROUNDS = 1e-3, 50
+_MOST_RECALL_LOST, _SHIFT_STEP = 0.08, 0.05
 
 
 def fit_to_strokes(
     sampler: Sampler, features: Features, hidden: tuple[int, ...], count: int, seed: int
 ) -> tuple[Network, Whitening, Samples]:
-    """A network whose probabilities follow the image's class frequencies, and its samples."""
+    """A network that favours the image's common classes as the strokes allow, and its samples."""
     n_classes, rng = len(sampler.classes), np.random.default_rng(seed)
     turned = _turned_samples(sampler, features, count)
     plain = turned[0]
@@ -45,8 +46,10 @@ def fit_to_strokes(
         network = upright  # direction is what tells these classes apart
     around = sampler.draw_around(features, _UNLABELLED_SAMPLES)
     if len(around):
-        shares = class_shares(np.exp(log_probabilities(network.activations(whitening(around))[-1])))
-        network.layers()[-1][-1] += np.log(shares[1:] / shares[0])
+        shares = class_shares(np.exp(_logs(network, whitening(around))))
+        painted = replace(turned[0], features=_logs(network, turned[0].features).T)
+        shifts = respecting_strokes(np.log(shares), painted)
+        network.layers()[-1][-1] += shifts[1:] - shifts[0]
     return network, whitening, plain
 
 
@@ -60,6 +63,25 @@ def class_shares(likelihoods: np.ndarray) -> np.ndarray:
         joint = likelihoods * shares[:, None]
         shares = np.maximum((joint / joint.sum(axis=0)).mean(axis=1), _RAREST_SHARE)
     return shares
+
+
+def respecting_strokes(shifts: np.ndarray, painted: Samples) -> np.ndarray:
+    """``shifts`` of the logits, raised for each class that would lose too many painted voxels.
+
+    Shifting by the log shares is right only if strokes are typical of their class. Those at edges
+    and in doubtful places are not: they already fix the boundary, and the shift would push it deep
+    into the rarer class. The features of ``painted`` are log probabilities.
+    """
+
+    def recalls(by: np.ndarray) -> np.ndarray:
+        kept = (painted.features + by).argmax(axis=1) == painted.targets
+        return np.bincount(painted.targets, painted.weights * kept) / painted.class_totals
+
+    least = recalls(np.full_like(shifts, shifts.max())) - _MOST_RECALL_LOST
+    # This ends, because the class with the highest shift loses nothing.
+    while (short := recalls(shifts) < least).any():
+        shifts = np.minimum(shifts + _SHIFT_STEP * short, shifts.max())
+    return shifts
 
 
 def _turned_samples(sampler: Sampler, features: Features, count: int) -> list[Samples]:
@@ -87,6 +109,10 @@ def _turns(filters: np.ndarray) -> list[np.ndarray]:
     return turns
 
 
+def _logs(network: Network, features: np.ndarray) -> np.ndarray:
+    return log_probabilities(network.activations(features)[-1])
+
+
 def _accuracy(network: Network, samples: Samples) -> float:
-    found = log_probabilities(network.activations(samples.features)[-1]).argmax(axis=0)
+    found = _logs(network, samples.features).argmax(axis=0)
     return float(np.average(found == samples.targets, weights=samples.weights))

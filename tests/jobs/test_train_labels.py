@@ -15,7 +15,8 @@ from sepdask.filters.archive import Archive
 from sepdask.io.zarr_images import ZarrPixels
 from sepdask.jobs.training_inputs import TrainingImages
 from sepdask.learn import labels
-from sepdask.learn.strokes import class_shares
+from sepdask.learn.samples import Samples
+from sepdask.learn.strokes import class_shares, respecting_strokes
 from sepdask.models.model import INTENSITY_QUANTILES
 
 _SMOOTH = np.exp(-(np.arange(-3, 4) ** 2) / np.array([[0.5], [3.0], [20.0]]))
@@ -50,6 +51,34 @@ def test_strokes_give_probabilities_that_follow_the_image_and_not_the_painter():
     scores = model.predict_proba(image)[1]
     assert scores.mean() == pytest.approx(truth.mean(), rel=0.3)
     assert f1_score(truth.ravel(), scores.ravel() >= model.threshold) > 0.7
+
+
+def test_strokes_at_edges_and_in_doubtful_places_do_not_erode_thin_objects():
+    rng = np.random.default_rng(0)
+    truth = np.zeros((256, 256), bool)
+    for y in range(10, 230, 70):
+        truth[y + np.arange(256) // 12, np.arange(256)] = True
+    truth = ndi.binary_dilation(truth)
+    image = ndi.gaussian_filter(1.0 * truth, 0.8) + rng.normal(0, 0.3, truth.shape)
+    strokes, painted = np.zeros(truth.shape, np.uint8), np.s_[:, ::16]
+    strokes[painted] = (ndi.binary_dilation(truth, iterations=5) * (1 + truth))[painted]
+    for _ in range(2):
+        model = sd.train(image, strokes, bank=BANK, zero="unlabelled")
+        scores = model.predict_proba(image)[1]
+        found = scores >= model.threshold
+        assert found[strokes == 2].mean() > 0.75
+        assert f1_score(truth.ravel(), found.ravel()) > 0.8
+        doubtful = tuple(rng.permutation(np.argwhere(abs(scores - 0.5) < 0.3))[:300].T)
+        strokes[doubtful] = 1 + truth[doubtful]
+
+
+def test_only_a_class_that_would_lose_its_strokes_is_shifted_less():
+    margins = np.linspace(0.01, 10, 1000)
+    logs = np.full((3, 1000, 3), -50.0)
+    logs[..., 0], logs[1, :, 1], logs[2, :, 2] = 0, margins, margins + 5
+    painted = Samples(logs.reshape(-1, 3), np.repeat([0, 1, 2], 1000), np.ones(3000))
+    shifts = respecting_strokes(np.array([0.0, -4, -4]), painted)
+    assert shifts == pytest.approx([0, -np.quantile(margins, 0.08), -4], abs=0.07)
 
 
 def test_strokes_may_tell_classes_apart_by_direction_alone():

@@ -24,6 +24,17 @@ def test_version_1_files_open_and_give_the_same_bits():
     np.testing.assert_array_equal(separable.reconstruct().filters, full.filters)
 
 
+def test_a_version_1_model_keeps_its_names_and_intensities():
+    model = sd.load(FIXTURES / "named.model")
+    assert model.class_names == {1: "núcleo", 2: "background"}
+    assert model.channel_names == ("GFP", "DAPI")
+    assert model.intensities == (
+        (0.0, 1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0, 99.5),
+        (1.0, 2.0, 6.0, 26.0, 51.0, 76.0, 96.0, 100.0, 100.5),
+    )
+    np.testing.assert_array_equal(model.predict_proba(IMAGE), np.load(FIXTURES / "expected.npy"))
+
+
 def test_saving_again_gives_the_same_file(make_model, tmp_path):
     make_model().save(tmp_path / "first")
     sd.load(tmp_path / "first").save(tmp_path / "second")
