@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sepdask.jobs.convert import convert
     from sepdask.jobs.denoise import denoise
     from sepdask.jobs.evaluate import evaluate
+    from sepdask.jobs.features import write_features
     from sepdask.jobs.learn_dictionary import learn_dictionary
     from sepdask.jobs.learn_filters import learn_filters
     from sepdask.jobs.quality import psnr, ssim
@@ -76,6 +77,7 @@ __all__ = [
     "threshold",
     "train",
     "verify",
+    "write_features",
     "write_report",
 ]
 
@@ -118,6 +120,7 @@ _HOMES = {
     "threshold": "jobs.threshold",
     "train": "jobs.train",
     "verify": "jobs.verify",
+    "write_features": "jobs.features",
     "write_report": "jobs.write_report",
 }
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import sepdask as sd
 from sepdask.cli.convert import convert
 from sepdask.cli.denoise import denoise
+from sepdask.cli.features import features
 from sepdask.cli.options import (
     Axes,
     Json,
@@ -83,6 +84,7 @@ app.command()(segment)
 app.command()(threshold)
 app.command()(denoise)
 app.command()(convert)
+app.command()(features)
 app.command()(verify)
 app.command()(info)
 app.command()(report)

@@ -1,5 +1,6 @@
 """The ``convert`` command."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,6 +9,7 @@ import sepdask as sd
 from sepdask.cli.options import (
     Axes,
     Block,
+    Channel,
     Chunk,
     DryRun,
     Json,
@@ -15,10 +17,14 @@ from sepdask.cli.options import (
     Memory,
     OmeVersion,
     Part,
+    RegionFlag,
     Scheduler,
     Shard,
+    VoxelSize,
     Workers,
+    parse_channel,
     parse_size,
+    parse_voxel_size,
 )
 from sepdask.cli.results import job_result, show
 from sepdask.engine.stopping import stoppable
@@ -29,11 +35,14 @@ def convert(
     out: Annotated[
         str, Option(metavar="OUT.ome.zarr", help="The OME-Zarr to write, or OUT.ome.tif.")
     ],
+    channel: Channel = None,
+    region: RegionFlag = None,
     labels: Annotated[
         bool, Option("--labels", help="The values are labels, which the pyramid must not average.")
     ] = False,
     axes: Axes = None,
     level: Level = None,
+    voxel_size: VoxelSize = None,
     chunk: Chunk = None,
     shard: Shard = None,
     block: Block = None,
@@ -51,9 +60,12 @@ def convert(
         report = sd.convert(
             image,
             out,
+            channel=parse_channel(channel),
+            region=region,
             labels=labels,
             axes=axes,
             level=level,
+            voxel_size=parse_voxel_size(voxel_size),
             chunk=parse_size("--chunk", chunk),
             shard=parse_size("--shard", shard),
             block=parse_size("--block", block),
@@ -66,4 +78,8 @@ def convert(
             memory=memory,
             progress=True,
         )
-    show(*job_result(report), as_json=as_json)
+    if not out.lower().endswith((".tif", ".tiff")):
+        show(*job_result(report), as_json=as_json)
+    else:
+        line = f"Wrote {report.output}: {report.voxels:,} voxels in {report.seconds:.1f} s"
+        show(asdict(report), [line], as_json=as_json)

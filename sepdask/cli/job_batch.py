@@ -9,10 +9,9 @@ from typing import Any
 
 from distributed import Client
 
-import sepdask as sd
 from sepdask.cli.job_file import JobFile
 from sepdask.cli.job_inputs import find_inputs, seconds_unchanged
-from sepdask.cli.job_steps import STEPS
+from sepdask.cli.job_steps import STEPS, function_of
 from sepdask.cli.results import own_attributes, printable, say
 from sepdask.engine.plan import Plan
 from sepdask.engine.run import JobReport
@@ -54,7 +53,7 @@ class Task:
         ]
 
     def call(self, **keywords: Any) -> Any:
-        return getattr(sd, self.run)(**self.keywords | keywords)
+        return function_of(self.run)(**self.keywords | keywords)
 
 
 @dataclass

@@ -16,13 +16,16 @@ import sepdask as sd
 from sepdask.cli.job_places import Template
 from sepdask.errors import InputError, one_of, whole_number
 from sepdask.io.axes import CANONICAL
+from sepdask.jobs.convert_tiff import is_tiff
+from sepdask.jobs.features import load_bank_or_model
 from sepdask.learn.dictionary_learning import METHODS
 from sepdask.models.decisions import check_threshold
 from sepdask.models.loading import load, load_model
 
 # Each is a public function that takes image, out, dry_run, part and client. True if its output is
 # an image like its input, so that the steps after it can be planned before it has run.
-STEPS = {"denoise": True, "segment": False, "threshold": False}
+STEPS = {"convert": True, "denoise": True, "features": False, "segment": False, "threshold": False}
+_FUNCTION_NAMES = {"features": "write_features"}  # where it is not the command's
 
 _NOT_STEPS = {
     "train": "Train once, with 'sepdask train', and give that file as a segment step's model.",
@@ -74,6 +77,7 @@ _PLACES: dict[str, Callable[[str], object] | None] = {
     "mask": None,
     "model": load_model,
     "dictionary": load,
+    "bank": load_bank_or_model,
 }
 # Keys with a rule beyond their type. A bool, int, float or str with none needs no row.
 _RULES: dict[str, Callable[[str, Any], object]] = {
@@ -142,6 +146,10 @@ def parse_steps(tables: object, folder: Path, faults: Faults) -> list[Step]:
     return list(steps.values())
 
 
+def function_of(run: str) -> Callable[..., Any]:
+    return getattr(sd, _FUNCTION_NAMES.get(run, run))
+
+
 def _function_name(table: dict[str, Any]) -> str:
     if "run" not in table:
         raise InputError(f"run is missing, and must be one of {', '.join(STEPS)}.")
@@ -154,7 +162,7 @@ def _function_name(table: dict[str, Any]) -> str:
 def _parse_keys(
     run: str, table: dict[str, Any], folder: Path, faults: Faults, where: str
 ) -> tuple[dict[str, Template], dict[str, Any]]:
-    function = getattr(sd, run)
+    function = function_of(run)
     parameters = inspect.signature(function).parameters
     known = [key for key in parameters if key not in _SET_ELSEWHERE]
     places, settings = {}, {}
@@ -169,6 +177,8 @@ def _parse_keys(
             if key in _PLACES:
                 places[key] = Template.parse(key, value, folder)
                 _open_if_shared(key, places[key])
+                if (run, key) == ("convert", "out") and is_tiff(value):
+                    raise InputError("out is a TIFF, but a step writes OME-Zarr, which resumes.")
             else:
                 rule_for(function, key)(key, value)
                 settings[key] = value

@@ -159,6 +159,8 @@ def _block_of(stage: Stage, request: Request, cluster: Capacity) -> Shape:
     tiny = (1,) * len(shard)
     if work.memory(shard, shard) <= budget:
         remedies.append("give a smaller --block, or none")
+    elif work.is_conversion and work.memory(work.input_chunk, shard) > budget:
+        remedies.append("save the input in strips or tiles, as each is decoded whole")
     elif work.memory(tiny, tiny) <= budget:
         remedies.append(f"give a --shard below {_box(shard)} (with --overwrite if it has begun)")
     elif 2 * work.decoding_memory > work.memory(shard, shard):
@@ -174,7 +176,7 @@ def _block_of(stage: Stage, request: Request, cluster: Capacity) -> Shape:
 
 def _decoding_advice(work: Workload, block: Shape, shard: Shape, cluster: Capacity) -> list[str]:
     overhead = work.decode_overhead(block)
-    if overhead <= _MOST_DECODING:
+    if overhead <= _MOST_DECODING or work.is_conversion:
         return []
     fact = f"Each voxel is decoded {overhead:.1f} times"
     options = [block, *fitting_blocks(work, shard, cluster)]
@@ -194,7 +196,10 @@ def _decoding_advice(work: Workload, block: Shape, shard: Shape, cluster: Capaci
 def _conversion(work: Workload) -> str:
     side, n = _CUBE_SIDE[len(work.shape)], len(work.shape)
     kind = "cubic" if n == 3 else "square"
-    return f"convert the input to zarr with {kind} chunks, such as {_box((side,) * n)}"
+    return (
+        f"convert the input to zarr with {kind} chunks, such as {_box((side,) * n)} "
+        "(sepdask convert IMAGE --out NEW.ome.zarr)"
+    )
 
 
 def _later_voxels(stage: Stage) -> int:

@@ -131,11 +131,7 @@ def run_job(
     is_replacing = options.overwrite
     with stoppable(folder, lambda: is_replacing), on_demand(options, job.inputs) as cluster:
         resuming = holds_output(folder) and not options.overwrite
-        if resuming:
-            output = _Output.existing(job, folder, request)
-        else:
-            folder.check_creatable()
-            output = _Output.new(job.sketch() if isinstance(job, Enquiry) else job, folder, request)
+        output = _open(job, folder, request, resuming=resuming)
         if options.dry_run:
             return _plan(output, request, options)
         if not resuming:
@@ -154,6 +150,21 @@ def run_job(
         part=None if options.part is None else str(options.part),
         complete=output.stamp.complete or options.part is None,
     )
+
+
+def lay_out(
+    job: Enquiry, folder: OutputFolder, request: Request, *, overwrite: bool
+) -> tuple[Stamp, Sequence[Stage]]:
+    """What `run_job` would begin with, or its refusal. Writes nothing."""
+    output = _open(job, folder, request, resuming=holds_output(folder) and not overwrite)
+    return output.stamp, output.stages
+
+
+def _open(job: Job | Enquiry, folder: OutputFolder, request: Request, *, resuming: bool) -> _Output:
+    if resuming:
+        return _Output.existing(job, folder, request)
+    folder.check_creatable()
+    return _Output.new(job.sketch() if isinstance(job, Enquiry) else job, folder, request)
 
 
 def _refuse_other_tiling(folder: OutputFolder, stored: Tiling, request: Request) -> None:

@@ -134,6 +134,8 @@ def _default_shard(work: Workload, chunk: Shape) -> Shape:
     wanted = min(max(voxels // _SHARDS_WANTED, least), most)
     # Past that size only to keep files few, and never so far that a small worker cannot cope.
     wanted = max(wanted, min(2 * voxels // _MOST_SHARDS, 4 * most))
+    if work.shard_bytes is not None:
+        wanted = min(wanted, work.shard_bytes // work.written_bytes)
     shard = chunk
     while True:
         larger = [

@@ -55,6 +55,8 @@ class Workload:
     array_bytes: int = 0
     scratch_bytes: int = _SCRATCH
     within: Shape | None = None  # the image's shape, if ``shape`` is that of a box in it
+    shard_bytes: int | None = None  # the most in a default shard, where channels may be many
+    is_conversion: bool = False  # to which advice to convert is of no use
     rehearsal: Rehearsal | None = field(default=None, compare=False, repr=False)
 
     @classmethod

@@ -132,6 +132,11 @@ class LocalFolder(OutputFolder):
     def delete(self, key: str) -> None:
         (self.path / key).unlink(missing_ok=True)
 
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self.path.rename(self._sibling("old"))
+        self.sweep_siblings()
+
     def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         with suppress(FileNotFoundError), os.scandir(self.path / prefix) as entries:
             for entry in entries:

@@ -184,6 +184,13 @@ class ObjectFolder(OutputFolder):
         with suppress(FileNotFoundError):
             self.url.request(lambda fs: fs.rm_file(f"{self.path}/{key}"))
 
+    def remove(self) -> None:
+        found = self.url.request(lambda fs: fs.find(self.path))
+        keys = {path[len(self.path) + 1 :] for path in found}
+        roots = keys & {*_ROOTS, OME_04.key("")}
+        for group in (keys - roots, roots):
+            list(self.each(self.delete, group))
+
     def folders(self, prefix: str) -> list[str]:
         return sorted(_name(e) for e in (self.url / prefix).entries() if e["type"] == "directory")
 

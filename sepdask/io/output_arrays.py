@@ -264,7 +264,7 @@ def array_metadata(
         "data_type": dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": stored_shape}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": separator}},
-        "fill_value": 0,
+        "fill_value": False if dtype.kind == "b" else 0,
         "codecs": codecs,
         "dimension_names": dimensions,
         "attributes": {},

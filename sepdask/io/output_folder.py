@@ -107,6 +107,10 @@ class OutputFolder(ABC):
     def delete(self, key: str) -> None: ...
 
     @abstractmethod
+    def remove(self) -> None:
+        """Delete the whole folder. What a killed call leaves is nothing, or still an output."""
+
+    @abstractmethod
     def folders(self, prefix: str) -> list[str]:
         """The names of the folders directly under ``prefix``, in order."""
 

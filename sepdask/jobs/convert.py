@@ -1,8 +1,9 @@
-"""Copy an image of any size into OME-Zarr with a pyramid, or a part of it into OME-TIFF."""
+"""Copy an image of any size into OME-Zarr with a pyramid, or into OME-TIFF."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,24 @@ from sepdask.engine.enquiry import Enquiry, Findings
 from sepdask.engine.fingerprints import input_fingerprint
 from sepdask.engine.options import RunOptions
 from sepdask.engine.pyramid import Pyramid
-from sepdask.engine.run import run_job
 from sepdask.engine.shapes import Request, ShapeLike
-from sepdask.engine.stages import Block, Job, Stage
-from sepdask.engine.workload import Rehearsal, Workload
-from sepdask.errors import yes_or_no
+from sepdask.engine.stages import Job, Stage
+from sepdask.errors import InputError, yes_or_no
 from sepdask.io.images import as_source
-from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.output_arrays import Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes
 from sepdask.io.source import Source
-from sepdask.jobs.convert_display import sample_boxes, windows_of, with_display
+from sepdask.io.views import channel_indices, cropped, with_channels
+from sepdask.jobs.convert_display import (
+    is_photograph,
+    plain_windows,
+    sampled_windows,
+    stain_colours,
+    with_display,
+)
+from sepdask.jobs.convert_staging import Copying, run_copy
+from sepdask.jobs.convert_tiff import check_tiff_options, convert_to_tiff, is_tiff
 from sepdask.kernels.halving import first_object, mean
 
 
@@ -30,9 +38,12 @@ def convert(
     image: Any,
     out: str | os.PathLike[str],
     *,
+    channel: int | str | Sequence[int | str] | None = None,
+    region: str | Sequence[slice] | None = None,
     labels: bool = False,
     axes: str | None = None,
     level: int | None = None,
+    voxel_size: Sequence[float] | None = None,
     chunk: ShapeLike = None,
     shard: ShapeLike = None,
     block: ShapeLike = None,
@@ -46,75 +57,87 @@ def convert(
     memory: str | int | None = None,
     progress: bool = False,
 ) -> Any:
-    """Copy ``image`` to OME-Zarr at ``out``, with a pyramid, and return a report."""
+    """Copy ``image`` to OME-Zarr with a pyramid at ``out``, and return a report.
+
+    Values, type, axes, voxel size, origin and channel names are kept. Running the same job again
+    resumes it. An ``out`` that ends in .ome.tif or .ome.tiff is one OME-TIFF file instead, which
+    this process writes in one go.
+
+    Parameters
+    ----------
+    channel
+        Only this one, or these, by index or name.
+    region
+        Only this box, in voxels: "10:20,100:200,:", or slices. It keeps its physical place.
+    labels
+        The values are labels, so coarser levels pick one of them in place of the mean.
+    axes, level, voxel_size
+        As for `open_image`.
+    chunk, shard, block, ome_version, overwrite, dry_run, part
+        As for `segment`.
+    client, workers, scheduler, memory, progress
+        As for `segment`.
+    """
+    cluster = {"client": client, "workers": workers, "scheduler": scheduler, "memory": memory}
     options = RunOptions.parse(
-        overwrite=overwrite,
-        dry_run=dry_run,
-        part=part,
-        progress=progress,
-        client=client,
-        workers=workers,
-        scheduler=scheduler,
-        memory=memory,
+        overwrite=overwrite, dry_run=dry_run, part=part, progress=progress, **cluster
     )
     labels = yes_or_no("labels", labels)
+    if as_tiff := is_tiff(out):
+        layout = {"chunk": chunk, "shard": shard, "block": block, "ome_version": ome_version}
+        check_tiff_options(out, **layout, **cluster, part=part, dry_run=dry_run or None)
     folder = OutputFolder.at(out)
     if isinstance(image, str | os.PathLike):
         folder.refuse_overlap("image", image)
-    source = as_source(image, axes=axes, level=level)
-    shapes = chunk, shard, block
-    request = Request.parse(source.spatial_axes, source.spatial_shape, *shapes, ome_version)
+    whole = as_source(image, axes=axes, level=level, voxel_size=voxel_size)
+    source = cropped(with_channels(whole, channel_indices(whole, channel)), region)
+    if source.dtype.itemsize > 8:
+        raise InputError(f"{source.name} holds {source.dtype}, which no output can. Use float64.")
+    if as_tiff:
+        return convert_to_tiff(source, folder, overwrite=overwrite, show=progress)
+    request = Request.parse(
+        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version
+    )
     asked = {
         "kind": "convert",
         "image": input_fingerprint(source, "image", folder),
+        "channel_names": source.channel_names,
         "labels": labels,
     }
-    pyramid = Pyramid.of(source, folder, overwrite=overwrite)
-    copying = _Copying(source)
-    rule = first_object if labels or source.dtype.kind == "b" else mean
-    names = getattr(source, "channel_names", None)
-
-    def define(findings: Findings) -> Job:
-        def build(tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
-            counts = source.n_frames, source.n_channels
-            array = OutputArray(
-                "0", source.dtype, source.axes, *counts, source.spatial_shape, tiling
-            )
-            root = with_display(
-                image_attributes(array, source, pyramid.steps, "image"), names, findings
-            )
-            first = Stage("convert", (array,), copying.work, copying.compute)
-            return pyramid.stages(first, [[rule] * source.n_channels]), {"": root}
-
-        return Job(asked, copying.work, build)
-
-    def find(_: object) -> Findings:
-        samples = (source.read(box, frame=frame) for frame, box in sample_boxes(source))
-        return windows_of(samples, source.n_channels, source.dtype)
-
-    def guess() -> Findings:
-        return windows_of((), source.n_channels, source.dtype)
-
-    return run_job(Enquiry(asked, guess, find, define, (source,)), folder, request, options)
+    conversion = _Conversion(source, asked, Pyramid.of(source, folder, overwrite=overwrite))
+    return run_copy(conversion.job_reading, source, folder, request, options)
 
 
 @dataclass(frozen=True)
-class _Copying:
+class _Conversion:
     image: Source
+    asked: dict[str, Any]
+    pyramid: Pyramid
 
-    @property
-    def work(self) -> Workload:
-        return Workload.of(
-            Rehearsal(self.image, lambda sample: replace(self, image=sample).compute),
-            None,
-            None,
-            channels=range(self.image.n_channels),
-            halo=(0,) * len(self.image.spatial_shape),
-            written_bytes=self.image.n_channels * self.image.dtype.itemsize,
+    def job_reading(self, copying: Copying) -> Enquiry:
+        """``copying`` reads the image or its staged copy, which changes nothing in the output."""
+        work = Copying.of(self.image).work
+
+        def define(windows: Findings) -> Job:
+            return Job(self.asked, work, partial(self._build, copying, windows))
+
+        guess = partial(plain_windows, self.image.n_channels)
+        read = copying.image
+        return Enquiry(self.asked, guess, lambda _: self._windows(read), define, (read,))
+
+    def _windows(self, read: Source) -> Findings:
+        if is_photograph(self.image):  # a window for each colour would tint it
+            return plain_windows(3, float(np.iinfo(np.uint8).max))
+        return sampled_windows(
+            read, lambda frame, box: read.read(box, frame=frame), read.n_channels, read.dtype
         )
 
-    def compute(self, block: Block) -> Iterator[Sequence[np.ndarray]]:
-        box = block.region
-        data = self.image.read(box, frame=block.frame)
-        for shard in block.shards.values():
-            yield [data[:, *shard.relative_to(box).slices]]
+    def _build(
+        self, copying: Copying, windows: Findings, tiling: Tiling
+    ) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+        image, array = self.image, copying.array(tiling)
+        root = image_attributes(array, image, self.pyramid.steps, "image")
+        root = with_display(root, image.channel_names, windows, stain_colours(image))
+        first = Stage("convert", (array,), copying.work, copying.compute)
+        rule = first_object if self.asked["labels"] or image.dtype.kind == "b" else mean
+        return self.pyramid.stages(first, [[rule] * image.n_channels]), {"": root}

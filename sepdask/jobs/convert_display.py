@@ -1,51 +1,65 @@
-"""The range of values that a viewer first shows of each channel, from a sample of the image."""
+"""How a viewer first shows each channel: its colour, and a range of values from a sample."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from sepdask.engine.enquiry import Findings
+from sepdask.errors import UnreadableError
 from sepdask.geometry import Grid, Region
+from sepdask.io.lazy import grouped_chunks
 from sepdask.io.source import Source
 
-_BOXES, _BOX_VALUES = 16, 2**18
+_BOXES, _BOX_VOXELS, _MOST_DECODED = 16, 2**18, 2**26
+_KEPT_OF_A_BOX = 2**18  # values, over all channels
 _PERCENTILES = (0.1, 99.9)  # which leave hot pixels out
-_COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
+_STAINS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
 _PHOTOGRAPH = ("FF0000", "00FF00", "0000FF")
-_GOLDEN_RATIO = 0.618034
 
 
-def sample_boxes(image: Source, values_each: int | None = None) -> Iterator[tuple[int, Region]]:
-    """Frames and boxes, spread from the middle. Each voxel yields ``values_each`` values."""
-    box = list(image.spatial_shape)
-    while math.prod(box) > max(_BOX_VALUES // (values_each or image.n_channels), 1):
-        axis = box.index(max(box))
-        box[axis] = -(-box[axis] // 2)
-    grid = Grid(image.spatial_shape, tuple(box))
+def is_photograph(image: Source) -> bool:
+    return image.stored_axes[-1] == "c" and image.n_channels == 3 and image.dtype == np.uint8
+
+
+def sampled_windows(
+    image: Source, values_in: Callable[[int, Region], np.ndarray], n_channels: int, dtype: np.dtype
+) -> Findings:
+    """OME's window for each channel of ``values_in(frame, box)``, over a few boxes of ``image``."""
+    rows = [np.empty((n_channels, 0), dtype)]
+    random = np.random.default_rng(0)
+    for frame, box in _boxes(image, random):
+        with suppress(UnreadableError):  # the job goes on past a damaged chunk, and names it
+            values = values_in(frame, box)
+            count, most = values[0].size, max(_KEPT_OF_A_BOX // n_channels, 1)
+            picks = np.arange(count) if count <= most else random.integers(count, size=most)
+            rows.append(values[:, *np.unravel_index(picks, values.shape[1:])])
+    return [_window(channel) for channel in np.concatenate(rows, axis=1)]
+
+
+def plain_windows(n_channels: int, end: float = 1.0) -> Findings:
+    return [{"min": 0.0, "max": end, "start": 0.0, "end": end}] * n_channels
+
+
+def _boxes(image: Source, random: np.random.Generator) -> Iterator[tuple[int, Region]]:
+    """Of whole stored chunks, so that none is decoded twice."""
+    grid = Grid(image.spatial_shape, grouped_chunks([image], _BOX_VOXELS))
     count = image.n_frames * len(grid)
-    if count <= _BOXES:
-        numbers = list(range(count))
-    else:
-        numbers = np.random.default_rng(0).choice(count, _BOXES, replace=False).tolist()
-    for number in numbers:
+    wanted = min(count, _BOXES, max(_MOST_DECODED // math.prod(grid.cell), 1))
+    for number in random.choice(count, wanted, replace=False).tolist():
         frame, cell = divmod(number, len(grid))
         yield frame, grid[cell]
 
 
-def windows_of(samples: Iterable[np.ndarray], n_channels: int, dtype: np.dtype) -> Findings:
-    """OME's window for each channel, from arrays (channels, ...)."""
-    rows = [sample.reshape(n_channels, -1) for sample in samples]
-    values = np.concatenate([np.empty((n_channels, 0), dtype), *rows], axis=1)
-    return [_window(channel) for channel in values]
-
-
 def _window(values: np.ndarray) -> dict[str, float]:
     finite = values[np.isfinite(values)].astype(float)
-    least, most = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
-    start, end = np.percentile(finite, _PERCENTILES, method="nearest") if finite.size else (0, 0)
-    if start == end:  # sparse objects, or labels
+    if not finite.size:
+        finite = np.zeros(1)
+    least, most = finite.min(), finite.max()
+    start, end = np.percentile(finite, _PERCENTILES, method="nearest")
+    if start == end:  # sparse objects
         start, end = least, most
     if start == end:
         start, end = min(start, 0), max(end, 0) if end else 1
@@ -55,14 +69,19 @@ def _window(values: np.ndarray) -> dict[str, float]:
     return {name: float(value) for name, value in window.items()}
 
 
+def stain_colours(image: Source) -> Sequence[str]:
+    if is_photograph(image):
+        return _PHOTOGRAPH
+    return _STAINS[: image.n_channels] if image.n_channels > 1 else ("FFFFFF",)
+
+
 def with_display(
-    root: dict[str, Any], names: Sequence[str] | None, windows: Findings
+    root: dict[str, Any], names: Sequence[str] | None, windows: Findings, colours: Sequence[str]
 ) -> dict[str, Any]:
-    """The attributes of an image's group, with a name, a colour and a window for each channel."""
-    colours = ("FFFFFF",) if len(windows) == 1 else _COLOURS
+    """An image group's attributes with those of its channels. One for each colour is shown."""
     channels = [
-        {"color": colours[i % len(colours)], "window": window, "active": True}
-        | ({"label": names[i]} if names and names[i] else {})
+        {"color": colours[i % len(colours)], "window": window, "active": i < len(colours)}
+        | ({"label": names[i]} if names else {})
         for i, window in enumerate(windows)
     ]
     return root | {"ome": root["ome"] | {"omero": {"channels": channels}}}

@@ -145,7 +145,7 @@ def test_bom_crlf_and_odd_names(job):
 
 @pytest.mark.parametrize("run", job_steps.STEPS)
 def test_every_keyword_of_a_step_is_checked(run):
-    function = getattr(sd, run)
+    function = job_steps.function_of(run)
     settings = inspect.signature(function).parameters.keys() - job_steps._SET_ELSEWHERE.keys()
     for key in settings - job_steps._PLACES.keys():
         with pytest.raises(sd.InputError, match=key):

@@ -1,0 +1,234 @@
+"""Decoding each of an input's chunks once, however they lie across the output's shards.
+
+A block that is as wide as the strips or planes that it reads does so. Where memory holds no such
+block, the input is first cut into flat tiles in a temporary output, which is then read instead::
+
+    planes          staging: a task a plane      output: a task a box of shards
+    ___________     ___ ___ ___ ___              ___ ___ ___ ___
+    ___________  >  ___ ___ ___ ___           >  |_| |_| |_| |_|
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from sepdask.engine.cluster import planned_capacity
+from sepdask.engine.enquiry import Enquiry
+from sepdask.engine.limits import Capacity
+from sepdask.engine.options import RunOptions
+from sepdask.engine.plan import Plan, make_plan
+from sepdask.engine.run import JobReport, lay_out, run_job
+from sepdask.engine.shapes import Request, choose_block, fitting_blocks
+from sepdask.engine.stages import Block, Job, Stage
+from sepdask.engine.stopping import stoppable
+from sepdask.engine.task import on_output
+from sepdask.engine.workload import Rehearsal, Workload
+from sepdask.errors import OutputExistsError, StoppedError
+from sepdask.geometry import Shape, round_up
+from sepdask.io.images import as_source
+from sepdask.io.output import find_resumable
+from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_ome import image_attributes
+from sepdask.io.pictures import PicturePixels
+from sepdask.io.source import Source
+from sepdask.io.views import underlying
+
+# Below 2, as the sample for the display window decodes a few chunks once more.
+_MOST_PASSES = 1.5
+_TILE, _LEAST_FILE_VOXELS = (256, 512), 2**22
+SHARD_BYTES = 128 * 2**20
+"""What a default shard may hold, for jobs that write many channels."""
+
+
+@dataclass(frozen=True)
+class Copying:
+    """Reads ``image`` as it is. ``work`` is what that takes."""
+
+    image: Source
+    work: Workload
+
+    @classmethod
+    def of(cls, image: Source) -> "Copying":
+        work = Workload.of(
+            Rehearsal(image, lambda sample: cls.of(sample).compute),
+            None,
+            None,
+            channels=range(image.n_channels),
+            halo=(0,) * len(image.spatial_shape),
+            written_bytes=image.n_channels * image.dtype.itemsize,
+        )
+        work = replace(work, shard_bytes=SHARD_BYTES, is_conversion=True)
+        pixels = underlying(image.stored.pixels)
+        if isinstance(pixels, PicturePixels):  # which every process that reads it decodes whole
+            whole = math.prod(pixels.shape) * pixels.dtype.itemsize
+            work = replace(work, input_chunk=work.shape, chunk_bytes=whole)
+        return cls(image, work)
+
+    def array(self, tiling: Tiling) -> OutputArray:
+        image = self.image
+        counts = image.n_frames, image.n_channels
+        return OutputArray("0", image.dtype, image.axes, *counts, image.spatial_shape, tiling)
+
+    def compute(self, block: Block) -> Iterator[Sequence[np.ndarray]]:
+        box = block.region
+        data = self.image.read(box, frame=block.frame)
+        for shard in block.shards.values():
+            yield [data[:, *shard.relative_to(box).slices]]
+
+
+def run_copy(
+    job_reading: Callable[[Copying], Enquiry],
+    image: Source,
+    folder: OutputFolder,
+    request: Request,
+    options: RunOptions,
+) -> JobReport | Plan:
+    """Run the job on ``image`` itself, or in two stages. Both give the same output."""
+    direct = Copying.of(image)
+    job = job_reading(direct)
+    stamp, _ = lay_out(job, folder, request, overwrite=options.overwrite)
+    staging = _Staging(direct, OutputFolder.at(f"{folder}.staging"), job.asked["image"])
+    result: JobReport | Plan
+    if stamp.complete:
+        result = run_job(job, folder, request, options)
+    else:
+        capacity, shard = planned_capacity(**options.cluster), stamp.tiling.shard
+        is_begun = staging.exists() and not options.overwrite
+        block = None if is_begun else _direct_block(direct.work, shard, request.block, capacity)
+        if block is None:
+            result = staging.run(job_reading, folder, shard, request, options)
+        else:
+            result = run_job(job, folder, replace(request, block=request.block or block), options)
+    if isinstance(result, JobReport) and result.complete and staging.exists():
+        on_output(staging.folder, staging.folder.remove)
+    return result
+
+
+def _direct_block(
+    work: Workload, shard: Shape, wanted: Shape | None, cluster: Capacity
+) -> Shape | None:
+    """One that fits in memory and decodes little twice, if there is any."""
+
+    def serves(block: Shape) -> bool:
+        is_thrifty = work.decoded(block) <= _MOST_PASSES * work.decoded(work.shape)
+        return is_thrifty and work.memory(block, shard) <= work.budget(cluster)
+
+    if serves(quickest := choose_block(work, shard, wanted, cluster)):
+        return quickest
+    others = [] if wanted else fitting_blocks(work, shard, cluster)
+    return min(filter(serves, others), key=math.prod, default=None)
+
+
+@dataclass(frozen=True)
+class _Staging:
+    """The temporary output in ``folder``, of the image whose fingerprint is ``known_as``."""
+
+    copying: Copying
+    folder: OutputFolder
+    known_as: dict[str, Any]
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        return {"kind": "staging", "image": self.known_as}
+
+    def exists(self) -> bool:
+        """Anything else that has its name is not ours to use or remove."""
+        with suppress(OutputExistsError):
+            return find_resumable(self.folder, self.fingerprint) is not None
+        return False
+
+    def run(
+        self,
+        job_reading: Callable[[Copying], Enquiry],
+        output: OutputFolder,
+        shard: Shape,
+        request: Request,
+        options: RunOptions,
+    ) -> JobReport | Plan:
+        image = self.copying.image
+        if image.location is not None:
+            self.folder.refuse_overlap("image", image.location)
+        tiling = self._tiling(shard)
+        sketch = job_reading(self._stand_in(tiling))
+        _, stages = lay_out(sketch, output, request, overwrite=options.overwrite)
+        # Planned first, so that a budget that fails the second stage wastes no first one.
+        later = make_plan(
+            stages, request, planned_capacity(**options.cluster), timed=options.dry_run
+        )
+        with stoppable(output, lambda: options.overwrite):
+            first = self._fill(tiling, options)
+        if isinstance(first, Plan):
+            return _both_plans(first, later, self.folder)
+        if options.part is not None:
+            return replace(first, complete=False)
+        staged = Copying.of(as_source(self.folder.location, axes=image.axes))
+        second = run_job(job_reading(staged), output, request, options)
+        assert isinstance(second, JobReport)
+        return replace(
+            second,
+            seconds=first.seconds + second.seconds,
+            blocks=first.blocks + second.blocks,
+            blocks_skipped=first.blocks_skipped + second.blocks_skipped,
+        )
+
+    def _tiling(self, output_shard: Shape) -> Tiling:
+        """A file holds whole chunks of the input, in tiles that no output's shard has to cut."""
+        work = self.copying.work
+        chunk = (1, *map(min, output_shard[-2:], _TILE, work.shape[-2:]))[-len(work.shape) :]
+        shard = list(map(round_up, work.input_chunk, chunk))
+        for axis in (-1, -2):
+            while math.prod(shard) < _LEAST_FILE_VOXELS and shard[axis] < work.shape[axis]:
+                shard[axis] = min(2 * shard[axis], round_up(work.shape[axis], chunk[axis]))
+        return Tiling(chunk, tuple(shard))
+
+    def _stand_in(self, tiling: Tiling) -> Copying:
+        """For planning the second stage before there is anything for it to read."""
+        image = self.copying.image
+        zeros = np.broadcast_to(image.dtype.type(0), tuple(image.sizes.values()))
+        blank = Copying.of(as_source(zeros, axes=image.axes))
+        work = replace(blank.work, input_chunk=tiling.chunk, chunk_bytes=0, array_bytes=0)
+        return replace(blank, work=replace(work, read_bytes=work.written_bytes))
+
+    def _fill(self, tiling: Tiling, options: RunOptions) -> JobReport | Plan:
+        copying, image = self.copying, self.copying.image
+        # A task is one shard, so its copy is gone before the larger memory of decoding is taken.
+        work = replace(copying.work, read_bytes=copying.work.written_bytes)
+
+        def build(tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+            array = copying.array(tiling)
+            stage = Stage("staging", (array,), work, copying.compute)
+            return [stage], {"": image_attributes(array, image, (), "staging")}
+
+        begun = None if options.overwrite else find_resumable(self.folder, self.fingerprint)
+        tiling = begun.tiling if begun else tiling
+        request = Request(tiling.chunk, tiling.shard, tiling.shard)
+        try:
+            return run_job(
+                Job(self.fingerprint, work, build, (image,)), self.folder, request, options
+            )
+        except StoppedError:
+            raise KeyboardInterrupt from None  # so that the message speaks of the real output
+
+
+def _both_plans(first: Plan, later: Plan, staging: OutputFolder) -> Plan:
+    note = (
+        "No block that fits in memory would decode the input only once, so it is first cut into "
+        f"tiles in {staging}. That is counted in the output here, and removed at the end."
+    )
+    return replace(
+        later,
+        block=first.block,
+        blocks=first.blocks | later.blocks,
+        block_counts=first.block_counts | later.block_counts,
+        decode_overhead=first.decode_overhead,
+        worker_memory=max(first.worker_memory, later.worker_memory),
+        output_bytes=first.output_bytes + later.output_bytes,
+        output_files=first.output_files + later.output_files,
+        core_hours=(first.core_hours or 0) + (later.core_hours or 0),
+        advice=(note, *first.advice),
+    )

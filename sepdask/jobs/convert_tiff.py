@@ -1,0 +1,61 @@
+"""`convert` to one OME-TIFF file, which this process writes alone."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from sepdask.engine.fingerprints import input_fingerprint
+from sepdask.engine.progress import progress
+from sepdask.engine.run import JobReport
+from sepdask.errors import InputError
+from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_tiff import check_replaceable, reading_boxes, write_ome_tiff
+from sepdask.io.source import Source
+
+
+def is_tiff(out: object) -> bool:
+    """Whether ``out`` asks for OME-TIFF. A folder of zarr is never called like a TIFF."""
+    name = os.fspath(out).lower() if isinstance(out, str | os.PathLike) else ""
+    if name.endswith((".tif", ".tiff")) and not name.endswith((".ome.tif", ".ome.tiff")):
+        raise InputError(f"out is {out}. End it in .ome.tif for OME-TIFF, or else in .ome.zarr.")
+    return name.endswith((".tif", ".tiff"))
+
+
+def check_tiff_options(out: str | os.PathLike[str], **options: Any) -> None:
+    if "://" in os.fspath(out).removeprefix("file://"):
+        raise InputError("An OME-TIFF is written only to a path. Give one, and upload the file.")
+    if given := [name for name, value in options.items() if value is not None]:
+        raise InputError(
+            f"{' and '.join(given)} cannot be used with OME-TIFF, which one process writes in one "
+            "go, with no pyramid. Drop that, or write OME-Zarr."
+        )
+
+
+def convert_to_tiff(
+    image: Source, place: OutputFolder, *, overwrite: bool, show: bool
+) -> JobReport:
+    started = time.perf_counter()
+    path = Path(place.location)
+    input_fingerprint(image, "image", place)  # which refuses an output that could harm the input
+    if image.location is not None and path.match(os.path.realpath(image.location)):
+        raise InputError(
+            f"The output {path} matches {image.name}, so it would be one of the input's slices. "
+            "Choose another place for the output."
+        )
+    check_replaceable(path, overwrite=overwrite)
+    place.check_creatable()
+    boxes = reading_boxes(image)
+    count = image.n_frames * len(boxes)
+    with progress("convert", count, show=show, unit="blocks") as advance:
+        write_ome_tiff(image, path, advance, overwrite=overwrite)
+    return JobReport(
+        output=path,
+        voxels=image.n_frames * sum(box.size for box in boxes),
+        seconds=time.perf_counter() - started,
+        blocks=count,
+        blocks_skipped=0,
+        block=boxes.cell,
+        part=None,
+        complete=True,
+    )

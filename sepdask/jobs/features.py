@@ -1,0 +1,239 @@
+"""A bank's responses to an image of any size, into OME-Zarr."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from sepdask.engine.enquiry import Enquiry, Findings
+from sepdask.engine.fingerprints import input_fingerprint
+from sepdask.engine.options import RunOptions
+from sepdask.engine.pyramid import Pyramid
+from sepdask.engine.run import run_job
+from sepdask.engine.shapes import Request, ShapeLike
+from sepdask.engine.stages import Block, Job, Stage
+from sepdask.engine.workload import Rehearsal, Workload
+from sepdask.errors import InputError
+from sepdask.filters.banks import Bank
+from sepdask.filters.convolution import check_bank, direct_convolution
+from sepdask.geometry import Region, Shape
+from sepdask.io.images import as_source
+from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_ome import image_attributes
+from sepdask.io.source import Source
+from sepdask.io.views import channel_indices, cropped, with_channels
+from sepdask.jobs.convert_display import plain_windows, sampled_windows, with_display
+from sepdask.jobs.convert_staging import SHARD_BYTES
+from sepdask.jobs.preview import Preview
+from sepdask.kernels.halving import mean
+from sepdask.kernels.program import NUMERICS_VERSION
+from sepdask.models.features import Features, Normalisation
+from sepdask.models.loading import load
+from sepdask.models.model import Model
+
+_FLOAT = np.dtype(np.float32)
+_SAMPLE_SIDE = {2: 128, 3: 24}
+
+
+def write_features(
+    image: Any,
+    bank: Bank | Model | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    channel: int | str | Sequence[int | str] | None = None,
+    region: str | Sequence[slice] | None = None,
+    axes: str | None = None,
+    level: int | None = None,
+    voxel_size: Sequence[float] | None = None,
+    chunk: ShapeLike = None,
+    shard: ShapeLike = None,
+    block: ShapeLike = None,
+    ome_version: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    part: str | None = None,
+    client: Client | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    memory: str | int | None = None,
+    progress: bool = False,
+) -> Any:
+    """Write the responses of ``image`` to ``bank`` as OME-Zarr at ``out``, and return a report.
+
+    The output is float32, with a channel for each filter of each of the image's channels in turn.
+    A 2D bank filters a stack slice by slice. Running the same job again resumes it.
+
+    Parameters
+    ----------
+    bank
+        A bank, which gives what `convolve` does; or a model, which gives what its classifier
+        sees, after its normalisation; or the path of either.
+    channel
+        Only this one, or these, by index or name. By default all, or those that a model reads.
+    region
+        Only this box, in voxels: "10:20,100:200,:", or slices. It equals that part of a full run.
+    axes, level, voxel_size
+        As for `open_image`.
+    chunk, shard, block, ome_version, overwrite, dry_run, part
+        As for `segment`.
+    client, workers, scheduler, memory, progress
+        As for `segment`.
+    """
+    cluster = {"client": client, "workers": workers, "scheduler": scheduler, "memory": memory}
+    options = RunOptions.parse(
+        overwrite=overwrite, dry_run=dry_run, part=part, progress=progress, **cluster
+    )
+    folder = OutputFolder.at(out)
+    for role, item in {"image": image, "bank": bank}.items():
+        if isinstance(item, str | os.PathLike):
+            folder.refuse_overlap(role, item)
+    loaded = load_bank_or_model(bank)
+    whole = as_source(image, axes=axes, level=level, voxel_size=voxel_size)
+    channels, features = _features_for(whole, loaded, channel)
+    source = with_channels(whole, channels)
+    filtering = _Filtering(source, Preview.of(source, region), features)
+    request = Request.parse(
+        source.spatial_axes, filtering.preview.box.shape, chunk, shard, block, ome_version
+    )
+    names = _response_names(whole, channels, len(features.banks[0]))
+    content = features.to_archive().to_bytes() + b"%d" % NUMERICS_VERSION
+    asked = {
+        "kind": "features",
+        "image": input_fingerprint(source, "image", folder),
+        "bank": hashlib.sha256(content).hexdigest(),
+        **filtering.preview.record,
+    }
+    pyramid = Pyramid.of(filtering.field, folder, overwrite=overwrite)
+
+    def define(windows: Findings) -> Job:
+        return Job(asked, filtering.work, partial(filtering.build, pyramid, names, windows))
+
+    guess = partial(plain_windows, len(features))
+    enquiry = Enquiry(asked, guess, lambda _: filtering.windows(), define, (source,))
+    return run_job(enquiry, folder, request, options)
+
+
+def load_bank_or_model(bank: Any) -> Bank | Model:
+    loaded: Any = load(bank) if isinstance(bank, str | os.PathLike) else bank
+    if not isinstance(loaded, Model):
+        check_bank(loaded)
+    return loaded
+
+
+def _features_for(
+    image: Source, bank: Bank | Model, channel: Any
+) -> tuple[tuple[int, ...], Features]:
+    """The channels to read, and what to apply to them."""
+    channels = channel_indices(image, channel)
+    if isinstance(bank, Model):
+        features = bank.features
+        if channel is None and image.n_channels == bank.n_channels:
+            channels = bank.channels
+        elif channel is None or len(channels) != len(bank.channels):
+            raise InputError(
+                f"The model reads {len(bank.channels)} of {bank.n_channels} channel(s), but "
+                f"{len(channels)} of {image.name} would be used. Choose as many as it reads, in "
+                "its order, with channel= or --channel."
+            )
+    else:
+        unchanged = Normalisation(np.zeros(len(channels)), np.ones(len(channels)))
+        features = Features(unchanged, (bank,) * len(channels))
+    if len(features.halo) > len(image.spatial_shape):
+        raise InputError(
+            f"The filters are 3D, but {image.name} is 2D. Use a 2D bank, or name the axes if they "
+            "were misread (axes=, --axes)."
+        )
+    return channels, features
+
+
+def _response_names(image: Source, channels: Sequence[int], n_filters: int) -> list[str]:
+    known = image.channel_names or [f"channel {c}" for c in range(image.n_channels)]
+    prefixes = [f"{known[c]} " for c in channels] if image.n_channels > 1 else [""]
+    return [f"{prefix}filter {j}" for prefix in prefixes for j in range(n_filters)]
+
+
+@dataclass(frozen=True)
+class _Filtering:
+    """The output covers a box of ``image``, and takes its context from around that."""
+
+    image: Source
+    preview: Preview
+    features: Features
+
+    @property
+    def field(self) -> Source:
+        return cropped(self.image, self.preview.box)
+
+    @property
+    def halo(self) -> Shape:
+        return (0, *self.features.halo)[-len(self.image.spatial_shape) :]
+
+    @property
+    def work(self) -> Workload:
+        def compute_on(sample: Source) -> Any:
+            return replace(self, image=sample, preview=Preview.of(sample)).compute
+
+        work = Workload.of(
+            Rehearsal(self.image, compute_on),
+            None,
+            self.features,
+            channels=range(self.image.n_channels),
+            halo=self.halo,
+            written_bytes=len(self.features) * _FLOAT.itemsize,
+        )
+        held = work.read_bytes + _FLOAT.itemsize  # with one channel, normalised
+        return self.preview.share_of(replace(work, read_bytes=held, shard_bytes=SHARD_BYTES))
+
+    def build(
+        self, pyramid: Pyramid, names: Sequence[str], windows: Findings, tiling: Tiling
+    ) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+        field, count = self.field, len(self.features)
+        axes = "t" * ("t" in field.axes) + "c" + field.spatial_axes
+        array = OutputArray("0", _FLOAT, axes, field.n_frames, count, field.spatial_shape, tiling)
+        root = image_attributes(array, field, pyramid.steps, "features")
+        first = Stage("features", (array,), self.work, self.compute)
+        stages = pyramid.stages(first, [[mean] * count])
+        return stages, {"": with_display(root, names, windows, ("FFFFFF",))}
+
+    def windows(self) -> Findings:
+        def middle_of(frame: int, cell: Region) -> np.ndarray:
+            shape = np.minimum(cell.shape, _SAMPLE_SIDE[len(cell.shape)])
+            corner = (cell.start + (cell.shape - shape) // 2).tolist()
+            middle = Region.whole(shape.tolist()).shifted(corner)
+            return next(self.compute(Block(frame, {0: middle})))[0]
+
+        return sampled_windows(self.field, middle_of, len(self.features), _FLOAT)
+
+    def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
+        block = self.preview.in_image(block)
+        outer = self._context(block.region)
+        data = self.image.read(outer, frame=block.frame)
+        for shard in block.shards.values():
+            around = self._context(shard)
+            wanted = shard.relative_to(around)
+            yield [self._responses(data[:, *around.relative_to(outer).slices], wanted)]
+
+    def _context(self, region: Region) -> Region:
+        return region.grown(self.halo, self.image.spatial_shape)
+
+    def _responses(self, data: np.ndarray, region: Region) -> np.ndarray:
+        """Not by `Features.sweep`, which refuses NaN. Here it spreads, as in `convolve`."""
+        banks, normalisation = self.features.banks, self.features.normalisation
+        result = np.empty((len(banks), len(banks[0]), *region.shape), _FLOAT)
+        for c, bank in enumerate(banks):
+            values = data[c].astype(_FLOAT)
+            values -= normalisation.offset[c]
+            values *= normalisation.scale[c]
+            apply = direct_convolution(bank, "reflect", 0.0, threads=1)
+            if bank.ndim == values.ndim:
+                apply(values[None], region, result[c])
+                continue
+            for z, plane in enumerate(values):
+                apply(plane[None], Region(region.start[1:], region.stop[1:]), result[c, :, z])
+        return result.reshape(-1, *region.shape)
