@@ -35,7 +35,8 @@ def sampled_windows(
             values = values_in(frame, box)
             count, most = values[0].size, max(_KEPT_OF_A_BOX // n_channels, 1)
             picks = np.arange(count) if count <= most else random.integers(count, size=most)
-            rows.append(values[:, *np.unravel_index(picks, values.shape[1:])])
+            places = np.unravel_index(picks, values.shape[1:])
+            rows.append(np.stack([channel[places] for channel in values]))
     return [_window(channel) for channel in np.concatenate(rows, axis=1)]
 
 
