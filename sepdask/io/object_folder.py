@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sepdask.errors import InputError, JobError, OutputExistsError
+from sepdask.io.output_copy import COPY_GROUP
 from sepdask.io.output_folder import Item, OutputFolder, Result
 from sepdask.io.output_formats import FORMATS, OME_04
 from sepdask.storage.access import WRITABLE, Access
@@ -188,7 +189,10 @@ class ObjectFolder(OutputFolder):
         found = self.url.request(lambda fs: fs.find(self.path))
         keys = {path[len(self.path) + 1 :] for path in found}
         roots = keys & {*_ROOTS, OME_04.key("")}
-        for group in (keys - roots, roots):
+        metadata = set(filter(_is_node, keys)) | roots
+        # The record goes before the shards, so that it never vouches for one that is gone.
+        entries = {key for key in keys - metadata if key.startswith(f"{COPY_GROUP}/")}
+        for group in (entries, keys - metadata - entries, metadata - roots, roots):
             list(self.each(self.delete, group))
 
     def folders(self, prefix: str) -> list[str]:

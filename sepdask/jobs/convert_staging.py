@@ -30,9 +30,10 @@ from sepdask.engine.workload import Rehearsal, Workload
 from sepdask.errors import OutputExistsError, StoppedError
 from sepdask.geometry import Shape, round_up
 from sepdask.io.images import as_source
-from sepdask.io.output import find_resumable
+from sepdask.io.output import find_resumable, holds_output, mark_unfinished, read_root
 from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import OME_05
 from sepdask.io.output_ome import image_attributes
 from sepdask.io.pictures import PicturePixels
 from sepdask.io.source import Source
@@ -91,21 +92,23 @@ def run_copy(
     """Run the job on ``image`` itself, or in two stages. Both give the same output."""
     direct = Copying.of(image)
     job = job_reading(direct)
-    stamp, _ = lay_out(job, folder, request, overwrite=options.overwrite)
     staging = _Staging(direct, OutputFolder.at(f"{folder}.staging"), job.asked["image"])
+    is_begun = not options.overwrite and staging.exists()
+    if is_begun and not holds_output(folder):
+        request = staging.as_begun(request)
+    stamp, _ = lay_out(job, folder, request, overwrite=options.overwrite)
     result: JobReport | Plan
     if stamp.complete:
         result = run_job(job, folder, request, options)
     else:
         capacity, shard = planned_capacity(**options.cluster), stamp.tiling.shard
-        is_begun = staging.exists() and not options.overwrite
         block = None if is_begun else _direct_block(direct.work, shard, request.block, capacity)
         if block is None:
             result = staging.run(job_reading, folder, shard, request, options)
         else:
             result = run_job(job, folder, replace(request, block=request.block or block), options)
     if isinstance(result, JobReport) and result.complete and staging.exists():
-        on_output(staging.folder, staging.folder.remove)
+        on_output(staging.folder, staging.remove)
     return result
 
 
@@ -142,6 +145,30 @@ class _Staging:
             return find_resumable(self.folder, self.fingerprint) is not None
         return False
 
+    def as_begun(self, request: Request) -> Request:
+        """What is left out stays as the first run had it, as for an output that exists."""
+        root = on_output(self.folder, lambda: read_root(self.folder))
+        begun = root.attributes.get("output", {}) if root else {}
+        version = request.ome_version or begun.get("ome_version")
+        request = replace(request, ome_version=version)
+        if request.chunk or request.shard or version != begun.get("ome_version"):
+            return request
+        chunk, shard = (begun.get(name) and tuple(begun[name]) for name in ("chunk", "shard"))
+        return replace(request, chunk=chunk, shard=shard)
+
+    def remove(self) -> None:
+        mark_unfinished(self.folder, OME_05)  # as a store may be left with only some of it
+        self.folder.remove()
+
+    def _refuse_other_kind(self) -> None:
+        """--overwrite speaks of the output, not of another that happens to have this name."""
+        root = holds_output(self.folder) and on_output(self.folder, lambda: read_root(self.folder))
+        if root and root.attributes["job"].get("kind") != "staging":
+            raise OutputExistsError(
+                f"This conversion needs {self.folder} for its temporary files, but another "
+                "output is there. Move that, or choose another output."
+            )
+
     def run(
         self,
         job_reading: Callable[[Copying], Enquiry],
@@ -153,6 +180,7 @@ class _Staging:
         image = self.copying.image
         if image.location is not None:
             self.folder.refuse_overlap("image", image.location)
+        self._refuse_other_kind()
         tiling = self._tiling(shard)
         sketch = job_reading(self._stand_in(tiling))
         _, stages = lay_out(sketch, output, request, overwrite=options.overwrite)
@@ -161,7 +189,7 @@ class _Staging:
             stages, request, planned_capacity(**options.cluster), timed=options.dry_run
         )
         with stoppable(output, lambda: options.overwrite):
-            first = self._fill(tiling, options)
+            first = self._fill(tiling, request, options)
         if isinstance(first, Plan):
             return _both_plans(first, later, self.folder)
         if options.part is not None:
@@ -194,7 +222,7 @@ class _Staging:
         work = replace(blank.work, input_chunk=tiling.chunk, chunk_bytes=0, array_bytes=0)
         return replace(blank, work=replace(work, read_bytes=work.written_bytes))
 
-    def _fill(self, tiling: Tiling, options: RunOptions) -> JobReport | Plan:
+    def _fill(self, tiling: Tiling, later: Request, options: RunOptions) -> JobReport | Plan:
         copying, image = self.copying, self.copying.image
         # A task is one shard, so its copy is gone before the larger memory of decoding is taken.
         work = replace(copying.work, read_bytes=copying.work.written_bytes)
@@ -202,7 +230,9 @@ class _Staging:
         def build(tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
             array = copying.array(tiling)
             stage = Stage("staging", (array,), work, copying.compute)
-            return [stage], {"": image_attributes(array, image, (), "staging")}
+            output = {"ome_version": later.ome_version, "chunk": later.chunk, "shard": later.shard}
+            root = image_attributes(array, image, (), "staging") | {"sepdask": {"output": output}}
+            return [stage], {"": root}
 
         begun = None if options.overwrite else find_resumable(self.folder, self.fingerprint)
         tiling = begun.tiling if begun else tiling
