@@ -23,6 +23,7 @@ _STRIP_BYTES = 2**18
 _PAGE_BYTES = 1024  # its tags, and its element of the XML
 # What Fiji or the OME model lacks, with the nearest type that both have.
 _STORED_AS = {"bool": "uint8", "float16": "float32", "int64": "int32", "uint64": "uint32"}
+_NO_UNIT = "reference frame"  # left out, OME's unit would be micrometres
 _TIME_SYMBOLS = {
     "nanosecond": "ns",
     "microsecond": "µs",
@@ -124,14 +125,17 @@ def _metadata(image: Source, shape: Shape) -> dict[str, Any]:
         fields |= {"TimeIncrement": image.scale["t"], "TimeIncrementUnit": unit}
     depths = np.tile(np.arange(shape[2]), shape[0] * shape[1])
     planes: dict[str, list[Any]] = {}
-    for axis, size in zip(image.spatial_axes, image.voxel_size or (), strict=False):
-        name = axis.upper()
-        if size:
-            fields |= {f"PhysicalSize{name}": abs(size), f"PhysicalSize{name}Unit": "µm"}
+    for axis in image.spatial_axes:
+        name, factor = axis.upper(), MICROMETRES.get(image.units.get(axis, ""))
+        unit = "µm" if factor else _NO_UNIT
+        size = image.scale.get(axis, 1.0) * (factor or 1.0)
+        # OME-Zarr requires a scale, so a 1 without a unit stands for none.
+        if size and axis in image.scale and (factor or size != 1):
+            fields |= {f"PhysicalSize{name}": abs(size), f"PhysicalSize{name}Unit": unit}
         if image.origin:
-            origin = image.origin.get(axis, 0.0) * MICROMETRES.get(image.units.get(axis, ""), 1.0)
+            origin = image.origin.get(axis, 0.0) * (factor or 1.0)
             planes[f"Position{name}"] = (origin + depths * size * (axis == "z")).tolist()
-            planes[f"Position{name}Unit"] = ["µm"] * len(depths)
+            planes[f"Position{name}Unit"] = [unit] * len(depths)
     return fields | ({"Plane": planes} if planes else {})
 
 
