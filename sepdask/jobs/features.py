@@ -31,6 +31,7 @@ from sepdask.io.views import channel_indices, cropped, with_channels
 from sepdask.jobs.convert_display import plain_windows, sampled_windows, with_display
 from sepdask.jobs.convert_staging import SHARD_BYTES
 from sepdask.jobs.preview import Preview
+from sepdask.jobs.suitability import feeding_channels, warn_of_spacing
 from sepdask.kernels.halving import mean
 from sepdask.kernels.program import NUMERICS_VERSION
 from sepdask.models.features import Features, Normalisation
@@ -90,12 +91,19 @@ def write_features(
         overwrite=overwrite, dry_run=dry_run, part=part, progress=progress, **cluster
     )
     folder = OutputFolder.at(out)
+    if str(folder).lower().endswith((".tif", ".tiff")):
+        raise InputError(
+            f"out is {out}, but features are written as OME-Zarr. End it in .ome.zarr, and "
+            "convert that if you need a TIFF."
+        )
     for role, item in {"image": image, "bank": bank}.items():
         if isinstance(item, str | os.PathLike):
             folder.refuse_overlap(role, item)
     loaded = load_bank_or_model(bank)
     whole = as_source(image, axes=axes, level=level, voxel_size=voxel_size)
     channels, features = _features_for(whole, loaded, channel)
+    if isinstance(loaded, Model):
+        warn_of_spacing(loaded, whole)
     source = with_channels(whole, channels)
     filtering = _Filtering(source, Preview.of(source, region), features)
     request = Request.parse(
@@ -130,18 +138,10 @@ def _features_for(
     image: Source, bank: Bank | Model, channel: Any
 ) -> tuple[tuple[int, ...], Features]:
     """The channels to read, and what to apply to them."""
-    channels = channel_indices(image, channel)
     if isinstance(bank, Model):
-        features = bank.features
-        if channel is None and image.n_channels == bank.n_channels:
-            channels = bank.channels
-        elif channel is None or len(channels) != len(bank.channels):
-            raise InputError(
-                f"The model reads {len(bank.channels)} of {bank.n_channels} channel(s), but "
-                f"{len(channels)} of {image.name} would be used. Choose as many as it reads, in "
-                "its order, with channel= or --channel."
-            )
+        channels, features = feeding_channels(bank, image, channel), bank.features
     else:
+        channels = channel_indices(image, channel)
         unchanged = Normalisation(np.zeros(len(channels)), np.ones(len(channels)))
         features = Features(unchanged, (bank,) * len(channels))
     if len(features.halo) > len(image.spatial_shape):

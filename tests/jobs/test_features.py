@@ -1,4 +1,7 @@
 import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,7 +49,31 @@ def test_what_does_not_fit_is_refused(tmp_path, make_model):
         sd.write_features(IMAGE[0, 0], BANK, tmp_path / "out")
     with pytest.raises(sd.InputError, match="--channel"):
         sd.write_features(IMAGE, make_model(), tmp_path / "out", axes="czyx")
+    with pytest.raises(sd.InputError, match="as OME-Zarr"):
+        sd.write_features(IMAGE[0], BANK, tmp_path / "out.ome.tif")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_model_checks_channel_names_and_spacing(tmp_path, make_model):
+    model = replace(make_model(n_channels=2), channel_names=("a", "b"), voxel_size=(1, 1, 1))
+    image, out = tmp_path / "in.ome.tif", tmp_path / "out"
+    tifffile.imwrite(image, IMAGE, metadata={"axes": "CZYX", "Channel": {"Name": ["b", "a"]}})
+    with pytest.raises(sd.InputError, match="--channel"):
+        sd.write_features(image, model, out)
+    with pytest.warns(sd.SepdaskWarning, match="voxels of 3 x 3 x 3"):
+        sd.write_features(image, model, out, channel=["a", "b"], voxel_size=(3, 3, 3))
+    expected = responses((IMAGE[1] - 50.0) * 0.03, model.features.banks[0])
+    np.testing.assert_allclose(zarr.open(out)["0"][:4], expected, atol=1e-4)
+
+
+def test_an_output_of_version_1_resumes(tmp_path):
+    fixture = Path(__file__).parents[1] / "fixtures" / "features_v1.zarr"
+    out = shutil.copytree(fixture, tmp_path / "out")
+    image = np.arange(24, dtype="uint8").reshape(4, 6) ** 2
+    bank = sd.SeparableBank([[[1.0, 2, 1]], [[1.0, 0, -1]]])
+    assert sd.write_features(image, bank, out).voxels == 12
+    np.testing.assert_allclose(zarr.open(out)["0"][:], responses(image, bank), atol=1e-3)
+    assert sd.verify(out)
 
 
 def test_many_filters_get_small_shards(tmp_path):
