@@ -16,6 +16,7 @@ from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import run_job
 from sepdask.engine.shapes import Request, ShapeLike
 from sepdask.engine.stages import Job
+from sepdask.engine.stopping import stoppable
 from sepdask.errors import InputError, one_of, yes_or_no
 from sepdask.io.images import as_companion, as_source
 from sepdask.io.output import holds_output
@@ -159,7 +160,8 @@ def segment(
     if not holds_output(folder) or overwrite:  # so the rerun of a finished job reads no pixels
         warn_of_spacing(loaded, source)
         if not renormalise:
-            warn_of_intensities(loaded, source, keep, channels)
+            with stoppable(folder, lambda: bool(overwrite)):
+                warn_of_intensities(loaded, source, keep, channels)
     pyramid = Pyramid.of(like, folder, overwrite=overwrite)
     output = SegmentationOutput(contents, like, pyramid, preview.record)
     job = (_renormalising if renormalise else _job)(task, output, fingerprint)

@@ -26,7 +26,7 @@ from sepdask.cli import main
 from sepdask.engine.cluster import connect
 from sepdask.errors import JobError, without_credentials
 from sepdask.io.local_folder import LocalFolder
-from sepdask.jobs import denoise_settings
+from sepdask.jobs import denoise_settings, suitability
 from sepdask.models.dictionaries import KroneckerDictionary
 from sepdask.storage import retries
 
@@ -54,6 +54,12 @@ def segment(client, make_model, tmp_path, monkeypatch):
 
     segment(out="clean")
     return segment
+
+
+@pytest.fixture
+def unsampled(monkeypatch):
+    """Leaves the tasks as the only readers of the image."""
+    monkeypatch.setattr(suitability, "intensity_doubts", lambda *_: ())
 
 
 def files(folder):
@@ -173,7 +179,9 @@ def test_what_a_killed_run_left_beside_its_output_is_cleared(segment, monkeypatc
         segment(out="clean", overwrite=True)
         others = set(Path().glob(".sepdask*"))
         segment()
-        segment(overwrite=True)
+        patch.setattr("sepdask.engine.run._finish", lambda *_: signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(sd.StoppedError):
+            segment(overwrite=True)
     assert set(Path().glob(".sepdask*")) > others > set()
     segment()
     assert set(Path().glob(".sepdask*")) == others
@@ -184,6 +192,7 @@ def test_what_a_killed_run_left_beside_its_output_is_cleared(segment, monkeypatc
     [(errno.EIO, 2, 3), (errno.ESTALE, 9, 3), (errno.ENOSPC, 9, 1), (errno.EACCES, 9, 1)],
 )
 @pytest.mark.parametrize("path", ["in.zarr/c/0/19", "out/0/c/0/0/9"])
+@pytest.mark.usefixtures("unsampled")
 def test_only_errors_that_may_pass_are_retried(segment, monkeypatch, path, code, failures, tries):
     opened, real_open = [], Path.open
 
@@ -266,6 +275,7 @@ def test_credentials_are_cut_from_urls(text, shown):
     assert without_credentials(text) == shown
 
 
+@pytest.mark.usefixtures("unsampled")
 def test_a_stopped_task_computes_no_further_shards(segment, client):
     release = threading.Event()
     threading.current_thread().release = release
@@ -284,6 +294,15 @@ def test_a_stopped_task_computes_no_further_shards(segment, client):
     while worker.state.tasks:
         time.sleep(0.01)
     assert recorded() == set()
+
+
+def test_a_signal_while_intensities_are_sampled_stops_the_job(segment, monkeypatch):
+    monkeypatch.setattr(
+        suitability, "intensity_doubts", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(sd.StoppedError):
+        segment()
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(
