@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from distributed import Status, get_worker
+from distributed import Reschedule, Status, get_worker
 
 from sepdask.engine.stages import Block, Stage
 from sepdask.errors import JobError, UnreachableError, UnreadableError
@@ -102,4 +102,4 @@ def _end_if_unwanted() -> None:
     task = worker.state.tasks.get(worker.get_current_task())
     closed = worker.status in (Status.closing, Status.closed)
     if closed or task is None or task.state == "cancelled":
-        raise JobError("A task was cancelled while it ran. Run the job again.")
+        raise Reschedule  # not an error: a worker that retires leaves its task to another

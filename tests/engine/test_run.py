@@ -15,11 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from distributed import Status, get_worker
 
 import sepdask as sd
 from sepdask.cli import main
@@ -294,6 +296,19 @@ def test_a_stopped_task_computes_no_further_shards(segment, client):
     while worker.state.tasks:
         time.sleep(0.01)
     assert recorded() == set()
+
+
+def test_a_block_is_run_again_if_its_worker_is_closing(segment, monkeypatch):
+    closing = SimpleNamespace(
+        state=SimpleNamespace(tasks={}), get_current_task=str, status=Status.closing
+    )
+    workers = [closing]
+    monkeypatch.setattr(
+        "sepdask.engine.task.get_worker", lambda: workers.pop() if workers else get_worker()
+    )
+    segment(block=IMAGE.shape)
+    assert not workers
+    assert files("out") == files("clean")
 
 
 def test_a_signal_while_intensities_are_sampled_stops_the_job(segment, monkeypatch):

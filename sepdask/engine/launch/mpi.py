@@ -78,6 +78,10 @@ class MpiSpec(ClusterSpec):
         from dask_mpi import initialize
 
         logging.getLogger("distributed").setLevel(logging.ERROR)
+        # One that is under way when the job ends fails. The driver reports a real loss.
+        logging.getLogger("distributed.worker").addFilter(
+            lambda record: "scheduler during heartbeat" not in str(record.msg)
+        )
         dask.config.update(dask.config.config, NEVER_PAUSE)
         try:
             return initialize(
