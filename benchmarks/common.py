@@ -5,12 +5,16 @@ import os
 import platform
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from sepdask import Model, SeparableBank
 from sepdask.kernels.jit import LANES
+from sepdask.kernels.stack_program import Stack
+from sepdask.learn.deep.design import DESIGNS, starting_numbers
+from sepdask.models.deep import unpack
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation
 
@@ -54,6 +58,15 @@ def times_in_turn(functions, rounds):
 def random_bank(size, rank, seed=0):
     rng = np.random.default_rng(seed)
     return SeparableBank([rng.standard_normal((rank, n)) / np.sqrt(n) for n in size])
+
+
+def with_deep_classifier(model):
+    """The default stack, with random numbers, on the model's bank."""
+    bank, rng = model.features.banks[0], np.random.default_rng(2)
+    shapes = DESIGNS[bank.ndim].shapes(bank.size, (1,) * bank.ndim, len(model.output_classes))
+    stack, entry = Stack(len(model.channels), len(bank), shapes), np.eye(len(model.features) + 1)
+    _, classifier = unpack(stack, starting_numbers(stack, model.features, entry, rng))
+    return replace(model, classifier=classifier)
 
 
 def random_model(size, rank, hidden=(), offset=0.0, scale=1.0):

@@ -53,6 +53,13 @@ class Region:
             tuple(min(b + h, n) for b, h, n in zip(self.stop, halo, within, strict=True)),
         )
 
+    def padded(self, halo: Sequence[int]) -> Region:
+        """Add ``halo`` on both sides, also past the image's edges."""
+        return Region(
+            tuple(a - h for a, h in zip(self.start, halo, strict=True)),
+            tuple(b + h for b, h in zip(self.stop, halo, strict=True)),
+        )
+
     def shifted(self, offset: Sequence[int]) -> Region:
         return Region(
             tuple(a + o for a, o in zip(self.start, offset, strict=True)),

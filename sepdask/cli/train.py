@@ -39,7 +39,7 @@ def train(
         Option(metavar="PATH", help="Learn only where this is not zero; one for each image."),
     ] = None,
     classifier: Annotated[
-        str, Option(metavar="mlp|logistic|forest", help="The classifier.")
+        str, Option(metavar="mlp|logistic|forest|deep", help="The classifier.")
     ] = "mlp",
     filters: Annotated[int | None, Option(metavar="J", help="Filters to learn.")] = None,
     size: Annotated[
@@ -52,6 +52,16 @@ def train(
         str | None, Option(metavar="FILE", help="A saved bank or model, whose filters are reused.")
     ] = None,
     samples: Annotated[int | None, Option(metavar="N", help="Labelled voxels to fit to.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="For deep: steps of training.")] = None,
+    minutes: Annotated[
+        float | None, Option(metavar="M", help="For deep: end training after this long.")
+    ] = None,
+    replicas: Annotated[
+        int | None, Option(metavar="N", help="For deep: copies that train at once; by default 2.")
+    ] = None,
+    augment: Annotated[
+        bool, Option(help="For deep: mirror the patches, and vary their brightness.")
+    ] = True,
     channel: Annotated[
         list[str] | None,
         Option(metavar="C", help="A channel to use, by name or by index from 0. Repeat for more."),
@@ -81,7 +91,7 @@ def train(
     seed: Annotated[int, Option(metavar="S", help="Seed of every random choice.")] = 0,
     checkpoint: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Keep filter learning's progress here, and resume."),
+        Option(metavar="FILE", help="Keep the progress of learning here, and resume."),
     ] = None,
     axes: Axes = None,
     level: Level = None,
@@ -106,6 +116,10 @@ def train(
         rank=rank,
         bank=bank,
         samples=samples,
+        steps=steps,
+        minutes=minutes,
+        replicas=replicas,
+        augment=augment,
         checkpoint=checkpoint,
         channel=parse_channel(",".join(channel)) if channel else None,
         zero=zero,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from distributed import Client, Future, KilledWorker, WorkerPlugin, get_worker
@@ -30,32 +31,46 @@ def map_unordered(
 
     Items are taken lazily and few are in flight. ``shared`` reaches each worker once.
     """
+    with mapper(client, function, *shared) as map_over:
+        yield from map_over(items)
+
+
+@contextmanager
+def mapper(
+    client: Client, function: Callable[..., Result], *shared: Any
+) -> Iterator[Callable[[Iterable[Any]], Generator[tuple[Any, Result], None, None]]]:
+    """Yield `map_unordered` as a function of the items, for many calls with one ``shared``."""
     name = getattr(function, "__name__", "task").strip("_<>")
     # One group of tasks, as the scheduler keeps a few kilobytes of each group for good.
-    group, numbers = f"{name}-{uuid.uuid4().hex}", itertools.count()
+    keys = zip(itertools.repeat(f"{name}-{uuid.uuid4().hex}"), itertools.count())
+    with _sharing(client, _Shared(function, shared)) as handle:
+        yield partial(_map, client, handle, keys)
+
+
+def _map(
+    client: Client, handle: Future | str, keys: Iterator[tuple[str, int]], items: Iterable[Item]
+) -> Generator[tuple[Item, Any], None, None]:
     remaining = iter(items)
     in_flight: dict[Future, Item] = {}
     watch = Watch(client)
-    with _sharing(client, _Shared(function, shared)) as handle:
-        try:
-            while True:
-                room = max(_TASKS_PER_THREAD * max(watch.threads(), 1) + 1 - len(in_flight), 0)
-                # In batches, which grow as the driver falls behind, and cost far less for each.
-                if batch := list(itertools.islice(remaining, room)):
-                    keys = [(group, next(numbers)) for _ in batch]
-                    hidden = list(map(_Opaque, batch))
-                    futures = client.map(_call, [handle] * len(batch), hidden, key=keys)
-                    in_flight.update(zip(futures, batch, strict=True))
-                    for future in futures:
-                        watch.add(future)
-                if not in_flight:
-                    return
-                finished = watch.finished()
-                for future, result in zip(finished, _results(watch, finished), strict=True):
-                    yield in_flight.pop(future), result
-        finally:
-            if in_flight and client.status == "running":
-                client.cancel(list(in_flight))
+    try:
+        while True:
+            room = max(_TASKS_PER_THREAD * max(watch.threads(), 1) + 1 - len(in_flight), 0)
+            # In batches, which grow as the driver falls behind, and cost far less for each.
+            if batch := list(itertools.islice(remaining, room)):
+                hidden, names = list(map(_Opaque, batch)), [next(keys) for _ in batch]
+                futures = client.map(_call, [handle] * len(batch), hidden, key=names)
+                in_flight.update(zip(futures, batch, strict=True))
+                for future in futures:
+                    watch.add(future)
+            if not in_flight:
+                return
+            finished = watch.finished()
+            for future, result in zip(finished, _results(watch, finished), strict=True):
+                yield in_flight.pop(future), result
+    finally:
+        if in_flight and client.status == "running":
+            client.cancel(list(in_flight))
 
 
 def hold(client: Client, values: Sequence[Any]) -> list[Future]:

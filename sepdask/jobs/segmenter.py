@@ -17,6 +17,7 @@ from sepdask.io.source import Source, read_mask
 from sepdask.jobs.preview import Preview
 from sepdask.jobs.segmentation_output import Contents
 from sepdask.models.constant_tiles import classify_varying
+from sepdask.models.deep import DeepClassifier
 from sepdask.models.features import NotFiniteError
 from sepdask.models.model import Model
 
@@ -55,7 +56,11 @@ class Segmenter:
             written_bytes=self.contents.voxel_bytes,
         )
         read_bytes = work.read_bytes + self.skip_nan * _NAN_BYTES
-        return self.preview.share_of(replace(work, read_bytes=read_bytes))
+        scratch = work.scratch_bytes
+        if isinstance(classifier := self.model.classifier, DeepClassifier):
+            shape = self.image.spatial_shape[-len(self.model.axes) :]
+            scratch += classifier.scratch_bytes(self.model.features, shape)
+        return self.preview.share_of(replace(work, read_bytes=read_bytes, scratch_bytes=scratch))
 
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
         """Read the box around the shards that touch the mask, and classify one at a time."""

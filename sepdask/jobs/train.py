@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +12,9 @@ from distributed import Client
 
 from sepdask.engine.cluster import connect
 from sepdask.errors import InputError, SepdaskWarning, whole_number, yes_or_no
-from sepdask.filters.approximation import approximate, with_unit_norms
 from sepdask.filters.archive import StrPath
-from sepdask.filters.banks import Bank, FilterBank, SeparableBank, one_slice_deep
-from sepdask.filters.convolution import check_bank
+from sepdask.filters.banks import Bank
+from sepdask.jobs.training_bank import BankChoice
 from sepdask.jobs.training_inputs import MAX_FILTERS, TrainingImages
 from sepdask.jobs.training_labels import (
     Names,
@@ -27,16 +25,13 @@ from sepdask.jobs.training_labels import (
     open_labels,
 )
 from sepdask.learn.classifiers import check_classifier, fit_classifier
-from sepdask.learn.filter_learning import focused, learn_bank
+from sepdask.learn.deep.fitting import DeepOptions, fit_deep
 from sepdask.learn.labels import Census, Labelling, take_census
 from sepdask.learn.patches import Area
 from sepdask.learn.samples import Sampler
 from sepdask.models.features import Features
-from sepdask.models.limits import check_bank_limits
-from sepdask.models.loading import load
 from sepdask.models.model import Model
 
-_DEFAULT_RANK = {2: 25, 3: 16}
 _FEWEST_SAMPLES = 1000
 
 
@@ -51,6 +46,10 @@ def train(
     size: int | Sequence[int] | None = None,
     rank: int | None = None,
     samples: int | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    replicas: int | None = None,
+    augment: bool = True,
     channel: int | str | Sequence[int | str] | None = None,
     zero: str | None = None,
     background: int | None = None,
@@ -81,14 +80,19 @@ def train(
         A bank to use as it is instead of learning one, or a model whose bank is reused, or the
         path of either. With ``rank``, it is made separable first.
     classifier
-        "mlp", "logistic", "forest", or a scikit-learn classifier, of which a copy is fitted.
+        "mlp", "logistic", "forest", "deep", or a scikit-learn classifier, whose copy is fitted.
     filters, size, rank
         Learn ``filters`` of ``size``, and replace them by ``rank`` separable ones. The defaults
         are 121, 21 and 25 in 2D, and 49, 13 and 16 in 3D; filters are shorter along axes where
-        the voxels are longer.
+        the voxels are longer. "deep" tunes its filters, and unless ``filters`` or ``bank`` is
+        given, they start as ``rank`` Gaussian derivatives of ``size``.
     samples
         About how many labelled voxels to fit to, shared evenly among the classes. The default is
-        600,000 for "mlp" and "logistic", and 100,000 otherwise.
+        600,000 for "mlp" and "logistic", and 100,000 otherwise. Not for "deep".
+    steps, minutes, replicas, augment
+        For "deep": the length of training, by default from the amount of labels; a time after
+        which it is to end sooner; how many copies train at once (2); and whether patches are
+        mirrored and varied in brightness.
     channel
         The indices or names of the channels to use; by default all.
     zero
@@ -108,7 +112,8 @@ def train(
     voxel_size
         Micrometres along each spatial axis, in place of what the images declare.
     checkpoint
-        A file that keeps the progress of learning filters, as for `learn_filters`.
+        A file that keeps the progress of learning filters, as for `learn_filters`; or for
+        "deep", of training.
     client, workers, scheduler, memory
         Where to run, as for `segment`. The model does not depend on it.
     """
@@ -117,20 +122,26 @@ def train(
     seed = whole_number("seed", seed, minimum=0)
     rank = None if rank is None else whole_number("rank", rank, maximum=MAX_FILTERS)
     samples = None if samples is None else whole_number("samples", samples, minimum=_FEWEST_SAMPLES)
+    deep = _deep_options(
+        classifier, samples, DeepOptions(steps, minutes, replicas, augment, checkpoint)
+    )
     inputs = TrainingImages.open(
         images, masks, channel=channel, axes=axes, level=level, voxel_size=voxel_size
     )
     labelling = open_labels(
         inputs, labels, zero=zero, offsets=offsets, trace_units=trace_units, axes=axes, level=level
     )
-    n_filters, taps = inputs.bank_shape(
-        "filters", filters, size, per_slice=yes_or_no("per_slice", per_slice), checkpoint=checkpoint
+    choice = BankChoice.of(
+        inputs,
+        bank,
+        filters=filters,
+        size=size,
+        rank=rank,
+        per_slice=yes_or_no("per_slice", per_slice),
+        checkpoint=None if deep else checkpoint,
+        deep=deep is not None,
     )
-    on_slices = len(taps) < len(inputs.sources[0].spatial_axes)
-    if bank is not None:
-        bank = _given_bank(
-            bank, len(taps), learning=any(v is not None for v in (filters, size, checkpoint))
-        )
+    ndim = len(choice.size)
     spacing = _shared_voxel_size(inputs.voxel_sizes)
 
     read = [*inputs.sources, *inputs.masks, *label_sources(labelling)]
@@ -150,32 +161,14 @@ def train(
             seed=seed,
             show=progress,
         )
-        if bank is None:
-            learned = learn_bank(
-                cluster,
-                inputs.sources,
-                inputs.masks,
-                channels=channels,
-                n_filters=n_filters,
-                size=(1,) * on_slices + taps,
-                seed=seed,
-                within=_labelled_areas(labelling, census),
-                checkpoint=checkpoint,
-                progress=progress,
-            )
-            bank = focused(FilterBank(learned.filters.reshape(-1, *taps), history=learned.history))
-            rank = rank or min(_DEFAULT_RANK[len(taps)], n_filters)
-        if rank is not None:
-            bank = approximate(with_unit_norms(bank), rank=rank, seed=seed)
-        if isinstance(bank, SeparableBank):
-            bank = bank.basis  # classifiers project or whiten, so combining first adds nothing
-        features = Features(sampler.normalisation(), (bank,) * len(channels))
-        applied = (
-            replace(features, banks=(one_slice_deep(bank),) * len(channels))
-            if on_slices
-            else features
-        )
-        fitted = fit_classifier(classifier, sampler, applied, samples, seed)
+        banks = choice.banks(sampler, _labelled_areas(labelling, census), seed)
+        features = Features(sampler.normalisation(), banks)
+        if deep:
+            lengths = spacing[-ndim:] if spacing and min(spacing) > 0 else (1.0,) * ndim
+            features, fitted = fit_deep(sampler, features, lengths, deep, seed)
+        else:
+            applied = features.one_slice_deep() if choice.on_slices else features
+            fitted = fit_classifier(classifier, sampler, applied, samples, seed)
         intensities = sampler.intensities()
 
     if zero is None and 0 in census.classes and fitted.precision < 0.5:
@@ -195,7 +188,7 @@ def train(
         classes=census.classes,
         background=background,
         threshold=fitted.threshold,
-        voxel_size=spacing and spacing[-len(taps) :],
+        voxel_size=spacing and spacing[-ndim:],
         class_names=named or None,
         channel_names=inputs.channel_names,
         intensities=intensities,
@@ -211,21 +204,20 @@ def _labelled_areas(labelling: Labelling, census: Census) -> list[Area] | None:
     return [(place.example, place.frame, labelling.region(place)) for place in census.places]
 
 
-def _given_bank(given: Any, ndim: int, *, learning: bool) -> Bank:
-    bank: Any = load(given) if isinstance(given, str | os.PathLike) else given
-    if isinstance(bank, Model):
-        bank = bank.features.banks[0]  # train gives every channel the same
-    check_bank(bank)
-    if learning:
+def _deep_options(classifier: Any, samples: int | None, given: DeepOptions) -> DeepOptions | None:
+    if isinstance(classifier, str) and classifier == "deep":
+        if samples is not None:
+            raise InputError(
+                "samples is not for the deep classifier, which trains on whole patches. "
+                "Give steps or minutes to change how long it trains."
+            )
+        return given
+    if replace(given, checkpoint=None) != DeepOptions():
         raise InputError(
-            "filters, size and checkpoint are for a bank to learn. Give them or bank, not both."
+            "steps, minutes, replicas and augment are for classifier='deep' (--classifier deep). "
+            "Choose that, or leave them out."
         )
-    if bank.ndim != ndim:
-        other = ", or train on slices (per_slice=True, --per-slice)" if bank.ndim == 2 else ""
-        raise InputError(
-            f"The bank is {bank.ndim}D, but the model is to be {ndim}D. Use another bank{other}."
-        )
-    return check_bank_limits(bank)
+    return None
 
 
 def _shared_voxel_size(sizes: np.ndarray) -> tuple[float, ...] | None:

@@ -74,11 +74,12 @@ class TrainingImages:
         *,
         per_slice: bool = False,
         checkpoint: Any = None,
+        longest: int | None = None,
     ) -> tuple[int, Shape]:
         """The number of filters to learn, and their length on each axis."""
         axes = "yx" if per_slice else self.sources[0].spatial_axes
         count = _DEFAULT_COUNT[len(axes)] if count is None else count
-        size = self._default_size(len(axes), checkpoint) if size is None else size
+        size = self._default_size(len(axes), longest, checkpoint) if size is None else size
         lengths = list(size) if np.ndim(size) == 1 else [size] * len(axes)
         if len(lengths) != len(axes):
             raise InputError(
@@ -88,9 +89,9 @@ class TrainingImages:
         taps = tuple(whole_number("size", length, maximum=MAX_SIZE) for length in lengths)
         return whole_number(count_name, count, maximum=MAX_FILTERS), taps
 
-    def _default_size(self, ndim: int, checkpoint: Any) -> Shape:
-        """The paper's length along the finest axis, and about the same distance along the rest."""
-        longest, sizes = _DEFAULT_SIZE[ndim], self.voxel_sizes
+    def _default_size(self, ndim: int, longest: int | None, checkpoint: Any) -> Shape:
+        """``longest`` or the paper's length on the finest axis, and about as far on the rest."""
+        longest, sizes = longest or _DEFAULT_SIZE[ndim], self.voxel_sizes
         cube = (longest,) * ndim
         if not len(sizes) or not (sizes > 0).all() or size_in_checkpoint(checkpoint) == cube:
             return cube

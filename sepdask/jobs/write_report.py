@@ -14,7 +14,6 @@ from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.run import JobReport
 from sepdask.errors import InputError, whole_number, without_credentials, yes_or_no
 from sepdask.filters.archive import StrPath, located
-from sepdask.filters.banks import one_slice_deep
 from sepdask.io.output_folder import OutputFolder
 from sepdask.jobs.training_inputs import TrainingImages
 from sepdask.jobs.training_labels import label_sources, open_labels
@@ -104,8 +103,7 @@ def write_report(
             model, images, labels, masks, painting, axes=axes, level=level, voxel_size=voxel_size
         )
         if len(model.axes) < len(labelling.examples[0].image.spatial_axes):
-            banks = tuple(map(one_slice_deep, model.features.banks))
-            model = replace(model, features=replace(model.features, banks=banks), voxel_size=None)
+            model = model.one_slice_deep()
         read = [s for e in labelling.examples for s in (e.image, e.mask)] + label_sources(labelling)
         with connect(
             client, workers=workers, scheduler=scheduler, memory=memory, inputs=read

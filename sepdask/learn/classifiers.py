@@ -20,7 +20,7 @@ from sepdask.models.features import Features
 from sepdask.models.forest import ForestClassifier
 from sepdask.models.model import Classifier
 
-CLASSIFIERS = ("mlp", "logistic", "forest")
+CLASSIFIERS = ("mlp", "logistic", "forest", "deep")
 _HIDDEN = (32, 16)
 _FIRST_SAMPLES, _DENSE_SAMPLES = 100_000, 600_000
 _FIRST_STEPS, _PROJECTION_STEPS, _FINAL_STEPS = 3_000, 8_000, 30_000
@@ -49,13 +49,14 @@ def check_classifier(kind: Any) -> None:
 def fit_classifier(
     kind: Any, sampler: Sampler, features: Features, n_samples: int | None, seed: int
 ) -> Fitted:
-    """``kind`` is one of CLASSIFIERS, or a scikit-learn classifier."""
-    if isinstance(kind, str) and kind == "mlp" and sampler.has_strokes():
+    """``kind`` is one of CLASSIFIERS but "deep", or a scikit-learn classifier."""
+    is_mlp = isinstance(kind, str) and kind == "mlp"
+    if is_mlp and sampler.has_strokes():
         return _fitted_to_strokes(sampler, features, n_samples or STROKE_SAMPLES, seed)
     is_dense = isinstance(kind, str) and kind != "forest"
     n_samples = n_samples or (_DENSE_SAMPLES if is_dense else _FIRST_SAMPLES)
     with threadpool_limits(1):  # the products are small, and the result must not follow the cores
-        fitter = _Fitter(sampler, features, min(n_samples, _FIRST_SAMPLES), seed)
+        fitter = _Fitter(sampler, features, min(n_samples, _FIRST_SAMPLES), seed, damped=is_mlp)
         if is_dense:
             classifier, scored = fitter.dense(kind, n_samples)
         elif isinstance(kind, str):
@@ -77,12 +78,14 @@ def _fitted_to_strokes(sampler: Sampler, features: Features, count: int, seed: i
 class _Fitter:
     """Each recipe gives a classifier, and samples whose features are its class probabilities."""
 
-    def __init__(self, sampler: Sampler, features: Features, n_first: int, seed: int) -> None:
+    def __init__(
+        self, sampler: Sampler, features: Features, n_first: int, seed: int, *, damped: bool
+    ) -> None:
         self._sampler, self._features, self._seed = sampler, features, seed
         self._rng, self._n_classes = np.random.default_rng(seed), len(sampler.classes)
         self._n_first, self._first = n_first, self._draw(n_first, None)
         self._priors = self._first.class_totals
-        self._whitening = Whitening.of(self._first.features)
+        self._whitening = Whitening.of(self._first.features, damped=damped)
         self._columns = [1] if self._n_classes == 2 else np.argsort(sampler.classes).tolist()
 
     def dense(self, kind: str, count: int) -> tuple[Classifier, Samples]:

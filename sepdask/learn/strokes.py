@@ -87,16 +87,18 @@ def respecting_strokes(shifts: np.ndarray, painted: Samples) -> np.ndarray:
 def _turned_samples(sampler: Sampler, features: Features, count: int) -> list[Samples]:
     """The same voxels in each mirror image, the plain one first. Every class weighs the same."""
     n_classes, drawn = len(sampler.classes), min(count, sampler.n_labelled)
-    turns = _turns(full_filters(features.banks[0]))[: max(int(_MOST_TURNED_SAMPLES // drawn), 1)]
-    every = replace(features, banks=(FilterBank(np.concatenate(turns)),) * len(features.banks))
+    most = max(int(_MOST_TURNED_SAMPLES // drawn), 1)
+    turns = [_turns(full_filters(bank))[:most] for bank in features.banks]
+    n_turns = len(turns[0])
+    every = replace(features, banks=tuple(FilterBank(np.concatenate(own)) for own in turns))
     samples = sampler.draw(every, np.full(n_classes, count / n_classes), None)
     if len(np.unique(samples.targets)) < n_classes:
         raise InputError(f"{count} samples left a class without any. Ask for more samples.")
     weights = samples.weights / samples.class_totals[samples.targets]
-    values = samples.features.reshape(len(samples), len(features.banks), len(turns), -1)
+    values = samples.features.reshape(len(samples), len(features.banks), n_turns, -1)
     return [
         Samples(values[:, :, turn].reshape(len(samples), -1), samples.targets, weights)
-        for turn in range(len(turns))
+        for turn in range(n_turns)
     ]
 
 

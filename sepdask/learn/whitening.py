@@ -9,6 +9,8 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.models.projection import Projection
 
+_DAMPING, _HIGHEST_DAMPED_FLOOR = 10, 1e-2
+
 
 @dataclass(frozen=True)
 class Whitening:
@@ -18,7 +20,9 @@ class Whitening:
     matrix: np.ndarray
 
     @classmethod
-    def of(cls, features: np.ndarray, floor: float = 1e-6) -> Whitening:
+    def of(cls, features: np.ndarray, floor: float = 1e-6, *, damped: bool = False) -> Whitening:
+        """``floor`` is a share of the largest variance. If ``damped``, it is raised past most of
+        the variances: the faint directions are where one specimen differs from the next."""
         mean = features.mean(axis=0, dtype=np.float64)
         variances, axes = np.linalg.eigh((features - mean).T @ (features - mean) / len(features))
         if variances[-1] <= 1e-12 * (mean @ mean) + 1e-30:
@@ -26,6 +30,9 @@ class Whitening:
                 "The image looks the same at every labelled voxel, so there is nothing to learn. "
                 "Check that the image and the channel are the ones that were labelled."
             )
+        if damped:
+            typical = float(np.median(variances) / variances[-1])
+            floor = float(np.clip(_DAMPING * typical, floor, _HIGHEST_DAMPED_FLOOR))
         # The floor keeps float32 rounding, at least, from being amplified into a feature.
         return cls(mean, axes / np.sqrt(np.abs(variances) + floor * variances[-1]) @ axes.T)
 

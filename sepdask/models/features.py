@@ -10,7 +10,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, frozen_array
-from sepdask.filters.banks import Bank, FilterBank, bank_from_archive, bank_to_archive
+from sepdask.filters.banks import (
+    Bank,
+    FilterBank,
+    bank_from_archive,
+    bank_to_archive,
+    one_slice_deep,
+)
 from sepdask.filters.convolution import check_bank, program_for
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.borders import fold, gather
@@ -37,7 +43,7 @@ class NotFiniteError(InputError):
         where = ", ".join(f"{axis}={index}" for axis, index in place.items())
         return (
             f"There is NaN or infinity in {self.name} at {where}. Replace such values, or give a "
-            "mask that stays more than half a filter away from them. A job that has begun "
+            "mask that stays beyond the filters' reach from them. A job that has begun "
             "must then start again (--overwrite)."
         )
 
@@ -81,6 +87,9 @@ class Features:
     @property
     def halo(self) -> Shape:
         return tuple(n // 2 for n in self.banks[0].size)
+
+    def one_slice_deep(self) -> Features:
+        return Features(self.normalisation, tuple(map(one_slice_deep, self.banks)))
 
     def sweep(
         self,
@@ -127,6 +136,21 @@ class Features:
                 out[order[tile.slices][*some.T]] = np.hstack(list(responses))
         return out
 
+    def fill(
+        self,
+        data: np.ndarray,
+        region: Region,
+        halo: Shape,
+        wanted: np.ndarray | None,
+        out: np.ndarray,
+    ) -> None:
+        """Write ``region`` and its ``halo``, normalised, into the contiguous ``out`` (C, ...)."""
+        context = region.padded(halo)
+        gather(data, context, out)
+        shape = (1, *context.shape)[-3:]
+        if not self._normalise(out.reshape(-1, *shape), shape):
+            refuse_if_reached(data, context, tuple(2 * n + 1 for n in halo), wanted)
+
     def _load(
         self,
         workspace: Workspace,
@@ -142,15 +166,13 @@ class Features:
                 continue
             context = workspace.program.context(tile.shifted(region.start))
             gather(data, context, workspace.padded(tile.shape))
-            if not self._normalise(workspace, context.shape):
-                _refuse_if_reached(data, context, workspace.program.size, wanted)
+            if not self._normalise(workspace.tile, context.shape):
+                refuse_if_reached(data, context, workspace.program.size, wanted)
             yield tile
 
-    def _normalise(self, workspace: Workspace, shape: Shape) -> bool:
+    def _normalise(self, tile: np.ndarray, shape: Shape) -> bool:
         """Whether all was finite; what was not becomes 0."""
-        steps = zip(
-            workspace.tile, self.normalisation.offset, self.normalisation.scale, strict=True
-        )
+        steps = zip(tile, self.normalisation.offset, self.normalisation.scale, strict=True)
         return not sum(normalise(planes, *(1, *shape)[-3:], a, b) for planes, a, b in steps)
 
     def to_archive(self) -> Archive:
@@ -187,9 +209,10 @@ def _narrowed(
     return folded, [first._replace(weights=add_channels), *layers[1:]]
 
 
-def _refuse_if_reached(
+def refuse_if_reached(
     data: np.ndarray, context: Region, size: Shape, wanted: np.ndarray | None
 ) -> None:
+    """Raise if a window of ``size`` around a wanted voxel holds NaN or infinity."""
     from scipy.ndimage import maximum_filter
 
     values = np.empty((len(data), *context.shape), np.float32)

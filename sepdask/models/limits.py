@@ -5,6 +5,8 @@ from sepdask.filters.banks import Bank, SeparableBank
 
 MAX_CLASSES = 100
 MAX_STORED_FILTERS, MAX_STORED_SIZE = 65_536, 1025
+MAX_STAGES, MAX_WIDTH, MAX_REACH = 64, 512, 128  # of a deep classifier
+MAX_SCRATCH = 4 * 2**30  # bytes that it needs for a tile
 
 
 def check_bank_limits(bank: Bank) -> Bank:

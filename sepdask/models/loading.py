@@ -8,6 +8,7 @@ from collections.abc import Callable
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, LimitError, StrPath, open_archive
 from sepdask.filters.banks import Bank, bank_from_archive
+from sepdask.models.deep import DeepClassifier
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.dictionaries import AnyDictionary, dictionary_from_archive
 from sepdask.models.features import Features
@@ -16,6 +17,7 @@ from sepdask.models.limits import MAX_CLASSES, check_bank_limits
 from sepdask.models.model import Classifier, Model
 
 _CLASSIFIERS: dict[str, Callable[[Archive], Classifier]] = {
+    "deep": DeepClassifier.from_archive,
     "dense": DenseClassifier.from_archive,
     "forest": ForestClassifier.from_archive,
 }

@@ -6,7 +6,8 @@ import hashlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.kernels.pointwise import decide, to_bytes
 from sepdask.kernels.program import NUMERICS_VERSION
 from sepdask.models.decisions import Decision
+from sepdask.models.deep import DeepClassifier
 from sepdask.models.estimator import EstimatorClassifier
 from sepdask.models.features import Features
 from sepdask.overlap import Stencil, is_xarray, like, real_array
@@ -91,6 +93,8 @@ class Model:
         parts = (len(self.features.banks), self.classifier.n_inputs, self.classifier.n_outputs)
         if parts != (len(self.channels), len(self.features), len(self.output_classes)):
             raise InputError("the channels, banks, classifier and classes do not fit one another")
+        if isinstance(self.classifier, DeepClassifier):
+            self.classifier.check(self.features)
         self._check_descriptions()
 
     def _check_descriptions(self) -> None:
@@ -138,11 +142,21 @@ class Model:
 
     @property
     def axes(self) -> str:
-        return "zyx"[-len(self.halo) :]
+        return "zyx"[-len(self.features.halo) :]
 
-    @property
+    @cached_property
     def halo(self) -> Shape:
+        if isinstance(self.classifier, DeepClassifier):
+            return self.classifier.stack(self.features).halo
         return self.features.halo
+
+    def one_slice_deep(self) -> Model:
+        """A 2D model as a 3D one, which takes each slice of a stack alone."""
+        classifier = self.classifier
+        if isinstance(classifier, DeepClassifier):
+            classifier = classifier.one_slice_deep()
+        features = self.features.one_slice_deep()
+        return replace(self, features=features, classifier=classifier, voxel_size=None)
 
     @property
     def decision(self) -> Decision:

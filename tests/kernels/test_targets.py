@@ -25,6 +25,8 @@ from sepdask.kernels.strips import sweep_tile
 
 rng, digest = np.random.default_rng(0), hashlib.sha256()
 digest.update(sd.load(sys.argv[1]).predict_proba(rng.uniform(0, 100, (2, 5, 9, 150))).tobytes())
+deep = sd.load(sys.argv[1].replace("mlp.model", "deep.model"))
+digest.update(deep.predict_proba(rng.uniform(0, 100, (2, 5, 9, 30))).tobytes())
 for size in [(21, 21), (4, 30), (13, 13, 13), (3, 2, 6)]:
     bank = sd.SeparableBank([rng.random((5, n)) - 0.5 for n in size])
     image = rng.random((3, 10, 290)[-len(size):])

@@ -1,0 +1,1 @@
+"""Trains a stack of separable stages end to end, on the workers and without PyTorch."""
