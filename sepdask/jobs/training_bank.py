@@ -15,7 +15,7 @@ from sepdask.filters.banks import Bank, FilterBank, SeparableBank
 from sepdask.filters.convolution import check_bank
 from sepdask.geometry import Shape
 from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.learn.deep.design import BANK_SIZE, gaussian_bank
+from sepdask.learn.deep.design import BANK_SIZE, starting_bank
 from sepdask.learn.filter_learning import focused, learn_bank
 from sepdask.learn.patches import Area
 from sepdask.learn.samples import Sampler
@@ -90,7 +90,7 @@ class BankChoice:
             banks = tuple(self._separated(bank, seed) for bank in found)
         else:
             odd = tuple(n | 1 for n in self.size)
-            banks = (gaussian_bank(self.rank or _DEEP_RANK, odd),)
+            banks = (starting_bank(self.rank or _DEEP_RANK, odd),)
         return banks * (len(self.inputs.channels) // len(banks))
 
     def _learn(self, sampler: Sampler, within: list[Area] | None, seed: int) -> Bank:

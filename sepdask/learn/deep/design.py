@@ -58,7 +58,7 @@ DESIGNS = {
 }
 
 
-def gaussian_bank(count: int, size: Shape) -> SeparableBank:
+def starting_bank(count: int, size: Shape) -> SeparableBank:
     """Up to ``count`` Gaussian derivatives at three scales, the plainest first."""
 
     def precedence(choice: tuple[int, Shape]) -> tuple[int, ...]:
