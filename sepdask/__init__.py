@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from sepdask.jobs.features import write_features
     from sepdask.jobs.learn_dictionary import learn_dictionary
     from sepdask.jobs.learn_filters import learn_filters
+    from sepdask.jobs.objects.job import label_objects
     from sepdask.jobs.quality import psnr, ssim
     from sepdask.jobs.segment import segment
     from sepdask.jobs.separate_network import separate_network
     from sepdask.jobs.threshold import threshold
     from sepdask.jobs.train import train
+    from sepdask.jobs.tubes.job import measure_tubes
     from sepdask.jobs.verify import verify
     from sepdask.jobs.write_report import write_report
     from sepdask.learn.similarity import dictionary_similarity
@@ -62,9 +64,11 @@ __all__ = [
     "flux_bank",
     "gabor_bank",
     "gaussian_bank",
+    "label_objects",
     "learn_dictionary",
     "learn_filters",
     "load",
+    "measure_tubes",
     "open_image",
     "oriented_flux",
     "plot_bank",
@@ -105,9 +109,11 @@ _HOMES = {
     "flux_bank": "filters.designed",
     "gabor_bank": "filters.designed",
     "gaussian_bank": "filters.designed",
+    "label_objects": "jobs.objects.job",
     "learn_dictionary": "jobs.learn_dictionary",
     "learn_filters": "jobs.learn_filters",
     "load": "models.loading",
+    "measure_tubes": "jobs.tubes.job",
     "open_image": "io.images",
     "oriented_flux": "filters.flux",
     "plot_bank": "report.banks",

@@ -11,6 +11,7 @@ import sepdask as sd
 from sepdask.cli.convert import convert
 from sepdask.cli.denoise import denoise
 from sepdask.cli.features import features
+from sepdask.cli.measure import objects, tubes
 from sepdask.cli.options import (
     Axes,
     Json,
@@ -85,6 +86,8 @@ app.command()(threshold)
 app.command()(denoise)
 app.command()(convert)
 app.command()(features)
+app.command()(objects)
+app.command()(tubes)
 app.command()(verify)
 app.command()(info)
 app.command()(report)

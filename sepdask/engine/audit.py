@@ -64,7 +64,7 @@ def _check_shards(numbers: range, folder: OutputFolder, record: Record) -> list[
 
 def _shard_bytes(record: Record) -> int:
     voxels = math.prod(record.shards.space.cell)
-    return voxels * sum(a.n_channels * a.dtype.itemsize for a in record.arrays)
+    return voxels * max(sum(a.n_channels * a.dtype.itemsize for a in record.arrays), 1)
 
 
 def _check_shard(

@@ -1,5 +1,6 @@
 """Dask clusters on this machine: loopback only, quiet, and with no dashboard."""
 
+import asyncio
 import copy
 import logging
 import os
@@ -84,11 +85,21 @@ def _cluster(
     quiet = {"silence_logs": logging.CRITICAL}
     worker = {"cls": worker_class, "options": common | options | quiet}
     with dask.config.set(UNWATCHED | SHORT_LOGS):
-        return _OwnCluster(
+        cluster = _OwnCluster(
             scheduler={"cls": Scheduler, "options": common | {"port": 0}},
             workers=dict.fromkeys(range(count), worker),
             silence_logs=logging.CRITICAL,
         )
+    loop: Any = cluster.loop
+    loop.asyncio_loop.set_exception_handler(_report_unless_late)
+    return cluster
+
+
+def _report_unless_late(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Dask's batches wait with a time-out, which nobody collects if it falls as they close."""
+    is_late = "never retrieved" in context["message"]
+    if not (is_late and isinstance(context.get("exception"), TimeoutError)):
+        loop.default_exception_handler(context)
 
 
 class _OwnCluster(SpecCluster):

@@ -108,7 +108,8 @@ def make_plan(stages: Sequence[Stage], request: Request, cluster: Capacity, *, t
         decoded = work.n_frames * work.decoded(block)
         # A later stage decodes what an earlier one encoded, which takes about as long.
         later = sum(_later_voxels(stage) for stage in stages[1:]) * rates.encode
-        seconds = decoded * rates.decode + work.voxels * (rates.compute + rates.encode) + later
+        once = decoded * rates.decode + work.voxels * (rates.compute + rates.encode)
+        seconds = later + once * max(sum(stage.work.read_bytes > 0 for stage in stages), 1)
         core_hours = seconds / 3600
         if rates.on_noise:
             advice.append("Every sample of the image was constant, so the time is that for noise.")
@@ -147,8 +148,7 @@ def _shard(stage: Stage) -> Shape:
 
 def _block_of(stage: Stage, request: Request, cluster: Capacity) -> Shape:
     work, shard = stage.work, _shard(stage)
-    # The user's block is for the image itself, not for what later stages make from the results.
-    block = choose_block(work, shard, None if stage.source else request.block, cluster)
+    block = choose_block(work, shard, stage.wanted_block(request.block), cluster)
     if work.memory(block, shard) <= work.budget(cluster):
         return block
     peak, budget = work.worker_memory(block, shard, cluster), work.budget(cluster)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +10,8 @@ import numpy as np
 
 from sepdask.engine.record import Record
 from sepdask.engine.stages import Block, Stage
-from sepdask.engine.task import on_output
+from sepdask.engine.task import checked_file, on_output
 from sepdask.engine.workload import Workload
-from sepdask.errors import JobError
 from sepdask.geometry import Grid, Region, Shape, round_up
 from sepdask.io.output_arrays import OutputArray
 from sepdask.io.output_folder import OutputFolder
@@ -50,11 +48,11 @@ class Pyramid:
         return cls(folder, tuple(steps))
 
     def stages(self, first: Stage, rules: Sequence[Sequence[Rule]]) -> list[Stage]:
-        """``first`` and its coarser levels. There is a rule for each channel of each array."""
+        """``first`` and its coarser levels. Each array but a last pack has a rule a channel."""
         stages = [first]
         for level, factors in enumerate(self.steps, start=1):
             finer = stages[-1]
-            arrays = tuple(_coarser(array, level, factors) for array in finer.arrays)
+            arrays = tuple(_coarser(array, level, factors) for array in finer.arrays[: len(rules)])
             halving = _Halving(self.folder, finer.record, factors, rules)
             name = f"level{level}"
             work = _work(arrays, self.folder)
@@ -105,7 +103,7 @@ class _Halving:
     rules: Sequence[Sequence[Rule]]
 
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
-        arrays = range(len(self.finer.arrays))
+        arrays = range(len(self.rules))
         files = self._files(block)
         for shard in block.shards.values():
             yield [self._halved(i, shard, block.frame, files) for i in arrays]
@@ -115,7 +113,7 @@ class _Halving:
         wanted = [
             (which, number)
             for shard in block.shards.values()
-            for which, array in enumerate(self.finer.arrays)
+            for which, array in enumerate(self.finer.arrays[: len(self.rules)])
             for part in self._cut(self._under(shard), array.tiling.shard)
             for number in self._shards_in(part, block.frame)
         ]
@@ -125,7 +123,7 @@ class _Halving:
         entries = dict(zip(numbers, found, strict=True))
         sized = [(which, n, entries[n]) for which, n in wanted]
         return self.folder.each(
-            lambda file: self._checked_file(*file),
+            lambda file: checked_file(self.folder, self.finer, *file),
             sized,
             lambda file: file[2][file[0]][0] if file[2] else 0,
         )
@@ -163,15 +161,3 @@ class _Halving:
         stop = Grid(region.stop, shards.space.cell).counts
         indices = itertools.product(*map(range, shards.index(region), stop))
         return [shards.number(frame, index) for index in indices]
-
-    def _checked_file(self, which: int, number: int, entry: list[tuple[int, int]] | None) -> bytes:
-        """Empty only where the record says that the shard is all zeros."""
-        key = self.finer.arrays[which].key(number)
-        stored = on_output(self.folder, lambda: self.folder.read(key)) or b""
-        if entry is None or entry[which] != (len(stored), zlib.crc32(stored)):
-            damaged = self.finer.key(number) if entry is None else key
-            raise JobError(
-                f"{self.folder}/{damaged} is missing or damaged, so no coarser level can be made "
-                f"from it. Run `sepdask verify --repair {self.folder}`, and then this job again."
-            )
-        return stored

@@ -29,6 +29,7 @@ from sepdask.io.output_arrays import (
 )
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_formats import Documents, Format
+from sepdask.io.output_packs import PACKS_GROUP, PackArray
 
 RECORDS_GROUP = "sepdask"
 
@@ -144,6 +145,8 @@ class Record:
 
 
 def _stored_array(path: str, form: Format, read: Callable[[str], Any]) -> OutputArray:
+    if path.startswith(PACKS_GROUP):
+        return PackArray.stored(path, form, read(form.key(path)))
     document = read(f"{path}/{form.array_file}")
     if form.has_shards:
         names, dtype = document["dimension_names"], document["data_type"]

@@ -218,7 +218,7 @@ def _finish(
         shards = stage.record.shards
         wanted = (options.part or WHOLE).of(shards)
         if plan is None:  # nothing is left to do, so no budget or scheduler may be in the way
-            given = None if stage.source else request.block
+            given = stage.wanted_block(request.block)
             block = choose_block(stage.work, shards.space.cell, given, planned_capacity())
         else:
             block = plan.blocks[stage.name]

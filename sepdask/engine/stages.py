@@ -39,7 +39,8 @@ class Stage:
 
     ``compute`` runs on the workers. For each of a block's shards in turn, it yields one
     (C, *shard.shape) array for each of ``arrays``. A pyramid level names the stage that it
-    reads (``source``), and its downsampling along each spatial axis (``factors``).
+    reads (``source``), and its downsampling along each spatial axis (``factors``). A reduction
+    takes each frame as one block, and reads only what earlier stages packed.
     """
 
     name: str
@@ -48,10 +49,15 @@ class Stage:
     compute: Callable[[Block], Iterator[Sequence[np.ndarray]]]
     source: str | None = None
     factors: Shape | None = None
+    is_reduction: bool = False
 
     @property
     def record(self) -> Record:
         return Record(self.name, self.arrays, self.source, self.factors)
+
+    def wanted_block(self, given: Shape | None) -> Shape | None:
+        """The user's block is for the image itself, not for what is made from the results."""
+        return self.work.shape if self.is_reduction else None if self.source else given
 
     def with_file_buffer(self) -> "Stage":
         """Without shards, a whole file is packed or unpacked at once, which takes more memory."""

@@ -1,5 +1,6 @@
 """What a worker does with one block."""
 
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 from distributed import Reschedule, Status, get_worker
 
+from sepdask.engine.record import Record
 from sepdask.engine.stages import Block, Stage
 from sepdask.errors import JobError, UnreachableError, UnreadableError
 from sepdask.io.output import Stamp, confirm_owner
@@ -63,6 +65,25 @@ def on_output(folder: OutputFolder, action: Callable[[], Result]) -> Result:
             f"The storage of {folder} failed: {error}. What was finished is kept: "
             "put that right and run the job again."
         ) from error
+
+
+def checked_file(
+    folder: OutputFolder,
+    record: Record,
+    which: int,
+    number: int,
+    entry: list[tuple[int, int]] | None,
+) -> bytes:
+    """A shard of an earlier stage. Empty only where its ``entry`` says that it is all zeros."""
+    key = record.arrays[which].key(number)
+    stored = on_output(folder, lambda: folder.read(key)) or b""
+    if entry is None or entry[which] != (len(stored), zlib.crc32(stored)):
+        raise JobError(
+            f"{folder}/{record.key(number) if entry is None else key} is missing or damaged, so "
+            f"nothing can be made from it. Run `sepdask verify --repair {folder}`, and then this "
+            "job again."
+        )
+    return stored
 
 
 def _compute_and_store(

@@ -35,24 +35,28 @@ class _Axis:
 
 
 class _StretchedPixels:
-    """Booleans over t and the image's spatial axes."""
+    """Booleans, or else the mask's own ``values``, over t and the image's spatial axes."""
 
-    def __init__(self, coarse: Source, axes: list[_Axis], shape: Shape) -> None:
-        self.coarse, self.axes = coarse, axes
+    def __init__(
+        self, coarse: Source, axes: list[_Axis], shape: Shape, values: bool = False
+    ) -> None:
+        self.coarse, self.axes, self.values = coarse, axes, values
         self.shape: Shape = (coarse.n_frames, *shape)
-        self.dtype: np.dtype = np.dtype(bool)
+        self.dtype: np.dtype = coarse.dtype if values else np.dtype(bool)
         self.chunks: Shape = (1, *coarse.spatial_chunks)
 
     def under(self, region: Region, frame: int) -> tuple[np.ndarray, list[np.ndarray]]:
         """The mask's own voxels under ``region``, and which one each index along an axis takes."""
         indices = list(map(_Axis.indices, self.axes, region.start, region.stop))
         box = Region(tuple(int(i[0]) for i in indices), tuple(int(i[-1]) + 1 for i in indices))
+        if self.values:
+            return self.coarse.read(box, frame=frame)[0], [i - i[0] for i in indices]
         return read_mask(self.coarse, box, frame), [i - i[0] for i in indices]
 
     def read(self, region: Region) -> np.ndarray:
         """Of one frame, which is all that a Source asks for."""
         if not region.size:
-            return np.zeros(region.shape, bool)
+            return np.zeros(region.shape, self.dtype)
         values, indices = self.under(Region(region.start[1:], region.stop[1:]), region.start[0])
         # The last axis first, while the array is small: the others copy whole rows.
         for axis in reversed(range(values.ndim)):
@@ -73,6 +77,14 @@ def stored_shape(mask: Source) -> Shape:
     """Its spatial shape before any stretching."""
     pixels = mask.stored.pixels
     return (pixels.coarse if isinstance(pixels, _StretchedPixels) else mask).spatial_shape
+
+
+def with_values(mask: Source) -> Source:
+    """``mask`` with its own values, also if it was stretched."""
+    if not isinstance(pixels := mask.stored.pixels, _StretchedPixels):
+        return mask
+    valued = _StretchedPixels(pixels.coarse, pixels.axes, pixels.shape[1:], values=True)
+    return Source(Stored(valued, mask.name, mask.location), axes=mask.axes)
 
 
 def stretched(mask: Source, image: Source) -> Source:

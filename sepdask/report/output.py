@@ -49,7 +49,7 @@ def output_content(
         legend = Legend(own["classes"], own["background"], names)
     has_labels = legend and own.get("probabilities") != "none"
     levels = list(_levels(f"{folder}{SEGMENTATION if has_labels else ''}"))
-    result, record = levels[0], inventory.records[0]
+    result, record = levels[0], next(r for r in inventory.records if r.arrays[0].path == "0")
     found = find_input(own, result, image, axes, level) if legend or kind == "denoise" else ""
     finest = _Finest(
         result,

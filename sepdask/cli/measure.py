@@ -1,0 +1,177 @@
+"""The ``objects`` and ``tubes`` commands."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import sepdask as sd
+from sepdask.cli.options import (
+    Axes,
+    Block,
+    Channel,
+    Chunk,
+    DryRun,
+    Json,
+    Level,
+    Memory,
+    OmeVersion,
+    Part,
+    Scheduler,
+    Shard,
+    VoxelSize,
+    Workers,
+    parse_channel,
+    parse_size,
+    parse_voxel_size,
+)
+from sepdask.cli.results import job_result, printable, show
+from sepdask.engine.stopping import stoppable
+
+Segmentation = Annotated[
+    str, Argument(metavar="SEGMENTATION", help="An output of 'sepdask segment', or a label image.")
+]
+Out = Annotated[str, Option(metavar="OUT.ome.zarr", help="The OME-Zarr to write.")]
+Label = Annotated[
+    int | None, Option(metavar="V", help="The class; by default all but the background.")
+]
+Table = Annotated[str | None, Option(metavar="FILE", help="A .csv or .parquet table to write.")]
+
+
+def objects(
+    segmentation: Segmentation,
+    out: Out,
+    label: Label = None,
+    connectivity: Annotated[
+        int, Option(metavar="N", help="Voxels touch by 1: faces, 2: also edges, 3: also corners.")
+    ] = 1,
+    min_size: Annotated[int, Option(metavar="N", help="Remove objects of fewer voxels.")] = 0,
+    hysteresis: Annotated[
+        str | None,
+        Option(metavar="LOW,HIGH", help="Take what reaches LOW probability, if part reaches HIGH."),
+    ] = None,
+    fill_holes: Annotated[bool, Option("--fill-holes", help="Fill enclosed holes first.")] = False,
+    table: Table = None,
+    intensity: Annotated[
+        str | None, Option(metavar="IMAGE", help="The image whose means go into the table.")
+    ] = None,
+    channel: Channel = None,
+    axes: Axes = None,
+    level: Level = None,
+    voxel_size: VoxelSize = None,
+    chunk: Chunk = None,
+    shard: Shard = None,
+    block: Block = None,
+    ome_version: OmeVersion = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    memory: Memory = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
+    dry_run: DryRun = False,
+    part: Part = None,
+    as_json: Json = False,
+) -> None:
+    """Number the connected objects of a segmentation, and measure each."""
+    with stoppable(out, lambda: overwrite):  # also while the libraries load
+        report = sd.label_objects(
+            segmentation,
+            out,
+            label=label,
+            connectivity=connectivity,
+            min_size=min_size,
+            hysteresis=_parse_hysteresis(hysteresis),
+            fill_holes=fill_holes,
+            table=table,
+            intensity=intensity,
+            channel=parse_channel(channel),
+            axes=axes,
+            level=level,
+            voxel_size=parse_voxel_size(voxel_size),
+            chunk=parse_size("--chunk", chunk),
+            shard=parse_size("--shard", shard),
+            block=parse_size("--block", block),
+            ome_version=ome_version,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            part=part,
+            workers=workers,
+            scheduler=scheduler,
+            memory=memory,
+            progress=True,
+        )
+    fields, lines = job_result(report)
+    if fields.get("objects") is not None:
+        lines += [f"Objects: {report.objects:,}", *_table_line(report.table)]
+    show(fields, lines, as_json=as_json)
+
+
+def tubes(
+    segmentation: Segmentation,
+    out: Out,
+    label: Label = None,
+    max_radius: Annotated[
+        float | None,
+        Option(metavar="R", help="The largest radius, in micrometres; by default 10 voxels."),
+    ] = None,
+    regions: Annotated[
+        str | None, Option(metavar="ATLAS", help="A label image, for figures by region.")
+    ] = None,
+    table: Table = None,
+    axes: Axes = None,
+    level: Level = None,
+    voxel_size: VoxelSize = None,
+    chunk: Chunk = None,
+    shard: Shard = None,
+    block: Block = None,
+    ome_version: OmeVersion = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    memory: Memory = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
+    dry_run: DryRun = False,
+    part: Part = None,
+    as_json: Json = False,
+) -> None:
+    """Trace the centrelines of tubes, and measure length, radius and branching."""
+    with stoppable(out, lambda: overwrite):  # also while the libraries load
+        report = sd.measure_tubes(
+            segmentation,
+            out,
+            label=label,
+            max_radius=max_radius,
+            regions=regions,
+            table=table,
+            axes=axes,
+            level=level,
+            voxel_size=parse_voxel_size(voxel_size),
+            chunk=parse_size("--chunk", chunk),
+            shard=parse_size("--shard", shard),
+            block=parse_size("--block", block),
+            ome_version=ome_version,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            part=part,
+            workers=workers,
+            scheduler=scheduler,
+            memory=memory,
+            progress=True,
+        )
+    fields, lines = job_result(report)
+    if fields.get("total") is not None:
+        lines += [f"{name.capitalize()}: {text}" for name, text in report.findings().items()]
+        if report.regions and not report.table:
+            lines.append(f"For each of {len(report.regions):,} regions, add --table or --json.")
+        lines += _table_line(report.table)
+    show(fields, lines, as_json=as_json)
+
+
+def _table_line(table: object) -> list[str]:
+    return [printable(f"Table: {table}")] if table else []
+
+
+def _parse_hysteresis(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise sd.InputError(
+            f"--hysteresis is {text!r}, but must be two probabilities, as in 0.3,0.8."
+        ) from None

@@ -1,0 +1,100 @@
+"""The stages of finding objects, and the output that they write."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sepdask.engine.packs import Packs
+from sepdask.engine.pyramid import Pyramid
+from sepdask.engine.stages import Stage
+from sepdask.engine.workload import Rehearsal, Workload
+from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.output_ome import image_attributes
+from sepdask.io.output_packs import PACKS_GROUP, PackArray
+from sepdask.io.source import Source
+from sepdask.jobs.objects.links import find_links
+from sepdask.jobs.objects.merging import Merge
+from sepdask.jobs.objects.pieces import Finder, Round
+from sepdask.jobs.selection import Selection
+from sepdask.kernels.halving import first_object
+
+_MOST_NARROW_IDS = 2**32 - 1
+# A shard's copies and masks, and its runs at one for every eight voxels.
+_SHARD_BYTES = 8
+
+
+def id_dtype(shape: tuple[int, ...], min_size: int, classes_touch: bool) -> np.dtype:
+    """It is fixed before anything is counted, so by the most objects that could fit."""
+    most = math.prod(shape) // max(min_size, 1)
+    if not classes_touch:
+        most = min(most, -(-math.prod(shape) // 2))
+    return np.dtype(np.uint32 if most <= _MOST_NARROW_IDS else np.uint64)
+
+
+@dataclass(frozen=True)
+class ObjectStages:
+    selection: Selection
+    intensity: Source | None
+    rounds: tuple[Round, ...]
+    pyramid: Pyramid
+
+    @property
+    def dtype(self) -> np.dtype:
+        source = self.selection.source
+        is_one_class = self.selection.only is not None or source.dtype == bool
+        return id_dtype(source.spatial_shape, self.rounds[-1].least, not is_one_class)
+
+    @property
+    def work(self) -> Workload:
+        source, light = self.selection.source, self.intensity
+
+        def on(sample: Source) -> Any:
+            return Finder(
+                replace(self.selection, source=sample), None, self.rounds[:1], ()
+            ).describe
+
+        work = Workload.of(
+            Rehearsal(source, on),
+            light,
+            None,
+            channels=[self.selection.channel],
+            halo=(0,) * len(source.spatial_axes),
+            written_bytes=self.dtype.itemsize,
+        )
+        more = 0 if light is None else (light.n_channels - 1) * light.dtype.itemsize
+        return replace(work, read_bytes=work.read_bytes + 2 * more)
+
+    def build(self, tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+        source, work = self.selection.source, self.work
+        shard = math.prod(map(min, tiling.shard, work.shape))
+        work = replace(work, scratch_bytes=work.scratch_bytes + _SHARD_BYTES * shard)
+        on_packs = replace(
+            work, input_chunk=tiling.shard, chunk_bytes=0, read_bytes=0, written_bytes=0
+        )
+        stages: list[Stage] = []
+
+        def add(name: str, work: Workload, compute: Any, *, is_reduction: bool = False) -> Packs:
+            array = PackArray.named(name, source.n_frames, source.spatial_shape, tiling)
+            stages.append(Stage(name, (array,), work, compute, is_reduction=is_reduction))
+            return Packs(self.pyramid.folder, stages[-1].record)
+
+        merges: tuple[Packs, ...] = ()
+        for count, rule in enumerate(self.rounds, start=1):
+            finder = Finder(self.selection, self.intensity, self.rounds[:count], merges)
+            pieces = add(f"{rule.name}_pieces", work, finder.describe)
+            links = add(
+                f"{rule.name}_links", on_packs, partial(find_links, pieces, rule.connectivity)
+            )
+            merge = Merge(pieces, links, rule).compute
+            merges += (add(f"{rule.name}_merge", on_packs, merge, is_reduction=True),)
+        axes = source.axes.replace("c", "")
+        ids = OutputArray("0", self.dtype, axes, source.n_frames, 1, source.spatial_shape, tiling)
+        painter = Finder(self.selection, None, self.rounds, merges)
+        painting = Stage("objects", (ids,), work, partial(painter.paint, self.dtype))
+        groups = {"": image_attributes(ids, source, self.pyramid.steps, "objects"), PACKS_GROUP: {}}
+        return stages + self.pyramid.stages(painting, [[first_object]]), groups

@@ -1,0 +1,1 @@
+"""Centrelines, lengths and radii of tubes in an image of any size."""

@@ -1,0 +1,89 @@
+"""The shards' sums, added up into what is reported of tubes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from sepdask.engine.packs import Packs
+from sepdask.io.tables import Batch
+from sepdask.jobs.selection import Selection
+from sepdask.jobs.tubes.tracing import SUMS
+
+_COUNTS = ("branch_points", "too_thick")
+
+
+@dataclass(frozen=True)
+class TubeMeasures:
+    """``volume`` is that of the region, and ``tube_volume`` that of its tubes; in 2D, areas.
+
+    ``mean_radius`` is weighted by length, and None where there is none. ``too_thick`` counts the
+    voxels of centrelines that were left out, as their tubes are wider than the largest radius.
+    """
+
+    length: float
+    mean_radius: float | None
+    branch_points: int
+    volume: float
+    tube_volume: float
+    volume_fraction: float
+    too_thick: int
+
+
+@dataclass(frozen=True)
+class Totals:
+    """``sums`` are by frame and region, in the order of SUMS."""
+
+    sums: dict[tuple[int, int], np.ndarray]
+    selection: Selection
+
+    @classmethod
+    def of(cls, packs: Packs, selection: Selection) -> Totals:
+        sums: dict[tuple[int, int], np.ndarray] = defaultdict(lambda: np.zeros(len(SUMS)))
+        for frame in range(selection.source.n_frames):
+            for found in packs.each(packs.of_frame(frame)):
+                for region, row in zip(found["regions"].tolist(), found["sums"], strict=True):
+                    sums[frame, region] += row
+        return cls(dict(sorted(sums.items())), selection)
+
+    def whole(self) -> TubeMeasures:
+        return self._measures(self.sums.values())
+
+    def by(self, which: int) -> dict[int, TubeMeasures]:
+        """By frame (0) or by region (1)."""
+        groups = defaultdict(list)
+        for key, row in self.sums.items():
+            groups[key[which]].append(row)
+        return {key: self._measures(groups[key]) for key in sorted(groups)}
+
+    def batch(self, *, with_regions: bool) -> Batch:
+        """A row for each frame, whose region is "all"; then one for each frame and region."""
+        rows = [(frame, "all", measures) for frame, measures in self.by(0).items()]
+        if with_regions:
+            rows += [(t, str(r), self._measures([row])) for (t, r), row in self.sums.items()]
+        unit = self.selection.unit
+        records = [{"t": t, "region": r, **asdict(m), "unit": unit} for t, r, m in rows]
+        kinds = columns(self.selection).items()
+        return {name: np.array([record[name] for record in records], kind) for name, kind in kinds}
+
+    def _measures(self, rows: Iterable[np.ndarray]) -> TubeMeasures:
+        sums = dict(zip(SUMS, np.sum(list(rows), axis=0).tolist(), strict=True))
+        length, voxel = sums["length"], abs(float(self.selection.spacing.prod()))
+        return TubeMeasures(
+            length=length,
+            mean_radius=sums["radius_times_length"] / length if length else None,
+            volume=sums["voxels"] * voxel,
+            tube_volume=sums["tube_voxels"] * voxel,
+            volume_fraction=sums["tube_voxels"] / sums["voxels"],
+            **{name: int(sums[name]) for name in _COUNTS},
+        )
+
+
+def columns(selection: Selection) -> dict[str, Any]:
+    time = {"t": np.int64} if "t" in selection.source.axes else {}
+    measures = {n: np.int64 if n in _COUNTS else np.float64 for n in TubeMeasures.__annotations__}
+    return {**time, "region": object, **measures, "unit": object}
