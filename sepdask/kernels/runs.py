@@ -20,7 +20,7 @@ class Pieces:
 
     def __init__(self, values: np.ndarray, connectivity: int) -> None:
         self.shape: Shape = values.shape
-        bits = np.require(values, requirements="CW").view(f"u{values.itemsize}")
+        bits = np.require(values, requirements=["C", "W"]).view(f"u{values.itemsize}")
         self._rows = _row_starts(bits.reshape(-1, self.shape[2]))
         self._spans, found = _find_runs(bits.reshape(-1, self.shape[2]), self._rows)
         self._pieces, firsts = _join(self._rows, self._spans, found, self.shape[1], connectivity)
@@ -38,7 +38,7 @@ class Pieces:
         box = box or Region.whole(self.shape)
         out = np.zeros(box.shape, colours.dtype)
         runs = (self._rows, self._spans, self._pieces, self.shape[1])
-        _paint(*runs, np.require(colours, requirements="CW"), np.array(box.start), out)
+        _paint(*runs, np.require(colours, requirements=["C", "W"]), np.array(box.start), out)
         return out
 
     def geometry(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -48,7 +48,7 @@ class Pieces:
     def sums(self, image: np.ndarray) -> np.ndarray:
         """Of an image's values under each piece, in float64."""
         usable = np.float32 if image.dtype == np.float16 else image.dtype
-        rows = np.require(image, usable, "CW").reshape(-1, self.shape[2])
+        rows = np.require(image, usable, ["C", "W"]).reshape(-1, self.shape[2])
         return _sums(self._rows, self._spans, self._pieces, rows, len(self))
 
 
@@ -147,9 +147,11 @@ def _geometry(
     for row in range(len(rows) - 1):
         z, y = divmod(row, ny)
         for run in range(rows[row], rows[row + 1]):
-            piece, left, right = pieces[run], np.int64(spans[run, 0]), np.int64(spans[run, 1])
+            piece, left, right = pieces[run], spans[run, 0] + 0, spans[run, 1] + 0  # as int64
             voxels[piece] += right - left
-            for axis, (start, stop) in enumerate(((z, z + 1), (y, y + 1), (left, right))):
+            lows, highs = (z, y, left), (z + 1, y + 1, right)
+            for axis in range(3):
+                start, stop = lows[axis], highs[axis]
                 starts[piece, axis] = min(starts[piece, axis], start)
                 stops[piece, axis] = max(stops[piece, axis], stop)
                 moments[piece, axis] += (start + stop - 1) * (right - left) // 2

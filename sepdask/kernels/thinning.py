@@ -97,7 +97,7 @@ def _flood(seed: int, within: int, diagonally: bool) -> int:
 def _around(volume: np.ndarray, at: int, offsets: np.ndarray) -> int:
     bits = 0
     for i in range(27):
-        bits |= np.int64(volume[at + offsets[i]]) << i
+        bits |= (volume[at + offsets[i]] != 0) << i
     return bits & _ALL
 
 

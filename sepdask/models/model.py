@@ -202,6 +202,11 @@ class Model:
         """Write the model to a file that ``sepdask.load`` reads."""
         self.to_archive().save(path)
 
+    def check_image(self, spatial_axes: str, n_channels: int, name: str) -> None:
+        """Refuse an image that the model cannot read, by its axes and its number of channels."""
+        self.check_axes(spatial_axes, name)
+        self.check_channels(n_channels, None, name)
+
     def check_axes(self, spatial_axes: str, name: str) -> None:
         if len(spatial_axes) < len(self.axes):
             raise InputError(

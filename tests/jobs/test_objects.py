@@ -208,7 +208,7 @@ def test_parts_damage_and_repair_end_in_the_same_valid_output(version):
     with pytest.raises(sd.SepdaskError, match="verify --repair"):
         sd.label_objects(mask, "out", table="t.csv", **options)
     assert not Path("t.csv").exists()
-    assert len(sd.verify("out", repair=True).damaged) == 2
+    assert sd.verify("out", repair=True).files_damaged == 2
     assert sd.label_objects(mask, "out", table="t.csv", **options).objects == clean.objects
     assert files("out") == files("clean")
     assert len(pd.read_csv("t.csv")) == clean.objects

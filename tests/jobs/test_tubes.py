@@ -108,7 +108,7 @@ def test_a_coarse_atlas_shares_out_the_totals_of_each_frame():
     )
     assert rows[rows.t == 1].mean_radius.isna().all()
     assert report.regions[7].volume == 2 * 12 * 200 * 4
-    assert sd.verify("out").damaged == ()
+    assert sd.verify("out").ok
 
 
 @pytest.mark.parametrize("rows", [np.s_[3:20], np.s_[:]])

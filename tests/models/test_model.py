@@ -134,3 +134,10 @@ def test_nan_is_refused_exactly_where_it_would_change_a_result(make_model, size,
         keep[tuple(voxel)] = True
         with pytest.raises(sd.InputError, match="at y=10, x=11"):
             model.classify(image, region, probabilities="none", keep=keep)
+
+
+def test_check_image_refuses_by_axes_and_by_channels(make_model):
+    make_model().check_image("zyx", 1, "it")
+    for axes, count, message in [("yx", 1, "spatial axes"), ("zyx", 2, "2 channel")]:
+        with pytest.raises(ValueError, match=message):
+            make_model().check_image(axes, count, "it")

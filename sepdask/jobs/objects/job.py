@@ -153,7 +153,7 @@ def label_objects(
         count = sum(int(found["count"][0]) for found in merged.each(firsts))
         if file is not None:
             file.write(rows.batches(pieces, merged, file.path.parent))
-    return ObjectsReport(**vars(report), objects=count, table=file and file.path)
+    return ObjectsReport(**vars(report), objects=count, table=file.path if file else None)
 
 
 def _check_one_class(selection: Selection) -> None:

@@ -39,7 +39,7 @@ def find_centrelines(
     mask: np.ndarray, spacing: np.ndarray, corner: Shape, max_radius: float
 ) -> Centrelines:
     """``mask`` is 2D or 3D, and lies at ``corner``. Voxels are (n, mask.ndim), within it."""
-    ndim, mask = mask.ndim, np.require(mask[(None,) * (3 - mask.ndim)], bool, "CW")
+    ndim, mask = mask.ndim, np.require(mask[(None,) * (3 - mask.ndim)], bool, ["C", "W"])
     spacing = np.append(spacing.min(), spacing)[-3:]
     deepest = max_radius + spacing.min()  # a depth is to the centre of a voxel outside
     voxels, depths = thin(mask, spacing, (0, *corner)[-3:], deepest + spacing.min())
@@ -59,7 +59,7 @@ def find_centrelines(
         radii[some] = _radii(ray_lengths(mask, origins, directions, 2 * deepest), ndim)
     radii = np.where(np.isnan(radii), depths[edges[:, 0]], radii)
     shares, weighted = (
-        np.bincount(edges.ravel(), np.repeat(values / 2, 2), len(voxels))
+        np.bincount(edges.ravel(), np.repeat(values / 2, 2), len(voxels)).astype(float)
         for values in (lengths, lengths * radii)
     )
     kept = shares > 0

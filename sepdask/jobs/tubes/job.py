@@ -154,7 +154,9 @@ def measure_tubes(
             SepdaskWarning,
             stacklevel=2,
         )
-    return report(total=total, regions=totals.by(1) if atlas else {}, table=file and file.path)
+    return report(
+        total=total, regions=totals.by(1) if atlas else {}, table=file.path if file else None
+    )
 
 
 def _checked_radius(given: Any, selection: Selection) -> float:

@@ -128,5 +128,5 @@ class _Tally:
 
 def _within(voxels: np.ndarray, box: Region) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
     """Which of ``voxels`` are in ``box``, and their indices there."""
-    own = ((voxels >= box.start) & (voxels < box.stop)).all(axis=1)
+    own = np.flatnonzero(((voxels >= box.start) & (voxels < box.stop)).all(axis=1))
     return own, tuple((voxels[own] - box.start).T)
