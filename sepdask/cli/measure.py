@@ -112,6 +112,7 @@ def tubes(
         float | None,
         Option(metavar="R", help="The largest radius, in micrometres; by default 10 voxels."),
     ] = None,
+    hollow: Annotated[bool, Option("--hollow", help="Fill the tubes' insides first.")] = False,
     regions: Annotated[
         str | None, Option(metavar="ATLAS", help="A label image, for figures by region.")
     ] = None,
@@ -138,6 +139,7 @@ def tubes(
             out,
             label=label,
             max_radius=max_radius,
+            hollow=hollow,
             regions=regions,
             table=table,
             axes=axes,

@@ -30,7 +30,13 @@ class TableFile:
 
     @classmethod
     def at(
-        cls, place: Any, columns: Mapping[str, Any], others: Sequence[Any], *, overwrite: bool
+        cls,
+        place: Any,
+        columns: Mapping[str, Any],
+        others: Sequence[Any],
+        *,
+        overwrite: bool,
+        is_rerun: bool,
     ) -> "TableFile":
         """Refuse a place that is unusable, or lies in one of ``others``, before any work."""
         if not isinstance(place, str | os.PathLike) or "://" in os.fspath(place):
@@ -47,10 +53,11 @@ class TableFile:
                 raise InputError(f"The table {path} would lie inside {other}. Put it beside that.")
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise InputError(f"table is {path}, but must name a file in a writable folder.")
-        if path.exists() and not overwrite and table._stored_header() != table._header:
+        if path.exists() and not (
+            overwrite or (is_rerun and table._stored_header() == table._header)
+        ):
             raise OutputExistsError(
-                f"{path} exists, and is not a table with this job's columns. Choose another name, "
-                "or delete it."
+                f"{path} exists, and is not this job's table. Choose another name, or delete it."
             )
         return table
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -10,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from sepdask.engine.fingerprints import input_fingerprint
-from sepdask.errors import InputError, whole_number
+from sepdask.errors import InputError, SepdaskWarning, whole_number
 from sepdask.geometry import Region
 from sepdask.io.axes import MICROMETRES
+from sepdask.io.dependencies import stored_behind
 from sepdask.io.images import as_source, find_image, find_labels, holds_probabilities
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source, Stored
@@ -65,6 +67,8 @@ class Selection:
                 f"{source.name} has {source.n_channels} channels, but must have one. Convert the "
                 "one that is wanted (sepdask convert --channel); if those are slices, give --axes."
             )
+        if "classes" not in legend and label is None and bounds is None:
+            _refuse_part_of_a_segmentation(source)
         segmented = _stored(whole).location if "classes" in legend else None
         return cls(source, only, legend.get("background", 0), names, bounds, channel, segmented)
 
@@ -72,7 +76,13 @@ class Selection:
         if self.segmented is not None:
             folder.refuse_overlap("segmentation", self.segmented)
         stored = input_fingerprint(self.source, "segmentation", folder)
-        return {"segmentation": stored, "label": self.only}
+        return {"image": stored, "label": self.only}
+
+    def warn_of_absent_label(self) -> None:
+        """For when nothing was found."""
+        if self.only is not None and not (self.segmented or self.hysteresis):
+            message = f"Nothing of the class {self.only} was found in {self.source.name}."
+            warnings.warn(f"{message} Check the label.", SepdaskWarning, stacklevel=3)
 
     def read(self, region: Region, frame: int) -> np.ndarray:
         return self.source.read(region, channels=[self.channel], frame=frame)[0]
@@ -146,6 +156,16 @@ def whole_values(values: np.ndarray, source: Source, remedy: str) -> np.ndarray:
 
 def _stored(found: Source | Stored) -> Stored:
     return found.stored if isinstance(found, Source) else found
+
+
+def _refuse_part_of_a_segmentation(source: Source) -> None:
+    """A lazy array that is made from one no longer says what its values mean."""
+    for stored in stored_behind(source) if source.dtype != bool else ():
+        if holds_probabilities(stored) or (stored.provenance or {}).get("background"):
+            raise InputError(
+                f"This array is made from {stored.name}, whose probabilities or background would "
+                "be taken for objects. Give that output itself, a boolean array, or a label."
+            )
 
 
 def _only_class(source: Source, legend: Mapping[str, Any], label: int | None) -> int | None:

@@ -188,6 +188,8 @@ def test_an_output_of_segment_gives_its_classes_names_and_probabilities(make_mod
     ]:
         with pytest.raises(sd.InputError, match=message):
             sd.label_objects("seg", "other", **options)
+    with pytest.raises(sd.InputError, match="would be taken for objects"):
+        ids(sd.open_image("seg")[0, :20])
     with pytest.raises(sd.InputError, match="lies inside"):
         sd.label_objects("seg", "seg/objects")
 
@@ -237,7 +239,7 @@ def test_an_unfinished_output_of_version_1_resumes():
         ({"hysteresis": (0.2, 0.8)}, "needs probabilities"),
         ({"table": "t.xlsx"}, ".csv or .parquet"),
         ({"table": "no/t.csv"}, "writable folder"),
-        ({"table": "mine.csv"}, "not a table with this job's columns"),
+        ({"table": "mine.csv"}, "not this job's table"),
         ({"intensity": np.ones((6, 8))}, "that was segmented"),
         ({"channel": 0}, "give that image too"),
     ],
@@ -247,6 +249,14 @@ def test_bad_options_are_refused_before_any_work(options, message):
     with pytest.raises(sd.InputError, match=message):
         sd.label_objects(SPECKS, "out", **options)
     assert [path.name for path in Path().iterdir()] == ["mine.csv"]
+
+
+def test_another_jobs_table_is_kept_and_an_absent_label_is_noticed():
+    sd.label_objects(SPECKS, "first", table="t.csv")
+    with pytest.raises(sd.InputError, match="not this job's table"):
+        sd.label_objects(~SPECKS, "second", table="t.csv")
+    with pytest.warns(sd.SepdaskWarning, match="Nothing of the class 1"):
+        ids(255 * SPECKS, label=1)
 
 
 def test_fractions_are_not_taken_for_labels():
@@ -263,3 +273,6 @@ def test_the_command(capsys):
     count = without_small(scipy_ids(SPECKS, 2), 2).max()
     assert json.loads(capsys.readouterr().out)["objects"] == count
     np.testing.assert_allclose(pd.read_csv("t.csv").mean_intensity, [0.9] * count)
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["info", "out"])
+    assert "p.npy" in capsys.readouterr().out

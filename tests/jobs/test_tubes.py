@@ -119,6 +119,37 @@ def test_a_tube_over_the_largest_radius_is_left_out_with_a_warning(rows):
         assert measure(mask, max_radius=4).total.length == 0
 
 
+def test_cavities_add_no_length_and_a_ragged_tube_gets_a_warning():
+    z, y, _ = np.indices((24, 24, 100))
+    distance = np.hypot(z - 11.3, y - 11.6)
+    pitted = distance < 5
+    pitted[11, 11, 10::20] = False
+    for mask in (pitted, pitted[11]):
+        total = measure(mask).total
+        assert (total.length, total.branch_points) == (pytest.approx(100, rel=0.02), 0)
+    with pytest.warns(sd.SepdaskWarning, match="are tangles"):
+        measure(distance + np.random.default_rng(0).normal(0, 0.6, z.shape) < 5)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_a_hollow_tube_with_open_ends_is_filled_or_gets_a_warning(order):
+    z, y, x = np.indices((24, 44, 100))
+    distance = np.hypot(z - 11.3, (y - 11.6 - 0.2 * x) / np.hypot(1, 0.2))
+    wall = ((distance < 6) & (distance > 4)).transpose(order)
+    total = measure(wall, hollow=True).total
+    assert (total.length, total.mean_radius) == pytest.approx((102, 6), rel=0.04)
+    with pytest.warns(sd.SepdaskWarning, match="look hollow"):
+        measure(wall)
+
+
+def test_a_speck_has_no_length_and_the_thinnest_line_has_a_radius():
+    line = np.zeros((30, 30, 30), bool)
+    line[5, 5, 5] = True
+    assert measure(line).total.length == 0
+    line[*np.tile(np.arange(30), (3, 1))] = True
+    assert measure(line).total.mean_radius == pytest.approx(0.5, rel=0.2)
+
+
 def test_nothing_has_no_length():
     total = measure(np.zeros((5, 6, 7), np.uint8)).total
     assert (total.length, total.mean_radius, total.volume) == (0, None, 210)

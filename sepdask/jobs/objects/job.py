@@ -21,6 +21,7 @@ from sepdask.engine.stages import Job
 from sepdask.engine.stopping import stoppable
 from sepdask.errors import InputError, whole_number, yes_or_no
 from sepdask.io.images import as_source, find_image, fitting_axes
+from sepdask.io.output import holds_output
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source
 from sepdask.io.tables import TableFile
@@ -125,7 +126,9 @@ def label_objects(
     rows, file = ObjectTable(selection, light), None
     if table is not None:
         places = [folder.location, selection.segmented, source.location, light and light.location]
-        file = TableFile.at(table, rows.columns, places, overwrite=overwrite)
+        file = TableFile.at(
+            table, rows.columns, places, overwrite=overwrite, is_rerun=holds_output(folder)
+        )
     request = Request.parse(
         source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version=ome_version
     )
@@ -153,6 +156,8 @@ def label_objects(
         count = sum(int(found["count"][0]) for found in merged.each(firsts))
         if file is not None:
             file.write(rows.batches(pieces, merged, file.path.parent))
+    if not count:
+        selection.warn_of_absent_label()
     return ObjectsReport(**vars(report), objects=count, table=file.path if file else None)
 
 

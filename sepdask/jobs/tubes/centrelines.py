@@ -8,6 +8,7 @@ import numpy as np
 
 from sepdask.geometry import Shape
 from sepdask.jobs.tubes.graph import Graph, smoothing
+from sepdask.jobs.tubes.holes import cavities
 from sepdask.kernels.sections import ray_lengths
 from sepdask.kernels.thinning import thin
 
@@ -26,6 +27,7 @@ class Centrelines(NamedTuple):
     lengths: np.ndarray
     radii: np.ndarray
     is_branch_point: np.ndarray
+    is_tangled: np.ndarray
     too_thick: np.ndarray
 
 
@@ -41,11 +43,13 @@ def find_centrelines(
     """``mask`` is 2D or 3D, and lies at ``corner``. Voxels are (n, mask.ndim), within it."""
     ndim, mask = mask.ndim, np.require(mask[(None,) * (3 - mask.ndim)], bool, ["C", "W"])
     spacing = np.append(spacing.min(), spacing)[-3:]
+    mask = mask | cavities(mask, spacing, max_radius, ndim)
     deepest = max_radius + spacing.min()  # a depth is to the centre of a voxel outside
     voxels, depths = thin(mask, spacing, (0, *corner)[-3:], deepest + spacing.min())
     graph = Graph.of(voxels, depths, spacing).without_spurs().without_spurs()
     is_branch_point = np.zeros(len(voxels), bool)
     is_branch_point[graph.branch_points()] = True
+    is_tangled = np.bincount(graph.edges[graph.is_tangled].ravel(), minlength=len(voxels)) > 0
     places, is_thin = graph.smoothed(), depths <= deepest
     edges = graph.edges[is_thin[graph.edges].all(axis=1)]
     steps = (places[edges[:, 1]] - places[edges[:, 0]]) * spacing
@@ -58,6 +62,7 @@ def find_centrelines(
         directions = _across(steps[some], ndim) / spacing
         radii[some] = _radii(ray_lengths(mask, origins, directions, 2 * deepest), ndim)
     radii = np.where(np.isnan(radii), depths[edges[:, 0]], radii)
+    radii = np.maximum(radii, spacing.min() / 2)  # where voxels meet only at their corners
     shares, weighted = (
         np.bincount(edges.ravel(), np.repeat(values / 2, 2), len(voxels)).astype(float)
         for values in (lengths, lengths * radii)
@@ -71,7 +76,9 @@ def find_centrelines(
     rays = ray_lengths(mask, places[tips], (outward / spacing)[:, None], 3 * max_radius)[:, 0]
     shares[tips] += np.where(rays < 0, -rays, np.maximum(rays - radii[tips], 0))
     voxels, radii = voxels[:, -ndim:], radii[kept]
-    return Centrelines(voxels[kept], shares[kept], radii, is_branch_point[kept], voxels[~is_thin])
+    return Centrelines(
+        voxels[kept], shares[kept], radii, is_branch_point[kept], is_tangled[kept], voxels[~is_thin]
+    )
 
 
 def _across(steps: np.ndarray, ndim: int) -> np.ndarray:

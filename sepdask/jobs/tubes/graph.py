@@ -63,16 +63,18 @@ class Graph:
         least = _SPUR_RADII * parents + _SPUR_VOXELS * self.spacing.max()
         return self.keeping(~(has_tip & (parents > 0) & (lengths < least))[branches])
 
-    def branch_points(self) -> np.ndarray:
-        """One node for each group of junctions that lie within the tube's own width."""
+    @cached_property
+    def is_tangled(self) -> np.ndarray:
+        """For each edge, whether its branch joins two junctions within the tube's own width."""
         branches, lengths, parents, has_tip = self._branches()
-        is_inner = ~has_tip & (lengths <= 2 * parents + self.spacing.max())
-        groups = _components(self.edges[is_inner[branches]], len(self.voxels))
+        return (~has_tip & (lengths <= 2 * parents + self.spacing.max()))[branches]
+
+    def branch_points(self) -> np.ndarray:
+        """One node for each group of junctions that tangled edges join."""
+        groups = _components(self.edges[self.is_tangled], len(self.voxels))
         junctions = np.flatnonzero(self.degrees > 2)
         # A small loop in a tube has junctions too, but only two ways lead out of it.
-        ways_out = np.bincount(
-            groups[self.edges[~is_inner[branches]].ravel()], minlength=len(groups)
-        )
+        ways_out = np.bincount(groups[self.edges[~self.is_tangled].ravel()], minlength=len(groups))
         found, firsts = np.unique(groups[junctions], return_index=True)
         return junctions[firsts[ways_out[found] > 2]]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -23,9 +23,10 @@ from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import JobReport, run_job
 from sepdask.engine.shapes import Request, ShapeLike
 from sepdask.engine.stages import Job
-from sepdask.errors import InputError, SepdaskWarning
+from sepdask.errors import InputError, SepdaskWarning, yes_or_no
 from sepdask.io.coarse_masks import with_values
 from sepdask.io.images import as_companion
+from sepdask.io.output import holds_output
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source
 from sepdask.io.tables import TableFile
@@ -34,6 +35,7 @@ from sepdask.jobs.tubes.totals import Totals, TubeMeasures, columns
 from sepdask.jobs.tubes.tracing import STAGE, Tracer
 
 _DEFAULT_RADIUS, MAX_RADIUS = 10, 200  # in the voxel's shortest sides
+_MOST_TANGLED, _MOST_LUMEN = 0.25, 0.1
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def measure_tubes(
     *,
     label: int | None = None,
     max_radius: float | None = None,
+    hollow: bool = False,
     regions: Any = None,
     table: str | os.PathLike[str] | None = None,
     axes: str | None = None,
@@ -99,6 +102,8 @@ def measure_tubes(
     max_radius
         In micrometres, or in voxels if their size is unknown. By default it is ten times the
         voxel's shortest side. Wider tubes are left out of length and radius, with a warning.
+    hollow
+        First fill what the tubes enclose in any plane along the axes, up to the widest tube.
     regions
         A label image of the same field, such as an atlas, for each of whose values there are
         separate figures. It may be coarser.
@@ -126,7 +131,9 @@ def measure_tubes(
     file = None
     if table is not None:
         places = [folder.location, selection.segmented, source.location, atlas and atlas.location]
-        file = TableFile.at(table, columns(selection), places, overwrite=overwrite)
+        file = TableFile.at(
+            table, columns(selection), places, overwrite=overwrite, is_rerun=holds_output(folder)
+        )
     request = Request.parse(
         source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version=ome_version
     )
@@ -135,8 +142,9 @@ def measure_tubes(
         **selection.fingerprint(folder),
         "regions": atlas and input_fingerprint(atlas, "regions", folder),
         "max_radius": radius,
+        "hollow": yes_or_no("hollow", hollow),
     }
-    tracer = Tracer(selection, atlas, radius)
+    tracer = Tracer(selection, atlas, radius, bool(hollow))
     build = partial(tracer.build, Pyramid.of(source, folder, overwrite=overwrite))
     ran = run_job(Job(fingerprint, tracer.work, build, (source, atlas)), folder, request, options)
     if isinstance(ran, Plan):
@@ -147,16 +155,32 @@ def measure_tubes(
     totals = Totals.of(Packs.of(folder, STAGE), selection)
     if file is not None:
         file.write([totals.batch(with_regions=atlas is not None)])
-    if (total := totals.whole()).too_thick:
-        warnings.warn(
-            f"Some tubes have a radius over {radius:.4g}, so {total.too_thick:,} voxels of their "
-            "centrelines are left out of length and radius. Raise max_radius (--max-radius).",
-            SepdaskWarning,
-            stacklevel=2,
-        )
+    total = totals.whole()
+    if not total.tube_volume:
+        selection.warn_of_absent_label()
+    for doubt in _doubts(total, radius, 0 if hollow else totals.lumen_share):
+        warnings.warn(doubt, SepdaskWarning, stacklevel=2)
     return report(
         total=total, regions=totals.by(1) if atlas else {}, table=file.path if file else None
     )
+
+
+def _doubts(total: TubeMeasures, radius: float, lumen_share: float) -> Iterator[str]:
+    if total.too_thick:
+        yield (
+            f"Some tubes have a radius over {radius:.4g}, so {total.too_thick:,} voxels of their "
+            "centrelines are left out of length and radius. Raise max_radius (--max-radius)."
+        )
+    if lumen_share > _MOST_LUMEN:
+        yield (
+            "The tubes look hollow, and their walls would add length. "
+            "If so, give hollow=True (--hollow)."
+        )
+    elif total.tangled_length > _MOST_TANGLED * total.length:
+        yield (
+            f"{total.tangled_length / total.length:.0%} of the centrelines are tangles, as in "
+            "ragged tubes, so the length is too high. Try --hollow (hollow=True), or smooth them."
+        )
 
 
 def _checked_radius(given: Any, selection: Selection) -> float:

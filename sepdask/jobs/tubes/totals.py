@@ -23,6 +23,7 @@ class TubeMeasures:
 
     ``mean_radius`` is weighted by length, and None where there is none. ``too_thick`` counts the
     voxels of centrelines that were left out, as their tubes are wider than the largest radius.
+    ``tangled_length`` is the part of the length that joins junctions within a tube's width.
     """
 
     length: float
@@ -32,6 +33,7 @@ class TubeMeasures:
     tube_volume: float
     volume_fraction: float
     too_thick: int
+    tangled_length: float
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,12 @@ class Totals:
 
     def whole(self) -> TubeMeasures:
         return self._measures(self.sums.values())
+
+    @property
+    def lumen_share(self) -> float:
+        """What the tubes enclose, over their own volume."""
+        sums = dict(zip(SUMS, np.sum(list(self.sums.values()), axis=0).tolist(), strict=True))
+        return sums["lumen_voxels"] / max(sums["tube_voxels"], 1)
 
     def by(self, which: int) -> dict[int, TubeMeasures]:
         """By frame (0) or by region (1)."""
@@ -75,6 +83,7 @@ class Totals:
         length, voxel = sums["length"], abs(float(self.selection.spacing.prod()))
         return TubeMeasures(
             length=length,
+            tangled_length=sums["tangled_length"],
             mean_radius=sums["radius_times_length"] / length if length else None,
             volume=sums["voxels"] * voxel,
             tube_volume=sums["tube_voxels"] * voxel,

@@ -19,10 +19,20 @@ from sepdask.io.output_packs import PACKS_GROUP, PackArray, pack
 from sepdask.io.source import Source
 from sepdask.jobs.selection import Selection, whole_values
 from sepdask.jobs.tubes.centrelines import find_centrelines, halo_for
+from sepdask.jobs.tubes.holes import lumens
 from sepdask.kernels.halving import highest
 
 STAGE = "tubes"
-SUMS = ("voxels", "tube_voxels", "length", "radius_times_length", "branch_points", "too_thick")
+SUMS = (
+    "voxels",
+    "tube_voxels",
+    "length",
+    "radius_times_length",
+    "branch_points",
+    "too_thick",
+    "tangled_length",
+    "lumen_voxels",
+)
 # Masks and distances, and lists for the voxels of tubes if those fill a fifth of the image.
 _CONTEXT_BYTES = 16
 
@@ -34,6 +44,7 @@ class Tracer:
     selection: Selection
     regions: Source | None
     max_radius: float
+    hollow: bool
 
     @property
     def halo(self) -> Shape:
@@ -44,7 +55,9 @@ class Tracer:
         def on(sample: Source) -> Any:
             if (size := self.selection.source.voxel_size) is not None:
                 sample = sample.with_voxel_size(np.abs(size))
-            return Tracer(replace(self.selection, source=sample), None, self.max_radius).compute
+            return replace(
+                self, selection=replace(self.selection, source=sample), regions=None
+            ).compute
 
         rehearsal = Rehearsal(self.selection.source, on)
         return Workload.of(
@@ -77,7 +90,13 @@ class Tracer:
             mask = selection.objects(data[context.relative_to(outer).slices]) != 0
             inner, radii = shard.relative_to(context), np.zeros(shard.shape, np.float32)
             labels = None if regions is None else regions[shard.relative_to(block.region).slices]
+            inside = (
+                lumens(mask, np.abs(selection.spacing), self.max_radius) if mask.any() else mask
+            )
+            if self.hollow:
+                mask |= inside
             tally = _Tally(labels, mask[inner.slices])
+            tally.add("lumen_voxels", np.nonzero(inside[inner.slices]), None)
             if tally.sums["tube_voxels"].any():
                 lines = find_centrelines(
                     mask, np.abs(selection.spacing), context.start, self.max_radius
@@ -86,6 +105,7 @@ class Tracer:
                 radii[places] = lines.radii[own]
                 tally.add("length", places, lines.lengths[own])
                 tally.add("radius_times_length", places, (lines.radii * lines.lengths)[own])
+                tally.add("tangled_length", places, (lines.is_tangled * lines.lengths)[own])
                 tally.add("branch_points", places, lines.is_branch_point[own])
                 tally.add("too_thick", _within(lines.too_thick, inner)[1], None)
             sums = np.column_stack([tally.sums[name] for name in SUMS]).astype(float)
