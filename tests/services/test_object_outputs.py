@@ -123,3 +123,15 @@ def test_what_is_not_an_output_is_left_alone(model, s3, bucket):
         sd.segment(f"{bucket}/out/image.zarr", model, f"{bucket}/out")
     sd.segment(IMAGE, model, f"{bucket}/planned", dry_run=True)
     assert files(s3, bucket) == {"mine/notes.txt": b"notes"}
+
+
+def test_objects_and_tubes_give_the_local_bytes_and_tables(s3, bucket, tmp_path):
+    mask = np.zeros(IMAGE.shape, bool)
+    mask[100:105], mask[200:, 254:259] = True, True
+    for job in (sd.label_objects, sd.measure_tubes):
+        name, tables = job.__name__, [tmp_path / f"{job.__name__}{i}.csv" for i in range(2)]
+        out = job(mask, tmp_path / name, shard=256, table=tables[0]).output
+        job(mask, f"{bucket}/{name}", shard=256, table=tables[1])
+        here = {str(p.relative_to(out)): p.read_bytes() for p in out.rglob("*") if p.is_file()}
+        assert files(s3, f"{bucket}/{name}") == here
+        assert tables[0].read_text() == tables[1].read_text()
