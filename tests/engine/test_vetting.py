@@ -44,7 +44,8 @@ asyncio.run(main())
 
 
 def local_cluster(workers):
-    sizes = {"n_workers": workers, "threads_per_worker": 1, "memory_limit": "1GiB"}
+    # No limit: these workers share pytest's process, and would pause for what other tests left.
+    sizes = {"n_workers": workers, "threads_per_worker": 1, "memory_limit": 0}
     return LocalCluster(processes=False, protocol="tcp://", scheduler_port=0, **sizes, **LOOPBACK)
 
 
