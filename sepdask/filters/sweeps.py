@@ -8,7 +8,10 @@ import numpy as np
 
 from sepdask.geometry import Grid, Region
 from sepdask.kernels.borders import gather
-from sepdask.kernels.program import Program, Workspace, tiles_of
+from sepdask.kernels.program import Program, tiles_of
+from sepdask.kernels.workspace import Workspace
+
+_CACHE_BYTES = 2**23  # a larger result would not stay in the caches anyway
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class DirectConvolution:
             for tile in waiting:
                 context = self.program.context(tile.shifted(region.start))
                 gather(data, context, workspace.padded(tile.shape), self.mode, self.constant)
-                workspace.run(out[:, *tile.slices])
+                workspace.run(out[:, *tile.slices], streamed=out.nbytes > _CACHE_BYTES)
 
         share(sweep, tiles, self.threads)
 

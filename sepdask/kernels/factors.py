@@ -12,7 +12,7 @@ import numpy as np
 
 from sepdask.kernels.jit import helper, kernel
 from sepdask.kernels.rows import BLOCK, largest, padded_rows, read, sum_products, sum_rows, write
-from sepdask.kernels.sums import copy_floats
+from sepdask.kernels.copies import copy_floats
 from sepdask.kernels.vector import FLOAT_BYTES
 
 _CHUNK = 4 * BLOCK  # atoms whose correlations exist at one time

@@ -14,14 +14,14 @@ import numba
 from numba.core import config
 from numba.core.registry import cpu_target
 
-_TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU name, features
+TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU name, features
 
 
 def _lanes(features: list[str]) -> int:
     return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
 
 
-LANES = _lanes(_TARGET[2].split(","))
+LANES = _lanes(TARGET[2].split(","))
 """How many float32 values one vector register holds. Results never depend on it."""
 
 
@@ -34,13 +34,14 @@ def _source_digest(path: Path) -> str:
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 
 
-def _cache_folder(function: Callable[..., Any]) -> str:
+def cache_folder(function: Callable[..., Any]) -> Path:
+    """Where the compiled code of ``function`` is kept."""
     # numba notices changes to a function's own file only, and nodes with different CPUs can
     # race for one index. So each version of the code gets a folder for each CPU.
-    key = f"{_source_digest(Path(inspect.getfile(function)))} {_TARGET} {numba.__version__}"
+    key = f"{_source_digest(Path(inspect.getfile(function)))} {TARGET} {numba.__version__}"
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     root = getattr(config, "CACHE_DIR", "") or home
-    return str(Path(root, "sepdask", hashlib.sha256(key.encode()).hexdigest()[:16]))
+    return Path(root, "sepdask", hashlib.sha256(key.encode()).hexdigest()[:16])
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -48,7 +49,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
     settings = vars(config)
     usual = settings["CACHE_DIR"]
-    settings["CACHE_DIR"] = _cache_folder(function)
+    settings["CACHE_DIR"] = str(cache_folder(function))
     try:
         with suppress(RuntimeError):  # nowhere is writable, so each process compiles
             compiled.enable_caching()

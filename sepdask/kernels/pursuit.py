@@ -12,7 +12,7 @@ import numpy as np
 from sepdask.kernels.factors import Factors, Rows, best_atom, row_at, write_atom
 from sepdask.kernels.jit import helper, kernel
 from sepdask.kernels.rows import add_rows, dot, largest, multiply, read, write
-from sepdask.kernels.sums import copy_floats
+from sepdask.kernels.copies import copy_floats
 from sepdask.kernels.vector import FLOAT_BYTES
 
 BATCH = 32

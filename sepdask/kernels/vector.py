@@ -5,7 +5,7 @@ signed indices for wrap-around. Emitting the instructions avoids both.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,11 +18,20 @@ from sepdask.kernels.jit import LANES
 
 FLOAT_BYTES = 4
 VECTOR_BYTES = FLOAT_BYTES * LANES
+LINE_BYTES = 64  # of a cache line
 
 _FLOAT, _INT, _INT32 = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 
 Value = Any  # an LLVM value, or a Python int that stands for a constant
+
+
+class _PinnedLoad(ir.LoadInstr):
+    """A volatile load, which llvmlite has no way to ask for."""
+
+    def descr(self, buf: list[str]) -> None:
+        super().descr(buf)
+        buf[-1] = buf[-1].replace("load", "load volatile", 1)
 
 
 class Emitter:
@@ -41,18 +50,28 @@ class Emitter:
         """Element ``index`` of the int64 array at ``table``."""
         return self.builder.load(self._pointer(table, _INT, index))
 
-    def load(self, address: Value, floats: Value = 0) -> Value:
-        return self.builder.load(self._vector_pointer(address, floats), align=FLOAT_BYTES)
+    def load(self, address: Value, floats: Value = 0, *, pinned: bool = False) -> Value:
+        """LLVM neither moves nor merges ``pinned`` loads, which would run it out of registers."""
+        return self._load(self._vector_pointer(address, floats), pinned)
 
     def store(self, value: Value, address: Value, floats: Value = 0) -> None:
         self.builder.store(value, self._vector_pointer(address, floats), align=FLOAT_BYTES)
 
-    def splat(self, address: Value, floats: Value = 0) -> Value:
+    def stream(self, value: Value, address: Value, floats: Value = 0) -> None:
+        """Store an aligned vector without keeping it in the caches."""
+        store = self.builder.store(value, self._vector_pointer(address, floats), align=VECTOR_BYTES)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([_INT32(1)]))
+
+    def splat(self, address: Value, floats: Value = 0, *, pinned: bool = False) -> Value:
         """One float from memory, in every lane."""
-        scalar = self.builder.load(self._pointer(address, _FLOAT, floats))
+        scalar = self._load(self._pointer(address, _FLOAT, floats), pinned)
         first = self.builder.insert_element(self.zero, scalar, _INT32(0))
-        lanes = ir.Constant(ir.VectorType(_INT32, LANES), [0] * LANES)
-        return self.builder.shuffle_vector(first, self.zero, lanes)
+        return self.shuffle(first, self.zero, [0] * LANES)
+
+    def shuffle(self, a: Value, b: Value, lanes: Iterable[int]) -> Value:
+        """The given ``lanes`` of ``a`` followed by ``b``."""
+        chosen = ir.Constant(ir.VectorType(_INT32, LANES), list(lanes))
+        return self.builder.shuffle_vector(a, b, chosen)
 
     def at_least(self, value: Value, floor: Value) -> Value:
         """The larger of the two; a NaN in ``value`` stays."""
@@ -99,6 +118,12 @@ class Emitter:
         yield index
         continue_from(self.at(index, step)).set_metadata("llvm.loop", self._no_unrolling())
         builder.position_at_end(after)
+
+    def _load(self, pointer: Value, pinned: bool) -> Value:
+        value = self.builder.load(pointer, align=FLOAT_BYTES)
+        if pinned:
+            value.__class__ = _PinnedLoad
+        return value
 
     def _no_unrolling(self) -> ir.MDValue:
         module = self.builder.module

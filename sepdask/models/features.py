@@ -21,7 +21,8 @@ from sepdask.filters.convolution import check_bank, program_for
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.borders import fold, gather
 from sepdask.kernels.pointwise import normalise
-from sepdask.kernels.program import Layer, Workspace, tiles_of
+from sepdask.kernels.program import Layer, tiles_of
+from sepdask.kernels.workspace import Workspace
 
 _WINDOWS_AT_ONCE = 1024
 

@@ -9,7 +9,7 @@ from sepdask.filters.banks import SeparableBank
 from sepdask.filters.convolution import program_for
 from sepdask.geometry import Region, Shape, round_up
 from sepdask.kernels.averaging import centred_correlations
-from sepdask.kernels.program import Workspace
+from sepdask.kernels.workspace import Workspace
 from sepdask.models.dictionaries import AnyDictionary, Dictionary
 
 Atoms = AnyDictionary | SeparableBank

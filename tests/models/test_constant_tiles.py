@@ -9,7 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import sepdask as sd
 from sepdask.geometry import Region
 from sepdask.kernels.constant import is_constant
-from sepdask.kernels.program import Workspace
+from sepdask.kernels.workspace import Workspace
 from sepdask.models import denoiser
 from sepdask.models.constant_tiles import classify_varying
 from sepdask.models.estimator import EstimatorClassifier
