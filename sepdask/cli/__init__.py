@@ -7,12 +7,9 @@ from typing import NoReturn
 
 from sepdask.cli.commands import app
 from sepdask.cli.results import printable
-from sepdask.cli.run import run
 from sepdask.errors import InputError, SepdaskError, StoppedError
 
 _FAILED, _REFUSED, _RESUMABLE = 1, 2, 75
-
-app.command()(run)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -2,28 +2,19 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import sepdask as sd
+from sepdask.cli.flag_groups import ImageFlags, JobFlags
 from sepdask.cli.options import (
-    Axes,
-    Block,
     Channel,
-    Chunk,
-    DryRun,
+    Image,
     Json,
-    Level,
-    Memory,
-    OmeVersion,
-    Part,
+    Out,
     RegionFlag,
-    Scheduler,
-    Shard,
-    VoxelSize,
-    Workers,
+    Seed,
     parse_channel,
     parse_size,
-    parse_voxel_size,
 )
 from sepdask.cli.report import ReportFile, check_report_file, report_on_job
 from sepdask.cli.results import job_result, own_attributes, show
@@ -31,8 +22,8 @@ from sepdask.engine.stopping import stoppable
 
 
 def denoise(
-    image: Annotated[str, Argument(metavar="IMAGE", help="Path or URL of the image.")],
-    out: Annotated[str, Option(metavar="OUT.ome.zarr", help="The OME-Zarr to write.")],
+    image: Image,
+    out: Out,
     sigma: Annotated[
         list[float] | None,
         Option(metavar="S", help="The noise; estimated by default. Repeat for each channel."),
@@ -64,25 +55,15 @@ def denoise(
     dtype: Annotated[
         str | None, Option(metavar="TYPE", help="The output's type, if not the image's.")
     ] = None,
-    seed: Annotated[int, Option(metavar="S", help="Seed of every random choice.")] = 0,
-    axes: Axes = None,
-    level: Level = None,
-    voxel_size: VoxelSize = None,
-    chunk: Chunk = None,
-    shard: Shard = None,
-    block: Block = None,
-    ome_version: OmeVersion = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    memory: Memory = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
-    dry_run: DryRun = False,
-    part: Part = None,
+    seed: Seed = 0,
+    *,
+    reading: ImageFlags,
+    job: JobFlags,
     report_file: ReportFile = None,
     as_json: Json = False,
 ) -> None:
     """Denoise an image of any size, and write OME-Zarr."""
-    with stoppable(out, lambda: overwrite):  # also while the libraries load
+    with stoppable(out, lambda: job.overwrite):  # also while the libraries load
         check_report_file(report_file, image, mask, out)
         report = sd.denoise(
             image,
@@ -100,27 +81,15 @@ def denoise(
             skip_nan=skip_nan,
             dtype=dtype,
             seed=seed,
-            axes=axes,
-            level=level,
-            voxel_size=parse_voxel_size(voxel_size),
-            chunk=parse_size("--chunk", chunk),
-            shard=parse_size("--shard", shard),
-            block=parse_size("--block", block),
-            ome_version=ome_version,
-            overwrite=overwrite,
-            dry_run=dry_run,
-            part=part,
-            workers=workers,
-            scheduler=scheduler,
-            memory=memory,
-            progress=True,
+            **reading.keywords(),
+            **job.keywords(),
         )
     fields, lines = job_result(report)
-    if not dry_run:
+    if not job.dry_run:
         fields["noise"] = own_attributes(report.output)["noise"]
     for number, found in enumerate(fields.get("noise", [])):
         described = ", ".join(f"{name} {value:.5g}" for name, value in found.items())
         lines.append(f"Noise in channel {number}: {described}")
     show(fields, lines, as_json=as_json)
-    if not dry_run:
-        report_on_job(report, report_file, image, axes, level)
+    if not job.dry_run:
+        report_on_job(report, report_file, image, reading)

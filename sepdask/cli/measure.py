@@ -5,32 +5,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 import sepdask as sd
-from sepdask.cli.options import (
-    Axes,
-    Block,
-    Channel,
-    Chunk,
-    DryRun,
-    Json,
-    Level,
-    Memory,
-    OmeVersion,
-    Part,
-    Scheduler,
-    Shard,
-    VoxelSize,
-    Workers,
-    parse_channel,
-    parse_size,
-    parse_voxel_size,
-)
+from sepdask.cli.flag_groups import ImageFlags, JobFlags
+from sepdask.cli.options import Channel, Json, Out, parse_channel, parse_numbers
 from sepdask.cli.results import job_result, printable, show
 from sepdask.engine.stopping import stoppable
 
 Segmentation = Annotated[
     str, Argument(metavar="SEGMENTATION", help="An output of 'sepdask segment', or a label image.")
 ]
-Out = Annotated[str, Option(metavar="OUT.ome.zarr", help="The OME-Zarr to write.")]
 Label = Annotated[
     int | None, Option(metavar="V", help="The class; by default all but the background.")
 ]
@@ -55,23 +37,13 @@ def objects(
         str | None, Option(metavar="IMAGE", help="The image whose means go into the table.")
     ] = None,
     channel: Channel = None,
-    axes: Axes = None,
-    level: Level = None,
-    voxel_size: VoxelSize = None,
-    chunk: Chunk = None,
-    shard: Shard = None,
-    block: Block = None,
-    ome_version: OmeVersion = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    memory: Memory = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
-    dry_run: DryRun = False,
-    part: Part = None,
+    *,
+    reading: ImageFlags,
+    job: JobFlags,
     as_json: Json = False,
 ) -> None:
     """Number the connected objects of a segmentation, and measure each."""
-    with stoppable(out, lambda: overwrite):  # also while the libraries load
+    with stoppable(out, lambda: job.overwrite):  # also while the libraries load
         report = sd.label_objects(
             segmentation,
             out,
@@ -83,20 +55,8 @@ def objects(
             table=table,
             intensity=intensity,
             channel=parse_channel(channel),
-            axes=axes,
-            level=level,
-            voxel_size=parse_voxel_size(voxel_size),
-            chunk=parse_size("--chunk", chunk),
-            shard=parse_size("--shard", shard),
-            block=parse_size("--block", block),
-            ome_version=ome_version,
-            overwrite=overwrite,
-            dry_run=dry_run,
-            part=part,
-            workers=workers,
-            scheduler=scheduler,
-            memory=memory,
-            progress=True,
+            **reading.keywords(),
+            **job.keywords(),
         )
     fields, lines = job_result(report)
     if fields.get("objects") is not None:
@@ -117,23 +77,13 @@ def tubes(
         str | None, Option(metavar="ATLAS", help="A label image, for figures by region.")
     ] = None,
     table: Table = None,
-    axes: Axes = None,
-    level: Level = None,
-    voxel_size: VoxelSize = None,
-    chunk: Chunk = None,
-    shard: Shard = None,
-    block: Block = None,
-    ome_version: OmeVersion = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    memory: Memory = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a sepdask output.")] = False,
-    dry_run: DryRun = False,
-    part: Part = None,
+    *,
+    reading: ImageFlags,
+    job: JobFlags,
     as_json: Json = False,
 ) -> None:
     """Trace the centrelines of tubes, and measure length, radius and branching."""
-    with stoppable(out, lambda: overwrite):  # also while the libraries load
+    with stoppable(out, lambda: job.overwrite):  # also while the libraries load
         report = sd.measure_tubes(
             segmentation,
             out,
@@ -142,20 +92,8 @@ def tubes(
             hollow=hollow,
             regions=regions,
             table=table,
-            axes=axes,
-            level=level,
-            voxel_size=parse_voxel_size(voxel_size),
-            chunk=parse_size("--chunk", chunk),
-            shard=parse_size("--shard", shard),
-            block=parse_size("--block", block),
-            ome_version=ome_version,
-            overwrite=overwrite,
-            dry_run=dry_run,
-            part=part,
-            workers=workers,
-            scheduler=scheduler,
-            memory=memory,
-            progress=True,
+            **reading.keywords(),
+            **job.keywords(),
         )
     fields, lines = job_result(report)
     if fields.get("total") is not None:
@@ -171,9 +109,5 @@ def _table_line(table: object) -> list[str]:
 
 
 def _parse_hysteresis(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.split(",")]
-    except ValueError:
-        raise sd.InputError(
-            f"--hysteresis is {text!r}, but must be two probabilities, as in 0.3,0.8."
-        ) from None
+    rule = "two probabilities, as in 0.3,0.8"
+    return None if text is None else parse_numbers("--hysteresis", text, float, rule)

@@ -1,11 +1,16 @@
 """Flags that several commands share, and the parsing of their values."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, TypeVar
 
-from typer import Option
+from typer import Argument, Option
 
 from sepdask.errors import InputError
 
+Number = TypeVar("Number", int, float)
+
+Image = Annotated[str, Argument(metavar="IMAGE", help="Path or URL of the image.")]
+Out = Annotated[str, Option(metavar="OUT.ome.zarr", help="The OME-Zarr to write.")]
 Axes = Annotated[
     str | None,
     Option(metavar="LETTERS", help="The stored axes, from t, c, z, y and x, such as zyx."),
@@ -33,44 +38,28 @@ Scheduler = Annotated[
 Memory = Annotated[
     str | None, Option(metavar="SIZE", help="Memory of each worker started here, such as 2GiB.")
 ]
-Chunk = Annotated[str | None, Option(metavar="Z,Y,X", help="The output's chunks.")]
-Shard = Annotated[str | None, Option(metavar="Z,Y,X", help="The output's files.")]
-Block = Annotated[str | None, Option(metavar="Z,Y,X", help="One task's work.")]
-OmeVersion = Annotated[
+Seed = Annotated[int, Option(metavar="S", help="Seed of every random choice.")]
+Zero = Annotated[
     str | None,
-    Option(metavar="0.4|0.5", help="OME-Zarr version: 0.5, or 0.4 (no shards) for older viewers."),
+    Option(metavar="background|unlabelled|instances", help="What 0 means in the labels."),
 ]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the plan, and write nothing.")]
-Part = Annotated[
-    str | None,
-    Option(metavar="I/N", help="Do part I (from 0) of N. Then run once more without this."),
+TraceUnits = Annotated[
+    str | None, Option(metavar="voxels|micrometres", help="The units of SWC traces.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
 
-def parse_sizes(flag: str, text: str | None) -> tuple[int, ...] | None:
-    """``"64,128,128"`` as a tuple."""
-    if text is None:
-        return None
+def parse_numbers(flag: str, text: str, kind: Callable[[str], Number], rule: str) -> list[Number]:
+    """``"64,128,128"`` as a list. ``rule`` says what the flag must be."""
     try:
-        return tuple(int(part) for part in text.split(","))
+        return [kind(part) for part in text.split(",")]
     except ValueError:
-        raise InputError(
-            f"{flag} is {text!r}, but must be whole numbers with commas between, as in 16,64,64."
-        ) from None
+        raise InputError(f"{flag} is {text!r}, but must be {rule}.") from None
 
 
 def parse_voxel_size(text: str | None) -> tuple[float, ...] | None:
-    """``"2,0.5,0.5"`` as a tuple."""
-    if text is None:
-        return None
-    try:
-        return tuple(float(part) for part in text.split(","))
-    except ValueError:
-        raise InputError(
-            f"--voxel-size is {text!r}, but must be micrometres with commas between, "
-            "as in 2,0.5,0.5."
-        ) from None
+    rule = "micrometres with commas between, as in 2,0.5,0.5"
+    return None if text is None else tuple(parse_numbers("--voxel-size", text, float, rule))
 
 
 def parse_channel(text: str | None) -> list[str] | None:
@@ -80,5 +69,16 @@ def parse_channel(text: str | None) -> list[str] | None:
 
 def parse_size(flag: str, text: str | None) -> int | tuple[int, ...] | None:
     """One number for every axis, or one for each."""
-    sizes = parse_sizes(flag, text)
-    return sizes[0] if sizes is not None and len(sizes) == 1 else sizes
+    if text is None:
+        return None
+    sizes = parse_numbers(flag, text, int, "whole numbers with commas between, as in 16,64,64")
+    return sizes[0] if len(sizes) == 1 else tuple(sizes)
+
+
+def parse_offset(text: str) -> list[float] | None:
+    """A trace may be shifted by part of a voxel."""
+    if text == "auto":
+        return None
+    rule = "auto, or voxels with commas between, as in 0,64,64"
+    numbers = parse_numbers("--offset", text, float, rule)
+    return [int(number) if number.is_integer() else number for number in numbers]

@@ -1,22 +1,22 @@
-"""The report command, and the flag with which a job ends in a report."""
+"""The ``report`` command, and the flag with which a job ends in a report."""
 
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import sepdask as sd
+from sepdask.cli.flag_groups import ImageFlags
 from sepdask.cli.options import (
-    Axes,
     Json,
-    Level,
     Memory,
     Scheduler,
-    VoxelSize,
+    Seed,
+    TraceUnits,
     Workers,
-    parse_voxel_size,
+    Zero,
+    parse_offset,
 )
 from sepdask.cli.results import say, show
-from sepdask.cli.train import parse_offset
 
 if TYPE_CHECKING:
     from sepdask.engine.run import JobReport
@@ -40,26 +40,20 @@ def report(
         list[str] | None,
         Option(metavar="PATH", help="Use labels only where this is not zero; one for each image."),
     ] = None,
-    zero: Annotated[
-        str | None,
-        Option(metavar="background|unlabelled|instances", help="What 0 means in the labels."),
-    ] = None,
+    zero: Zero = None,
     offset: Annotated[
         list[str] | None, Option(metavar="Z,Y,X|auto", help="Where each crop of labels begins.")
     ] = None,
-    trace_units: Annotated[
-        str | None, Option(metavar="voxels|micrometres", help="The units of SWC traces.")
-    ] = None,
+    trace_units: TraceUnits = None,
     held_out: Annotated[
         bool, Option("--held-out", help="The model was not trained on these labels.")
     ] = False,
     run: Annotated[
         str | None, Option(metavar="FILE.json", help="What the job printed with --json.")
     ] = None,
-    seed: Annotated[int, Option(metavar="S", help="Seed of every random choice.")] = 0,
-    axes: Axes = None,
-    level: Level = None,
-    voxel_size: VoxelSize = None,
+    seed: Seed = 0,
+    *,
+    reading: ImageFlags,
     workers: Workers = None,
     scheduler: Scheduler = None,
     memory: Memory = None,
@@ -77,9 +71,7 @@ def report(
         trace_units=trace_units,
         held_out=held_out,
         run=run,
-        axes=axes,
-        level=level,
-        voxel_size=parse_voxel_size(voxel_size),
+        **reading.keywords(),
         seed=seed,
         workers=workers,
         scheduler=scheduler,
@@ -97,8 +89,7 @@ def check_report_file(file: str | None, *inputs: str | None) -> None:
         report_destination(file, inputs)
 
 
-def report_on_job(
-    done: "JobReport", file: str | None, image: str, axes: str | None, level: int | None
-) -> None:
+def report_on_job(done: "JobReport", file: str | None, image: str, reading: ImageFlags) -> None:
     if file is not None:
-        say(f"Wrote {sd.write_report(done, file, images=image, axes=axes, level=level)}")
+        path = sd.write_report(done, file, images=image, axes=reading.axes, level=reading.level)
+        say(f"Wrote {path}")

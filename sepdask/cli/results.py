@@ -1,14 +1,11 @@
 """What the commands print."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from sepdask.errors import InputError, OutputExistsError
 
 if TYPE_CHECKING:
     from sepdask.engine.plan import Plan
@@ -28,16 +25,6 @@ def printable(text: str) -> str:
 def say(message: str) -> None:
     """Progress goes to stderr, so that stdout is only the result."""
     print(message, file=sys.stderr, flush=True)
-
-
-def check_curves_destination(path: Path) -> None:
-    """Refuse before scoring. No file is replaced, since inputs are often PNG files too."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"--curves is {path}, but must end in .png, .svg or .pdf.")
-    if path.exists():
-        raise OutputExistsError(f"--curves is {path}, which exists. Delete it or use another name.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
-        raise InputError(f"--curves is {path}, but {path.parent} is not a writable folder.")
 
 
 def score_lines(scores: "Scores") -> list[str]:

@@ -1,4 +1,4 @@
-"""The train command."""
+"""The ``train`` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,15 +13,17 @@ from sepdask.cli.options import (
     Level,
     Memory,
     Scheduler,
+    Seed,
+    TraceUnits,
     VoxelSize,
     Workers,
+    Zero,
     parse_channel,
+    parse_offset,
     parse_size,
     parse_voxel_size,
 )
-from sepdask.cli.results import (
-    show,
-)
+from sepdask.cli.results import show
 
 
 def train(
@@ -66,10 +68,7 @@ def train(
         list[str] | None,
         Option(metavar="C", help="A channel to use, by name or by index from 0. Repeat for more."),
     ] = None,
-    zero: Annotated[
-        str | None,
-        Option(metavar="background|unlabelled|instances", help="What 0 means in the labels."),
-    ] = None,
+    zero: Zero = None,
     background: Annotated[
         int | None, Option(metavar="V", help="The background class; by default the lowest.")
     ] = None,
@@ -81,14 +80,12 @@ def train(
         list[str] | None,
         Option(metavar="Z,Y,X|auto", help="Where a crop begins, in voxels; one for each --labels."),
     ] = None,
-    trace_units: Annotated[
-        str | None, Option(metavar="voxels|micrometres", help="The units of SWC traces.")
-    ] = None,
+    trace_units: TraceUnits = None,
     per_slice: Annotated[
         bool, Option("--per-slice", help="Train a 2D model on the slices of stacks.")
     ] = False,
     voxel_size: VoxelSize = None,
-    seed: Annotated[int, Option(metavar="S", help="Seed of every random choice.")] = 0,
+    seed: Seed = 0,
     checkpoint: Annotated[
         Path | None,
         Option(metavar="FILE", help="Keep the progress of learning here, and resume."),
@@ -159,16 +156,3 @@ def _parse_names(text: str) -> dict[int, str] | list[str]:
             f"--names is {text!r}, but must name each class once, as in 1=background,2=axon."
         )
     return named
-
-
-def parse_offset(text: str) -> list[float] | None:
-    """A trace may be shifted by part of a voxel."""
-    if text == "auto":
-        return None
-    try:
-        numbers = [float(part) for part in text.split(",")]
-    except ValueError:
-        raise sd.InputError(
-            f"--offset is {text!r}, but must be auto, or voxels with commas between, as in 0,64,64."
-        ) from None
-    return [int(number) if number.is_integer() else number for number in numbers]

@@ -1,13 +1,13 @@
-"""The commands that look at what is stored: verify and info."""
+"""The ``verify`` command."""
 
 from dataclasses import asdict
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 import sepdask as sd
-from sepdask.cli.options import Axes, Json, Memory, Scheduler, Workers
+from sepdask.cli.options import Json, Memory, Scheduler, Workers
 from sepdask.cli.results import printable, show
 
 if TYPE_CHECKING:
@@ -63,65 +63,3 @@ def _verdict(found: "Verification") -> list[str]:
     else:
         remedy = "To mend it, verify it with --repair, and then run its job again."
     return [*lines, remedy]
-
-
-def info(
-    source: Annotated[
-        str, Argument(metavar="SOURCE", help="An image, an output, a model, bank or dictionary.")
-    ],
-    axes: Axes = None,
-    as_json: Json = False,
-) -> None:
-    """Describe an image, an output (finished or not) or a saved model."""
-    from sepdask.jobs.info import info as describe
-
-    fields = describe(source, axes=axes)
-    rows = [f"{name + ':':<12}{value}" for name, value in _rows(fields).items() if value]
-    show(fields, map(printable, [fields["source"], *rows]), as_json=as_json)
-
-
-def _rows(fields: dict[str, Any]) -> dict[str, Any]:
-    if "summary" in fields:
-        kind, _, summary = fields["summary"].partition(": ")
-        return {
-            "Kind": kind,
-            "Holds": summary,
-            "Voxel size": _times(fields.get("voxel_size") or ()),
-            "SHA-256": fields.get("sha256"),
-        }
-    channels = enumerate(fields.get("channel_names", ()))
-    is_chunked = max(fields["chunks"]) > 1  # ones stand for pixels that are read by region
-    return (_output_rows(fields) if fields["kind"] == "output" else {}) | {
-        "Axes": fields["axes"] or f"not known. {fields['problem']}",
-        "Shape": _times(fields["shape"]),
-        "Type": fields["dtype"],
-        "Chunks": _times(fields["chunks"]) if is_chunked else "none",
-        "Voxel size": _measures(fields["voxel_size"], fields["units"]) or "not given",
-        "Origin": _measures(fields.get("origin", {}), fields["units"]),
-        "Channels": ", ".join(f"{index} {name}" for index, name in channels),
-        "Levels": ", ".join(map(_times, fields["levels"])),
-    }
-
-
-def _output_rows(fields: dict[str, Any]) -> dict[str, Any]:
-    job, stages = fields["job"], fields["stages"].items()
-    unfinished = "NOT FINISHED: parts would read as zeros. Run its job again."
-    if fields["marked_finished"]:
-        unfinished = "DAMAGED: its record has gaps. Run 'sepdask verify --repair' on it."
-    classes = fields.get("classes")
-    return {
-        "State": "finished" if fields["finished"] else unfinished,
-        "Job": f"{job['kind']} of {job['image']['location'] or 'an array'}",
-        "Shards": ", ".join(f"{name} {n['done']:,} of {n['shards']:,}" for name, n in stages),
-        "Classes": classes and f"{classes}, background {fields['background']}",
-        "Model": job.get("model"),
-        "Written by": f"sepdask {fields.get('version')}",
-    }
-
-
-def _measures(values: dict[str, float], units: dict[str, str]) -> str:
-    return ", ".join(f"{axis} {n:g} {units.get(axis, '')}".strip() for axis, n in values.items())
-
-
-def _times(sizes: Any) -> str:
-    return "×".join(map(str, sizes))
