@@ -16,7 +16,7 @@ from sepdask.engine.stopping import interrupting
 from sepdask.errors import StoppedError, without_credentials
 
 if TYPE_CHECKING:
-    from sepdask.cli.job_batch import Outcome, Task
+    from sepdask.cli.job_files.batch import Outcome, Task
 
 _STATES = ("done", "new", "unfinished", "finished", "waiting", "failed")
 
@@ -50,8 +50,8 @@ def run(
 def _run(
     path: Path, signals: list[signal.Signals], *, dry_run: bool, part: str | None
 ) -> list["Outcome"]:
-    from sepdask.cli.job_batch import Batch
-    from sepdask.cli.job_file import read_job_file
+    from sepdask.cli.job_files.batch import Batch
+    from sepdask.cli.job_files.reading import read_job_file
     from sepdask.engine.parts import Part
 
     if part is not None:

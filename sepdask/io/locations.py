@@ -14,6 +14,7 @@ from sepdask.io.slices import read_slices, slices_in
 from sepdask.io.source import Stored
 from sepdask.io.tiff import read_tiff
 from sepdask.io.zarr_images import read_zarr, read_zipped_zarr
+from sepdask.storage.patterns import WILDCARD
 from sepdask.storage.places import Place, Url, locate
 from sepdask.storage.retries import StoreError
 from sepdask.storage.stores import is_refusal
@@ -24,7 +25,6 @@ _FORMATS = (
     "zarr and OME-Zarr (zipped too), TIFF, HDF5, Imaris, BigDataViewer, .npy, PNG, GIF, JPEG, "
     "and folders of slices"
 )
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
 # At a URL, looking at every parent would cost a request each.
 _CONTAINER = re.compile(r"\.(h5|hdf5?|ims|xml|zip|ozx|tiff?|btf)$", re.IGNORECASE)
 
@@ -92,7 +92,7 @@ def read_location(location: str, level: int | None) -> Stored:
 
 def _is_pattern(place: Place) -> bool:
     """Whether it may stand for the slices in a folder that match it."""
-    return bool(_WILDCARD.search(place.name)) and not (isinstance(place, Url) and place.is_web)
+    return bool(WILDCARD.search(place.name)) and not (isinstance(place, Url) and place.is_web)
 
 
 def _read_folder(folder: Path, level: int | None) -> Stored:

@@ -17,9 +17,9 @@ from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.files import unreadable
 from sepdask.io.pictures import PictureSlice, read_picture
-from sepdask.io.remote import name_matches
 from sepdask.io.source import Pixels, Stored
 from sepdask.io.tiff import TiffPixels, read_tiff
+from sepdask.storage.patterns import name_matches
 from sepdask.storage.places import Place, Url
 from sepdask.storage.ranges import concurrently
 

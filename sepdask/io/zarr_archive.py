@@ -12,8 +12,8 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest
 
 from sepdask.errors import InputError
 from sepdask.io.files import confirm_unchanged, damaged
-from sepdask.io.remote import ZARR_MARKS
 from sepdask.io.zarr_store import ReadOnlyStore, check_document
+from sepdask.storage.patterns import ZARR_MARKS
 from sepdask.storage.places import Place, Stamp, file_stamp
 from sepdask.storage.ranges import Span, read_ranges
 

@@ -51,3 +51,15 @@ class JobFolder:
 def job(tmp_path, make_model, capsys):
     # No character of the job's own folder may be taken for a pattern or a placeholder.
     return JobFolder(tmp_path.resolve() / "étude [1] {name}*", make_model("yx"), capsys)
+
+
+@pytest.fixture
+def run(capsys):
+    """Run a command of these words; give its status, stdout and stderr."""
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, words)))
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

@@ -11,7 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from sepdask.cli.job_file import read_job_file
+from sepdask.cli.job_files.reading import read_job_file
 from sepdask.engine.launch.spec import SchedulerSpec
 
 ROOT = Path(__file__).parents[2]

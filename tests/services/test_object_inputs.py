@@ -17,11 +17,12 @@ from PIL import Image
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.geometry import Region
-from sepdask.io import remote
 from sepdask.io.images import as_source
 from sepdask.io.output_folder import OutputFolder
 from sepdask.jobs.info import info
 from sepdask.storage import retries
+from sepdask.storage.access import configured
+from sepdask.storage.patterns import glob_urls
 
 IMAGE = np.random.default_rng(0).integers(1, 100, (300, 520), np.uint8)
 LAYOUTS = {
@@ -139,12 +140,12 @@ def test_every_format_is_read_from_a_store_and_from_the_web(public, minio):
             np.testing.assert_array_equal(read(f"{root}/{name}"), IMAGE[7:290, 30:511])
     with pytest.raises(sd.InputError, match="There is no file"):
         read(f"{public}/none.tif")
-    assert remote.glob(f"{public}/*.tif") == [f"{public}/raw.tif", f"{public}/tiled.tif"]
-    assert remote.glob(f"{public}/**/[os]*.zarr") == [
+    assert glob_urls(f"{public}/*.tif") == [f"{public}/raw.tif", f"{public}/tiled.tif"]
+    assert glob_urls(f"{public}/**/[os]*.zarr") == [
         f"{public}/{name}.zarr" for name in ("odd", "out", "sharded")
     ]
     with pytest.raises(sd.InputError, match="does not exist"):
-        remote.glob("s3://no-such-bucket/*.tif")
+        glob_urls("s3://no-such-bucket/*.tif")
 
 
 def test_a_wide_stack_is_read_by_rows(s3, bucket, tmp_path):
@@ -202,7 +203,7 @@ def test_a_restart_midway_changes_nothing(inputs, folder, model, minio, monkeypa
 
 def test_503s_and_cut_bodies_change_nothing(inputs, folder, model, minio, hasty):
     faults = itertools.cycle([None, None, 503, None, "cut", None, None])
-    with proxy(minio, lambda _: next(faults)) as endpoint, remote.configured(endpoint=endpoint):
+    with proxy(minio, lambda _: next(faults)) as endpoint, configured(endpoint=endpoint):
         sd.segment(f"{inputs}/sharded.zarr", model, f"{inputs}/new", shard=256)
     assert_same(f"{inputs}/new", folder / "out.zarr")
     assert sd.verify(f"{inputs}/new")
@@ -213,7 +214,7 @@ def test_a_chunk_that_keeps_failing_is_never_empty(public, minio, hasty, fault):
     def on_chunks(request):
         return fault if request.path.endswith(("/c/1/1", "/1.1")) else None
 
-    with proxy(minio, on_chunks) as endpoint, remote.configured(endpoint=endpoint):
+    with proxy(minio, on_chunks) as endpoint, configured(endpoint=endpoint):
         for root, name in itertools.product((public, public.replace("s3:/", endpoint)), LAYOUTS):
             with pytest.raises(sd.InputError, match=r"1[./]1.* cannot be read"):
                 read(f"{root}/{name}")
@@ -253,7 +254,7 @@ def test_settings_travel_and_secrets_do_not(public, minio, monkeypatch, hasty):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
     with pytest.raises(sd.InputError, match="access was denied"):
         read(f"{public}/sharded.zarr")
-    with remote.configured(anonymous=[public]):
+    with configured(anonymous=[public]):
         sent = pickle.dumps(
             (as_source(f"{public}/sharded.zarr"), OutputFolder.at(f"{public}/plain"))
         )

@@ -3,7 +3,7 @@
 import numpy as np
 
 import sepdask as sd
-from sepdask.io import remote
+from sepdask.storage.patterns import glob_urls
 
 
 def test_an_output_with_brackets_is_not_taken_for_a_pattern(bucket, make_model):
@@ -19,10 +19,10 @@ def test_an_output_with_brackets_is_not_taken_for_a_pattern(bucket, make_model):
 def test_a_pattern_stays_out_of_a_zarr_store_of_any_name(s3, bucket):
     for key in ("day/a.tif", "day/brain/zarr.json", "day/brain/c.0.0", "old/.zarray", "old/0.0"):
         s3.pipe(f"{bucket}/{key}", b"x")
-    assert remote.glob(f"{bucket}/**/*.*") == [f"{bucket}/day/a.tif"]
-    assert remote.glob(f"{bucket}/**/b*") == [f"{bucket}/day/brain"]
+    assert glob_urls(f"{bucket}/**/*.*") == [f"{bucket}/day/a.tif"]
+    assert glob_urls(f"{bucket}/**/b*") == [f"{bucket}/day/brain"]
 
 
 def test_a_pattern_matches_an_accent_however_it_is_spelled(s3, bucket):
     s3.pipe(f"{bucket}/Hu\u0308lle.tif", b"x")
-    assert remote.glob(f"{bucket}/H\u00fcl*") == [f"{bucket}/Hu\u0308lle.tif"]
+    assert glob_urls(f"{bucket}/H\u00fcl*") == [f"{bucket}/Hu\u0308lle.tif"]

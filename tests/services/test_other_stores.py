@@ -14,7 +14,7 @@ import tifffile
 import zarr
 
 import sepdask as sd
-from sepdask.io import remote
+from sepdask.storage.patterns import glob_urls
 
 IMAGE = np.random.default_rng(0).integers(1, 100, (300, 520), np.uint8)
 
@@ -70,7 +70,7 @@ def test_a_job_runs_from_the_store_to_the_store(scheme, request, make_model, tmp
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         store.pipe_file(f"bucket/{path.relative_to(tmp_path)}", path.read_bytes())
     model.save(f"{root}/model")
-    assert remote.glob(f"{root}/*.zarr") == [f"{root}/in.zarr"]
+    assert glob_urls(f"{root}/*.zarr") == [f"{root}/in.zarr"]
     for place in (tmp_path, root):
         arguments = (f"{place}/in.zarr", f"{root}/model", f"{place}/out")
         for overwrite in (False, True):

@@ -9,9 +9,9 @@ from typing import Any
 
 from distributed import Client
 
-from sepdask.cli.job_file import JobFile
-from sepdask.cli.job_inputs import find_inputs, seconds_unchanged
-from sepdask.cli.job_steps import STEPS, function_of
+from sepdask.cli.job_files.inputs import find_inputs, seconds_unchanged
+from sepdask.cli.job_files.reading import JobFile
+from sepdask.cli.job_files.steps import STEPS, function_of
 from sepdask.cli.results import own_attributes, printable, say
 from sepdask.engine.plan import Plan
 from sepdask.engine.run import JobReport

@@ -8,10 +8,11 @@ import pytest
 import tifffile
 
 import sepdask as sd
-from sepdask.cli import job_steps
-from sepdask.cli.job_places import placeholders_of
+from sepdask.cli.job_files import steps
+from sepdask.cli.job_files.places import placeholders_of
+from sepdask.cli.job_files.settings import rule_for
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def labels(path):
@@ -143,13 +144,13 @@ def test_bom_crlf_and_odd_names(job):
     assert made == {"Hülle µm.zarr", "{name} {0}.zarr", "~[a].zarr"}
 
 
-@pytest.mark.parametrize("run", job_steps.STEPS)
+@pytest.mark.parametrize("run", steps.STEPS)
 def test_every_keyword_of_a_step_is_checked(run):
-    function = job_steps.function_of(run)
-    settings = inspect.signature(function).parameters.keys() - job_steps._SET_ELSEWHERE.keys()
-    for key in settings - job_steps._PLACES.keys():
+    function = steps.function_of(run)
+    settings = inspect.signature(function).parameters.keys() - steps._SET_ELSEWHERE.keys()
+    for key in settings - steps._PLACES.keys():
         with pytest.raises(sd.InputError, match=key):
-            job_steps.rule_for(function, key)(key, {"a": "table"})
+            rule_for(function, key)(key, {"a": "table"})
 
 
 def test_a_new_keyword_needs_no_row(job, monkeypatch):

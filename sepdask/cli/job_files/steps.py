@@ -1,25 +1,18 @@
 """The steps of a job file. A step's keys are the keywords of the function that it runs."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
-from functools import partial
-from math import isfinite
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
-
-import numpy as np
+from typing import Any
 
 import sepdask as sd
-from sepdask.cli.job_places import Template
-from sepdask.errors import InputError, one_of, whole_number
-from sepdask.io.axes import CANONICAL
+from sepdask.cli.job_files.faults import Faults, unknown_key
+from sepdask.cli.job_files.places import Template
+from sepdask.cli.job_files.settings import rule_for
+from sepdask.errors import InputError, one_of
 from sepdask.jobs.convert_tiff import is_tiff
 from sepdask.jobs.features import load_bank_or_model
-from sepdask.learn.dictionary_learning import METHODS
-from sepdask.models.decisions import check_threshold
 from sepdask.models.loading import load, load_model
 
 # Each is a public function that takes image, out, dry_run, part and client. True if its output is
@@ -40,36 +33,6 @@ _SET_ELSEWHERE = {
 }
 
 
-def _one_or_list(check: Callable[[str, Any], object], key: str, value: Any) -> None:
-    for item in value if isinstance(value, list) and value else [value]:
-        check(key, item)
-
-
-def _number(key: str, value: Any, *, minimum: float = -np.inf) -> None:
-    if type(value) not in (int, float) or not isfinite(value) or value < minimum:
-        bound = f" of at least {minimum}" if isfinite(minimum) else ""
-        raise InputError(f"{key} is {value!r}, but must be a number{bound}.")
-
-
-def _axes(key: str, value: Any) -> None:
-    is_letters = isinstance(value, str) and set("yx") <= set(value) <= set(CANONICAL)
-    if not is_letters or len(set(value)) != len(value):
-        raise InputError(
-            f"{key} is {value!r}, but must be a letter from {CANONICAL} for each stored axis, "
-            "such as 'zyx'."
-        )
-
-
-def _dtype(key: str, value: Any) -> None:
-    names = {np.dtype(code).name: None for code in "BHIQbhiqefd"}
-    one_of(key, value, list(names))
-
-
-def _channel(key: str, value: Any) -> None:
-    if not isinstance(value, str):
-        whole_number(key, value, minimum=0)
-
-
 # Keys that name a place, each with what opens it if that is the same for all inputs.
 _PLACES: dict[str, Callable[[str], object] | None] = {
     "image": None,
@@ -79,41 +42,6 @@ _PLACES: dict[str, Callable[[str], object] | None] = {
     "dictionary": load,
     "bank": load_bank_or_model,
 }
-# Keys with a rule beyond their type. A bool, int, float or str with none needs no row.
-_RULES: dict[str, Callable[[str, Any], object]] = {
-    "axes": _axes,
-    "channel": partial(_one_or_list, _channel),
-    "dtype": _dtype,
-    "ome_version": partial(one_of, choices=("0.4", "0.5")),
-    "region": lambda key, value: _of_type([str], key, value),
-    "threshold": lambda _, value: check_threshold(value),
-    "voxel_size": partial(_one_or_list, partial(_number, minimum=0)),
-    "method": partial(one_of, choices=METHODS),
-    "noise": partial(one_of, choices=("gaussian", "poisson")),
-    "probabilities": partial(one_of, choices=("uint8", "float32", "none")),
-    "offset": partial(_one_or_list, _number),
-    **dict.fromkeys(("sigma", "gain"), partial(_one_or_list, partial(_number, minimum=0))),
-    **dict.fromkeys(("chunk", "shard", "block", "stride"), partial(_one_or_list, whole_number)),
-    **dict.fromkeys(("level", "seed"), partial(whole_number, minimum=0)),
-}
-_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text, in quotes"}
-
-
-class Faults(list[str]):
-    """All that is wrong with a job file, so that it can be mended in one go."""
-
-    @contextmanager
-    def noted(self, where: str = "") -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            self.extend(f"{where}{line}" for line in str(error).splitlines())
-
-
-def unknown_key(key: str, known: Sequence[str]) -> InputError:
-    close = get_close_matches(key.lower(), known, n=1)
-    hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(known)}."
-    return InputError(f"{key!r} is not a key here. {hint}")
 
 
 @dataclass(frozen=True)
@@ -195,23 +123,6 @@ def _open_if_shared(key: str, place: Template) -> None:
             opener(place.fill("/"))
         except (InputError, OSError) as error:
             raise InputError(f"{key} cannot be used: {error}") from None
-
-
-def rule_for(function: Callable[..., Any], key: str) -> Callable[[str, Any], object]:
-    """The check of a setting: its row, or else that of its annotation."""
-    if key in _RULES:
-        return _RULES[key]
-    hint = get_type_hints(function)[key]
-    allowed = [kind for kind in get_args(hint) or [hint] if kind is not type(None)]
-    if not all(kind in _TYPES for kind in allowed):
-        raise NotImplementedError(f"{key} of {function.__name__} needs a row in _RULES or _PLACES")
-    return partial(_of_type, allowed)
-
-
-def _of_type(allowed: list[type], key: str, value: Any) -> None:
-    if type(value) not in allowed and not (type(value) is int and float in allowed):
-        wanted = " or ".join(_TYPES[kind] for kind in allowed)
-        raise InputError(f"{key} is {value!r}, but must be {wanted}.")
 
 
 def _misordered(steps: Mapping[int, Step]) -> Iterator[str]:

@@ -1,20 +1,49 @@
-"""What a job file needs of object stores: their settings, and patterns of URLs."""
+"""Patterns of paths and of URLs, which never lead into a zarr store."""
 
 import re
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from unicodedata import normalize
 
 from sepdask.errors import InputError
-from sepdask.storage.access import WRITABLE, configured
+from sepdask.storage.access import WRITABLE
 from sepdask.storage.places import Url, locate
 
-__all__ = ["ZARR_MARKS", "configured", "glob", "name_matches"]
-
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
-_WILDCARD = re.compile(r"[*?[]")
+WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
-def glob(pattern_url: str) -> list[str]:
+def glob_paths(folder: Path, parts: Sequence[str]) -> Iterator[str]:
+    """Unlike glob's, this stays out of zarr stores, and fails on a folder that it cannot read."""
+    if not parts:
+        yield str(folder)
+        return
+    part, *rest = parts
+    try:
+        if not WILDCARD.search(part):
+            (folder / part).lstat()
+            yield from glob_paths(folder / part, rest)
+            return
+        paths = [path for path in folder.iterdir() if part[0] == "." or path.name[0] != "."]
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    if part != "**":
+        for path in paths:
+            if name_matches(path.name, part):
+                yield from glob_paths(path, rest)
+        return
+    yield from glob_paths(folder, rest or ["*"])
+    for path in paths:
+        if path.is_dir() and not path.is_symlink() and not _is_zarr(path):
+            yield from glob_paths(path, parts)
+
+
+def _is_zarr(folder: Path) -> bool:
+    return folder.suffix == ".zarr" or any((folder / mark).exists() for mark in ZARR_MARKS)
+
+
+def glob_urls(pattern_url: str) -> list[str]:
     """The files and folders that match, in order. ``**`` stands for any number of folders.
 
     It lists a folder at a time, and ``**`` enters no zarr store. fsspec's own would list every
@@ -22,13 +51,13 @@ def glob(pattern_url: str) -> list[str]:
     """
     scheme, _, path = pattern_url.partition("://")
     bucket, *parts = path.rstrip("/").split("/")
-    if scheme.lower() not in WRITABLE or not bucket or _WILDCARD.search(bucket):
+    if scheme.lower() not in WRITABLE or not bucket or WILDCARD.search(bucket):
         raise InputError(
             f"{pattern_url} cannot be listed. A pattern begins with s3://, gs:// or az:// and "
             "the full name of a bucket."
         )
     try:
-        return sorted(set(_matches(f"{scheme}://{bucket}", parts)))
+        return sorted(set(_urls_under(f"{scheme}://{bucket}", parts)))
     except OSError as error:
         raise InputError(f"{pattern_url} cannot be listed: {error.strerror}.") from None
 
@@ -39,9 +68,9 @@ def name_matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _matches(folder: str, parts: list[str], *, unless_zarr: bool = False) -> list[str]:
-    if parts and not _WILDCARD.search(parts[0]):
-        return _matches(f"{folder}/{parts[0]}", parts[1:])
+def _urls_under(folder: str, parts: list[str], *, unless_zarr: bool = False) -> list[str]:
+    if parts and not WILDCARD.search(parts[0]):
+        return _urls_under(f"{folder}/{parts[0]}", parts[1:])
     url = locate(folder)
     assert isinstance(url, Url)
     if not parts:
@@ -52,7 +81,7 @@ def _matches(folder: str, parts: list[str], *, unless_zarr: bool = False) -> lis
         raise InputError(f"The bucket of {folder} does not exist. Check its name and the endpoint.")
     if unless_zarr and any(entry["name"].rpartition("/")[2] in ZARR_MARKS for entry in entries):
         return []
-    found = _matches(folder, rest or ["*"]) if first == "**" else []
+    found = _urls_under(folder, rest or ["*"]) if first == "**" else []
     for entry in entries:
         name, is_folder = entry["name"].rpartition("/")[2], entry["type"] == "directory"
         is_hidden = name.startswith(".") and not first.startswith(".")
@@ -60,7 +89,7 @@ def _matches(folder: str, parts: list[str], *, unless_zarr: bool = False) -> lis
             continue
         if first == "**":
             if is_folder and not name.endswith(".zarr"):
-                found += _matches(f"{folder}/{name}", parts, unless_zarr=True)
+                found += _urls_under(f"{folder}/{name}", parts, unless_zarr=True)
         elif name_matches(name, first) and (is_folder or not rest):
-            found += _matches(f"{folder}/{name}", rest) if rest else [f"{folder}/{name}"]
+            found += _urls_under(f"{folder}/{name}", rest) if rest else [f"{folder}/{name}"]
     return found

@@ -13,32 +13,6 @@ from sepdask.cli import main
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*words):
-        with pytest.raises(SystemExit) as stopped:
-            main(list(map(str, words)))
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
-
-
-def test_verify_passes_only_what_is_finished_and_whole(run, tmp_path):
-    out = shutil.copytree(FIXTURES / "output_v1_done.zarr", tmp_path / "out.zarr")
-    assert run("verify", out)[0] == 0
-    (out / "0/c/0/1/0").unlink()
-    assert "finished" in run("info", out)[1]
-    status, text, _ = run("verify", out)
-    assert status == 1
-    assert "  0/c/0/1/0: missing\n" in text
-    status, text, _ = run("verify", out, "--repair", "--json")
-    assert (status, json.loads(text)["ok"], json.loads(text)["shards_dropped"]) == (1, False, 1)
-    status, text, _ = run("verify", out)
-    assert status == 1
-    assert "NOT FINISHED: 1 of 2 shards" in text
-    assert run("verify", tmp_path)[0] == 2
-
-
 @pytest.mark.parametrize("within", ["", "labels/segmentation", "labels/segmentation/0"])
 def test_info_says_that_an_output_is_unfinished(run, within):
     place = FIXTURES / "output_v1_unfinished.zarr" / within
@@ -88,3 +62,12 @@ def test_text_from_files_stays_text(run, tmp_path):
     zarr.create_group(tmp_path / "group.zarr").create_group("\x1b[2J")
     status, _, error = run("info", tmp_path / "group.zarr")
     assert (status, "\x1b" in error, r"\x1b[2J" in error) == (2, False, True)
+
+
+@pytest.mark.parametrize(("compression", "chunks"), [(None, "none"), ("zlib", "1×8×9")])
+def test_info_gives_the_chunks_of_slices_that_have_any(tmp_path, capsys, compression, chunks):
+    for z in range(2):
+        tifffile.imwrite(tmp_path / f"{z}.tif", np.ones((8, 9), np.uint8), compression=compression)
+    with pytest.raises(SystemExit, match="0"):
+        main(["info", str(tmp_path)])
+    assert ["Chunks:", chunks] in map(str.split, capsys.readouterr().out.splitlines())

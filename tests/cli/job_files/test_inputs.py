@@ -2,8 +2,8 @@ import os
 import shutil
 import time
 
-from sepdask.cli.job_file import read_job_file
-from sepdask.cli.job_inputs import find_inputs, seconds_unchanged
+from sepdask.cli.job_files.inputs import find_inputs, seconds_unchanged
+from sepdask.cli.job_files.reading import read_job_file
 
 
 def found(job):
@@ -89,7 +89,9 @@ def test_a_young_input_waits(job, monkeypatch):
     assert not (job.path / "out").exists()
     later = time.time() + 1801
     with monkeypatch.context() as patch:
-        patch.setattr("sepdask.cli.job_inputs.time", type("Clock", (), {"time": lambda: later}))
+        patch.setattr(
+            "sepdask.cli.job_files.inputs.time", type("Clock", (), {"time": lambda: later})
+        )
         assert job.states() == {"raw/a.tif": "done"}
 
 

@@ -4,20 +4,19 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from sepdask.cli.job_file import JobFile
-from sepdask.cli.job_places import anchored, identity, is_url, tidy
+from sepdask.cli.job_files.places import anchored, identity, is_url, tidy
+from sepdask.cli.job_files.reading import JobFile
 from sepdask.errors import InputError, MissingInputError
-from sepdask.io import remote
 from sepdask.io.output import holds_output
 from sepdask.io.output_folder import OutputFolder
+from sepdask.storage.patterns import WILDCARD, glob_paths, glob_urls
 from sepdask.storage.places import Url, locate
 
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
 # What S3, Google and Azure call the time of an object.
 _TIME_KEYS = ("LastModified", "mtime", "last_modified")
 
@@ -68,42 +67,13 @@ def _is_literal(whole: str, pattern: str) -> bool:
     """What exists is taken as it is written, since names such as 'well [2].tif' are common."""
     place = locate(whole)
     is_web = isinstance(place, Url) and place.is_web
-    return is_web or not _WILDCARD.search(pattern) or ("*" not in pattern and place.exists())
+    return is_web or not WILDCARD.search(pattern) or ("*" not in pattern and place.exists())
 
 
 def _expand(prefix: str, pattern: str) -> Iterable[str]:
     if is_url(pattern):
-        return remote.glob(pattern)
-    return _walk(Path(prefix or "/"), Path(pattern.lstrip("/")).parts)
-
-
-def _walk(folder: Path, parts: Sequence[str]) -> Iterator[str]:
-    """Unlike glob's, this stays out of zarr stores, and fails on a folder that it cannot read."""
-    if not parts:
-        yield str(folder)
-        return
-    part, *rest = parts
-    try:
-        if not _WILDCARD.search(part):
-            (folder / part).lstat()
-            yield from _walk(folder / part, rest)
-            return
-        paths = [path for path in folder.iterdir() if part[0] == "." or path.name[0] != "."]
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    if part != "**":
-        for path in paths:
-            if remote.name_matches(path.name, part):
-                yield from _walk(path, rest)
-        return
-    yield from _walk(folder, rest or ["*"])
-    for path in paths:
-        if path.is_dir() and not path.is_symlink() and not _is_zarr(path):
-            yield from _walk(path, parts)
-
-
-def _is_zarr(folder: Path) -> bool:
-    return folder.suffix == ".zarr" or any((folder / mark).exists() for mark in remote.ZARR_MARKS)
+        return glob_urls(pattern)
+    return glob_paths(Path(prefix or "/"), Path(pattern.lstrip("/")).parts)
 
 
 def _used_by_steps(job: JobFile, matches: list[str]) -> set[str]:

@@ -10,10 +10,11 @@ from typing import Any
 
 from dask.utils import parse_timedelta
 
-from sepdask.cli.job_steps import Faults, Step, parse_steps, unknown_key
+from sepdask.cli.job_files.faults import Faults, unknown_key
+from sepdask.cli.job_files.steps import Step, parse_steps
 from sepdask.engine.launch import ClusterSpec, parse_cluster
 from sepdask.errors import InputError, MissingInputError
-from sepdask.io import remote
+from sepdask.storage.access import configured
 
 FORMAT_VERSION = 1
 _KEYS = ("version", "inputs", "min_age", "cluster", "storage", "steps")
@@ -53,11 +54,11 @@ def read_job_file(path: Path) -> JobFile:
         min_age = _seconds("min_age", document.get("min_age", "0s"))
     with faults.noted():
         cluster = parse_cluster(_table(document, "cluster"), folder)
-    with ExitStack() as configured:
+    with ExitStack() as opened:
         with faults.noted("[storage]: "):
             settings = _known_keys(_table(document, "storage"), _STORAGE, faults, "[storage]: ")
-            storage = partial(remote.configured, **settings)
-            configured.enter_context(storage())
+            storage = partial(configured, **settings)
+            opened.enter_context(storage())
         steps = parse_steps(document.get("steps"), folder, faults)
     if faults:
         count = "1 fault" if len(faults) == 1 else f"{len(faults)} faults"
