@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from sepdask.filters.flux import oriented_flux
     from sepdask.filters.transformer import BankTransformer
     from sepdask.io.images import open_image
-    from sepdask.jobs.convert import convert
-    from sepdask.jobs.denoise import denoise
-    from sepdask.jobs.evaluate import evaluate
+    from sepdask.jobs.convert.job import convert
+    from sepdask.jobs.denoise.job import denoise
+    from sepdask.jobs.evaluate.job import evaluate
     from sepdask.jobs.features import write_features
     from sepdask.jobs.learn_dictionary import learn_dictionary
     from sepdask.jobs.learn_filters import learn_filters
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from sepdask.jobs.segment import segment
     from sepdask.jobs.separate_network import separate_network
     from sepdask.jobs.threshold import threshold
-    from sepdask.jobs.train import train
+    from sepdask.jobs.train.job import train
     from sepdask.jobs.tubes.job import measure_tubes
     from sepdask.jobs.verify import verify
     from sepdask.jobs.write_report import write_report
@@ -100,12 +100,12 @@ _HOMES = {
     "SepdaskWarning": "errors",
     "StoppedError": "errors",
     "approximate": "filters.approximation",
-    "convert": "jobs.convert",
+    "convert": "jobs.convert.job",
     "convolve": "filters.convolution",
     "count_multiplications": "filters.convolution",
     "dictionary_similarity": "learn.similarity",
-    "denoise": "jobs.denoise",
-    "evaluate": "jobs.evaluate",
+    "denoise": "jobs.denoise.job",
+    "evaluate": "jobs.evaluate.job",
     "flux_bank": "filters.designed",
     "gabor_bank": "filters.designed",
     "gaussian_bank": "filters.designed",
@@ -124,7 +124,7 @@ _HOMES = {
     "separate_network": "jobs.separate_network",
     "ssim": "jobs.quality",
     "threshold": "jobs.threshold",
-    "train": "jobs.train",
+    "train": "jobs.train.job",
     "verify": "jobs.verify",
     "write_features": "jobs.features",
     "write_report": "jobs.write_report",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sepdask.engine.plan import Plan
     from sepdask.engine.run import JobReport
-    from sepdask.jobs.metrics import ClassScores, Scores
+    from sepdask.jobs.evaluate.metrics import ClassScores, Scores
 
 
 def show(fields: Mapping[str, Any], lines: Iterable[str], *, as_json: bool) -> None:

@@ -13,11 +13,11 @@ from sepdask.engine.cluster import check_cluster, connect
 from sepdask.engine.limits import usable_cores
 from sepdask.errors import InputError, OutputExistsError
 from sepdask.io.images import open_image
-from sepdask.jobs.evaluate import evaluate
-from sepdask.jobs.metrics import Scores
+from sepdask.jobs.evaluate.job import evaluate
+from sepdask.jobs.evaluate.metrics import Scores
 from sepdask.jobs.phantom import vessel_phantom
 from sepdask.jobs.segment import segment
-from sepdask.jobs.train import train
+from sepdask.jobs.train.job import train
 from sepdask.report.comparison import save_comparison
 
 _TRAINING_SHAPE, _TEST_SHAPE = (64, 96, 96), (128, 256, 256)

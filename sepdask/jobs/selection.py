@@ -18,7 +18,7 @@ from sepdask.io.dependencies import stored_behind
 from sepdask.io.images import as_source, find_image, find_labels, holds_probabilities
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source, Stored
-from sepdask.jobs.metrics import reaches
+from sepdask.jobs.evaluate.metrics import reaches
 
 
 @dataclass(frozen=True)

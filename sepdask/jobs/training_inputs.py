@@ -1,4 +1,4 @@
-"""The arguments that learning filters and training share, opened and checked."""
+"""The images, masks and channels that every learner is given, opened and checked."""
 
 from __future__ import annotations
 

@@ -15,8 +15,8 @@ from sepdask.engine.run import JobReport
 from sepdask.errors import InputError, whole_number, without_credentials, yes_or_no
 from sepdask.filters.archive import StrPath, located
 from sepdask.io.output_folder import OutputFolder
+from sepdask.jobs.train.labels import label_sources, open_labels
 from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.jobs.training_labels import label_sources, open_labels
 from sepdask.learn.labels import Labelling
 from sepdask.models.loading import load_model
 from sepdask.models.model import Model

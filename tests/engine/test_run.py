@@ -28,7 +28,8 @@ from sepdask.cli import main
 from sepdask.engine.cluster import connect
 from sepdask.errors import JobError, without_credentials
 from sepdask.io.local_folder import LocalFolder
-from sepdask.jobs import denoise_settings, suitability
+from sepdask.jobs import suitability
+from sepdask.jobs.denoise import settings as denoise_settings
 from sepdask.models.dictionaries import KroneckerDictionary
 from sepdask.storage import retries
 

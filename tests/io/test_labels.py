@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import sepdask as sd
 from sepdask.geometry import Region
+from sepdask.jobs.train.labels import class_names, open_labels
 from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.jobs.training_labels import class_names, open_labels
 
 SHAPE, STEPS, ORIGIN = (6, 20, 30), (2.0, 0.5, 0.5), (10.0, -3.0, 7.0)
 IMAGE = xr.DataArray(

@@ -13,7 +13,7 @@ class Killed(BaseException):
 
 @pytest.fixture(autouse=True)
 def _in_two_stages(monkeypatch):
-    monkeypatch.setattr("sepdask.jobs.convert_staging._direct_block", lambda *_: None)
+    monkeypatch.setattr("sepdask.jobs.convert.staging._direct_block", lambda *_: None)
 
 
 def convert(out, **options):

@@ -11,7 +11,7 @@ from sepdask.cli.job_files.faults import Faults, unknown_key
 from sepdask.cli.job_files.places import Template
 from sepdask.cli.job_files.settings import rule_for
 from sepdask.errors import InputError, one_of
-from sepdask.jobs.convert_tiff import is_tiff
+from sepdask.jobs.convert.tiff import is_tiff
 from sepdask.jobs.features import load_bank_or_model
 from sepdask.models.loading import load, load_model
 

@@ -6,17 +6,10 @@ import xarray as xr
 from sklearn.metrics import f1_score
 
 import sepdask as sd
-from sepdask.engine.cluster import connect
 
 _TAPS = np.arange(-3, 4)
 _SMOOTH = np.exp(-(_TAPS**2) / np.array([[0.5], [3.0], [20.0]]))
 BANK = sd.SeparableBank([_SMOOTH, _SMOOTH])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with connect() as client, client.as_current():
-        yield client
 
 
 def blobs(seed=0, shape=(96, 96)):

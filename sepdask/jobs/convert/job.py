@@ -22,15 +22,15 @@ from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes
 from sepdask.io.source import Source
 from sepdask.io.views import channel_indices, cropped, with_channels
-from sepdask.jobs.convert_display import (
+from sepdask.jobs.channel_display import (
     is_photograph,
     plain_windows,
     sampled_windows,
     stain_colours,
     with_display,
 )
-from sepdask.jobs.convert_staging import Copying, run_copy
-from sepdask.jobs.convert_tiff import check_tiff_options, convert_to_tiff, is_tiff
+from sepdask.jobs.convert.staging import Copying, run_copy
+from sepdask.jobs.convert.tiff import check_tiff_options, convert_to_tiff, is_tiff
 from sepdask.kernels.halving import first_object, mean
 
 

@@ -79,7 +79,7 @@ def write_planes(folder, kind, planes):
 def planes(monkeypatch):
     """A stack, and a budget that holds about one of its planes."""
     small = Capacity(threads=2, task_memory=24 * 2**20 + 5 * 2**18 + 2**17)
-    for module in ("sepdask.jobs.convert_staging", "sepdask.engine.run"):
+    for module in ("sepdask.jobs.convert.staging", "sepdask.engine.run"):
         monkeypatch.setattr(f"{module}.planned_capacity", lambda **_: small)
     return np.random.default_rng(0).integers(1, 255, (8, 256, 1024)).astype("uint8")
 

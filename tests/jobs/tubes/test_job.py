@@ -19,7 +19,7 @@ from sepdask.cli import main
 from sepdask.engine.cluster import connect
 from sepdask.kernels.thinning import thin
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/objects_v1/tubes"
+FIXTURE = Path(__file__).parents[2] / "fixtures/objects_v1/tubes"
 BAND = np.pad(np.ones((3, 40), bool), [(3, 3), (0, 0)])
 
 

@@ -9,20 +9,13 @@ from sklearn.metrics import f1_score
 
 import sepdask as sd
 from sepdask.cli import main
-from sepdask.engine.cluster import connect
 from sepdask.filters.archive import open_archive
 from sepdask.learn.deep import pool, rounds
 
 QUICK = {"classifier": "deep", "steps": 60, "replicas": 1, "zero": "background"}
 BRIEF = {"classifier": "deep", "steps": 4, "zero": "background"}
-FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint_v1/deep.checkpoint"
+FIXTURE = Path(__file__).parents[2] / "fixtures/checkpoint_v1/deep.checkpoint"
 STORED, STRIPES = QUICK | {"steps": 2, "rank": 2}, np.arange(420).reshape(6, 7, 10) * 37 % 101
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with connect() as client, client.as_current():
-        yield client
 
 
 def blobs(seed, shape=(48, 48), level=0.9):

@@ -6,7 +6,6 @@ from scipy.special import softmax
 from sklearn import metrics
 
 import sepdask as sd
-from sepdask.engine.cluster import connect
 
 SHAPE = (9, 20, 24)
 RNG = np.random.default_rng(0)
@@ -14,17 +13,6 @@ CLASSES = RNG.integers(0, 3, SHAPE)
 EACH = softmax(RNG.normal(size=(3, *SHAPE)) + np.moveaxis(np.eye(3)[CLASSES], -1, 0), axis=0)
 TRUTH, FOREGROUND = CLASSES == 1, EACH[1].astype(np.float32)
 INSIDE = RNG.random(SHAPE) < 0.7
-
-
-@pytest.fixture(scope="module")
-def client():
-    with connect() as client:
-        yield client
-
-
-@pytest.fixture(autouse=True)
-def several_blocks(monkeypatch):
-    monkeypatch.setattr("sepdask.jobs.evaluate._BLOCK_VALUES", 2048)
 
 
 def assert_scores(scores, truth, predicted, probabilities):

@@ -12,10 +12,10 @@ import zarr
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.engine import options as run_options
-from sepdask.jobs import denoise_settings
+from sepdask.jobs.denoise import settings as denoise_settings
 from sepdask.models.dictionaries import KroneckerDictionary
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "denoise_v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "denoise_v1"
 RAMP = 200 + 90 * np.sin(np.arange(36) / 2) * np.cos(np.arange(30) / 3)[:, None]
 PLANE = np.random.default_rng(0).normal(RAMP, 8).astype(np.uint16)
 HAAR = KroneckerDictionary([[[1, 1], [1, -1]]] * 3)

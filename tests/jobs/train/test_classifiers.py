@@ -14,7 +14,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import sepdask as sd
-from sepdask.engine.cluster import connect
 from sepdask.geometry import Region
 from sepdask.kernels.program import Layer
 from sepdask.models.features import Features, Normalisation
@@ -22,12 +21,6 @@ from sepdask.models.features import Features, Normalisation
 _SMOOTH = np.exp(-(np.arange(-3, 4) ** 2) / np.array([[0.5], [3.0], [20.0]]))
 BANK = sd.SeparableBank([_SMOOTH, _SMOOTH])
 VALUES = np.array([5, 9, 2], np.uint8)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with connect() as client, client.as_current():
-        yield client
 
 
 def blobs(seed, shape=(80, 80), level=1.2):

@@ -10,13 +10,13 @@ import zarr
 import sepdask as sd
 from sepdask.io.images import as_source
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "convert_v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "convert_v1"
 FRAMES = np.arange(96, dtype="int16").reshape(2, 2, 4, 6) - 9
 
 
 @pytest.fixture
 def staged(monkeypatch, tmp_path):
-    monkeypatch.setattr("sepdask.jobs.convert_staging._direct_block", lambda *_: None)
+    monkeypatch.setattr("sepdask.jobs.convert.staging._direct_block", lambda *_: None)
     return tmp_path / "out"
 
 

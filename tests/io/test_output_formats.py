@@ -17,7 +17,7 @@ from sepdask.engine.inventory import take_inventory
 from sepdask.engine.shapes import Request, choose_tiling
 from sepdask.engine.workload import Workload
 from sepdask.io.output_folder import OutputFolder
-from sepdask.jobs import denoise_settings
+from sepdask.jobs.denoise import settings as denoise_settings
 from sepdask.jobs.info import info
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -3,7 +3,7 @@
 import warnings
 
 from sepdask.errors import InputError, SepdaskWarning
-from sepdask.jobs.predictions import Prediction
+from sepdask.jobs.evaluate.predictions import Prediction
 
 
 def _foreground(actual: set[int]) -> int:

@@ -19,7 +19,7 @@ from sepdask.cli import main
 from sepdask.engine.cluster import connect
 from sepdask.jobs.objects import stages, table
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/objects_v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures/objects_v1"
 SPECKS = np.arange(6 * 7).reshape(6, 7) * 37 % 11 < 5
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from sepdask.jobs.metrics import Histogram, area_under_roc, probability_bins
+from sepdask.jobs.evaluate.metrics import Histogram, area_under_roc, probability_bins
 
 
 def auc_in_parts(truth, probabilities, parts):

@@ -28,7 +28,7 @@ from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes
 from sepdask.io.source import Source, read_mask
 from sepdask.io.views import channel_indices, cropped, with_channels
-from sepdask.jobs.denoise_settings import Settings
+from sepdask.jobs.denoise.settings import Settings
 from sepdask.jobs.preview import Preview
 from sepdask.kernels.halving import mean
 from sepdask.models.denoiser import Denoiser, Piece

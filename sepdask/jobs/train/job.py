@@ -14,9 +14,8 @@ from sepdask.engine.cluster import connect
 from sepdask.errors import InputError, SepdaskWarning, whole_number, yes_or_no
 from sepdask.filters.archive import StrPath
 from sepdask.filters.banks import Bank
-from sepdask.jobs.training_bank import BankChoice
-from sepdask.jobs.training_inputs import MAX_FILTERS, TrainingImages
-from sepdask.jobs.training_labels import (
+from sepdask.jobs.train.bank import BankChoice
+from sepdask.jobs.train.labels import (
     Names,
     background_class,
     check_names,
@@ -24,6 +23,7 @@ from sepdask.jobs.training_labels import (
     label_sources,
     open_labels,
 )
+from sepdask.jobs.training_inputs import MAX_FILTERS, TrainingImages
 from sepdask.learn.classifiers import check_classifier, fit_classifier
 from sepdask.learn.deep.fitting import DeepOptions, fit_deep
 from sepdask.learn.labels import Census, Labelling, take_census

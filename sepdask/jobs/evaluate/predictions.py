@@ -21,7 +21,7 @@ from sepdask.io.images import (
 )
 from sepdask.io.source import Source, Stored
 from sepdask.io.views import with_channels
-from sepdask.jobs.metrics import reaches
+from sepdask.jobs.evaluate.metrics import reaches
 from sepdask.jobs.preview import Preview
 
 

@@ -10,7 +10,6 @@ from sklearn.metrics import f1_score
 
 import sepdask as sd
 from sepdask.cli.train import train as train_command
-from sepdask.engine.cluster import connect
 from sepdask.filters.archive import Archive
 from sepdask.io.zarr_images import ZarrPixels
 from sepdask.jobs.training_inputs import TrainingImages
@@ -22,12 +21,6 @@ from sepdask.models.model import INTENSITY_QUANTILES
 _SMOOTH = np.exp(-(np.arange(-3, 4) ** 2) / np.array([[0.5], [3.0], [20.0]]))
 BANK = sd.SeparableBank([_SMOOTH, _SMOOTH])
 QUICK = {"classifier": "logistic", "samples": 1000}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with connect() as client, client.as_current():
-        yield client
 
 
 def blobs(shape=(128, 128), noise=0.4):

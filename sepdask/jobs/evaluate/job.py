@@ -19,9 +19,9 @@ from sepdask.io.images import as_companion, find_labels, fitting_axes
 from sepdask.io.lazy import grouped_chunks
 from sepdask.io.source import Source, read_mask
 from sepdask.io.views import cropped
-from sepdask.jobs.class_pairs import pair_classes
-from sepdask.jobs.connectivity import centreline_dice
-from sepdask.jobs.metrics import (
+from sepdask.jobs.evaluate.class_pairs import pair_classes
+from sepdask.jobs.evaluate.connectivity import centreline_dice
+from sepdask.jobs.evaluate.metrics import (
     ClassScores,
     Histogram,
     Scores,
@@ -30,7 +30,7 @@ from sepdask.jobs.metrics import (
     reaches,
     threshold_scores,
 )
-from sepdask.jobs.predictions import Comparison, Prediction, open_prediction
+from sepdask.jobs.evaluate.predictions import Comparison, Prediction, open_prediction
 from sepdask.jobs.preview import Preview
 
 _BLOCK_VALUES = 2**22

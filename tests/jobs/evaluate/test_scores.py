@@ -11,24 +11,12 @@ from skimage.morphology import skeletonize
 from sklearn import metrics
 
 import sepdask as sd
-from sepdask.engine.cluster import connect
 
 SHAPE = (9, 20, 24)
 RNG = np.random.default_rng(0)
 CLASSES = RNG.integers(0, 3, SHAPE)
 EACH = softmax(RNG.normal(size=(3, *SHAPE)) + np.moveaxis(np.eye(3)[CLASSES], -1, 0), axis=0)
 TRUTH, INSIDE = CLASSES == 1, RNG.random(SHAPE) < 0.7
-
-
-@pytest.fixture(scope="module")
-def client():
-    with connect() as client:
-        yield client
-
-
-@pytest.fixture(autouse=True)
-def several_blocks(monkeypatch):
-    monkeypatch.setattr("sepdask.jobs.evaluate._BLOCK_VALUES", 2048)
 
 
 def assert_partitions(scores, truth, predicted):
@@ -101,7 +89,7 @@ def whole_cl_dice(found, actual):
 
 @pytest.mark.parametrize("shape", [(150, 170), (12, 90, 100)])
 def test_cl_dice_in_blocks_equals_that_of_the_whole(client, monkeypatch, shape):
-    monkeypatch.setattr("sepdask.jobs.connectivity._BLOCK_SIDE", {2: 50, 3: 50})
+    monkeypatch.setattr("sepdask.jobs.evaluate.connectivity._BLOCK_SIDE", {2: 50, 3: 50})
     rng = np.random.default_rng(2)
     signal, noise = (gaussian_filter(rng.normal(size=shape), 2) for _ in range(2))
     truth = signal > signal.std()
@@ -124,14 +112,14 @@ def test_cl_dice_of_each_class(client):
 
 
 def test_cl_dice_warns_of_structures_thicker_than_the_halo(client, monkeypatch):
-    monkeypatch.setattr("sepdask.jobs.connectivity._BLOCK_SIDE", {2: 50})
+    monkeypatch.setattr("sepdask.jobs.evaluate.connectivity._BLOCK_SIDE", {2: 50})
     slab = np.pad(np.ones((40, 80), bool), 5)
     with pytest.warns(sd.SepdaskWarning, match="thick"):
         sd.evaluate(slab, slab, cl_dice=True, client=client)
 
 
 def test_a_mask_that_thinning_erases_has_no_cl_dice(client, monkeypatch):
-    monkeypatch.setattr("sepdask.jobs.connectivity.skeletonize", np.zeros_like)
+    monkeypatch.setattr("sepdask.jobs.evaluate.connectivity.skeletonize", np.zeros_like)
     with pytest.warns(sd.SepdaskWarning, match="no skeleton"):
         assert sd.evaluate(TRUTH, TRUTH, cl_dice=True, client=client).cl_dice is None
 

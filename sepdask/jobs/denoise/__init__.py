@@ -1,0 +1,1 @@
+"""Denoising of stored images and of arrays, by one computation."""

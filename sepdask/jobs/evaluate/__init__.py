@@ -1,0 +1,1 @@
+"""Scores of a prediction of any size, from histograms that add up over blocks."""

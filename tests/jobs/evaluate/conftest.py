@@ -1,0 +1,14 @@
+import pytest
+
+from sepdask.engine.cluster import connect
+
+
+@pytest.fixture(scope="module")
+def client():
+    with connect() as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def several_blocks(monkeypatch):
+    monkeypatch.setattr("sepdask.jobs.evaluate.job._BLOCK_VALUES", 2048)
