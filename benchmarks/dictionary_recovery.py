@@ -8,8 +8,8 @@ import argparse
 import numpy as np
 
 import sepdask as sd
-from sepdask.learn.dictionary_learning import METHODS, refine
-from sepdask.learn.dictionary_partitions import Coding, Team
+from sepdask.learn.dictionary.learning import METHODS, refine
+from sepdask.learn.dictionary.partitions import Coding, Team
 
 # (m/n, k/n): the paper's SIM for K-SVD, NS and S, which is the order of METHODS.
 PAPER = {

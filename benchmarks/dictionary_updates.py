@@ -7,8 +7,8 @@ from PIL import Image
 import sepdask as sd
 from benchmarks.common import data_folder, hardware, timed
 from sepdask.engine.cluster import connect
-from sepdask.learn.dictionary_atoms import first_dictionary
-from sepdask.learn.dictionary_learning import METHODS
+from sepdask.learn.dictionary.atoms import first_dictionary
+from sepdask.learn.dictionary.learning import METHODS
 
 SIGMA, SPARSITY = 20, 4
 

@@ -18,9 +18,9 @@ from benchmarks.common import hardware
 from benchmarks.datasets import drive
 from sepdask.engine.local import thread_cluster
 from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.learn.coders import Coders
-from sepdask.learn.filter_learning import first_state, iterate
-from sepdask.learn.patches import sample_patches
+from sepdask.learn.bank.coders import Coders
+from sepdask.learn.bank.learning import first_state, iterate
+from sepdask.learn.bank.patches import sample_patches
 
 FILTERS, SIZE, PATCHES, PATCH = 32, (11, 11), 32, (59, 59)
 # SPORCO's convolutions wrap. A masked margin of half a filter makes them equal to ours.

@@ -7,7 +7,7 @@ import numpy as np
 
 import sepdask as sd
 from benchmarks.datasets import cached, learned_bank
-from sepdask.learn.filter_learning import focused
+from sepdask.learn.bank.learning import focused
 
 
 def parse_options(description):

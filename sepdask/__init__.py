@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from sepdask.jobs.tubes.job import measure_tubes
     from sepdask.jobs.verify import verify
     from sepdask.jobs.write_report import write_report
-    from sepdask.learn.similarity import dictionary_similarity
+    from sepdask.learn.dictionary.similarity import dictionary_similarity
     from sepdask.models.dictionaries import Dictionary, KroneckerDictionary, RankOneDictionary
     from sepdask.models.loading import load
     from sepdask.models.model import Model
@@ -103,7 +103,7 @@ _HOMES = {
     "convert": "jobs.convert.job",
     "convolve": "filters.convolution",
     "count_multiplications": "filters.convolution",
-    "dictionary_similarity": "learn.similarity",
+    "dictionary_similarity": "learn.dictionary.similarity",
     "denoise": "jobs.denoise.job",
     "evaluate": "jobs.evaluate.job",
     "flux_bank": "filters.designed",

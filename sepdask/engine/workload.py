@@ -11,7 +11,7 @@ import cloudpickle
 
 from sepdask.engine.limits import RUNTIME_MEMORY, Capacity
 from sepdask.geometry import Shape, round_up
-from sepdask.io.arrays import MemoryPixels
+from sepdask.io.readers.arrays import MemoryPixels
 from sepdask.io.source import Source
 from sepdask.io.views import underlying
 from sepdask.io.zarr_images import ZarrPixels

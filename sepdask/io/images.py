@@ -15,12 +15,12 @@ import xarray as xr
 import zarr
 
 from sepdask.errors import InputError, whole_number
-from sepdask.io.arrays import read_array, read_xarray
 from sepdask.io.coarse_masks import stretched
 from sepdask.io.lazy import to_xarray, unmodified_source
 from sepdask.io.locations import read_location
-from sepdask.io.pictures import PicturePixels, PictureSlice, read_picture
-from sepdask.io.slices import SlicePixels, read_slices
+from sepdask.io.readers.arrays import read_array, read_xarray
+from sepdask.io.readers.pictures import PicturePixels, PictureSlice, read_picture
+from sepdask.io.readers.slices import SlicePixels, read_slices
 from sepdask.io.source import Source, Stored
 from sepdask.io.zarr_images import read_zarr_node
 from sepdask.storage.access import store_of

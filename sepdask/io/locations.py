@@ -8,11 +8,11 @@ from pathlib import Path
 
 from sepdask.errors import InputError, MissingInputError, UnreachableError, UnreadableError
 from sepdask.io.files import read_xml, several_images, unreadable
-from sepdask.io.pictures import read_picture
-from sepdask.io.raw import read_npy
-from sepdask.io.slices import read_slices, slices_in
+from sepdask.io.readers.pictures import read_picture
+from sepdask.io.readers.raw import read_npy
+from sepdask.io.readers.slices import read_slices, slices_in
+from sepdask.io.readers.tiff import read_tiff
 from sepdask.io.source import Stored
-from sepdask.io.tiff import read_tiff
 from sepdask.io.zarr_images import read_zarr, read_zipped_zarr
 from sepdask.storage.patterns import WILDCARD
 from sepdask.storage.places import Place, Url, locate
@@ -30,13 +30,15 @@ _CONTAINER = re.compile(r"\.(h5|hdf5?|ims|xml|zip|ozx|tiff?|btf)$", re.IGNORECAS
 
 
 def _read_hdf5(place: Place, inner: str, level: int | None) -> Stored:
-    from sepdask.io.hdf5_layouts import read_hdf5  # h5py would cost every worker time and memory
+    from sepdask.io.readers.hdf5_layouts import (
+        read_hdf5,  # h5py would cost every worker time and memory
+    )
 
     return read_hdf5(place, inner, level)
 
 
 def _read_xml(place: Place, inner: str, level: int | None) -> Stored:
-    from sepdask.io.hdf5_layouts import read_spim_data
+    from sepdask.io.readers.hdf5_layouts import read_spim_data
 
     if place.name.lower().endswith(".companion.ome") and isinstance(place, Path):
         return read_tiff(place, inner)

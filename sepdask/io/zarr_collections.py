@@ -9,8 +9,8 @@ import xarray as xr
 import zarr
 
 from sepdask.geometry import axis_letter
-from sepdask.io.arrays import with_coordinates
 from sepdask.io.files import check_metadata_size
+from sepdask.io.readers.arrays import with_coordinates
 from sepdask.io.source import Stored
 
 

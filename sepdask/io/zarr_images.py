@@ -17,7 +17,6 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore
 
 from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Grid, Region, Shape
-from sepdask.io.arrays import read_array
 from sepdask.io.axes import standard_unit
 from sepdask.io.files import (
     MOST_LISTED,
@@ -28,6 +27,7 @@ from sepdask.io.files import (
     several_images,
     unreadable,
 )
+from sepdask.io.readers.arrays import read_array
 from sepdask.io.remote_chunks import RemoteChunks, confirm_present
 from sepdask.io.source import Stored
 from sepdask.io.zarr_archive import ArchiveStore

@@ -16,8 +16,8 @@ from sepdask.engine.cluster import check_cluster, connect
 from sepdask.errors import InputError, SepdaskWarning, one_of, whole_number, yes_or_no
 from sepdask.geometry import Shape
 from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.learn.dictionary_atoms import count_atoms, default_size
-from sepdask.learn.dictionary_learning import METHODS, MOST_SUMMED_ATOMS, UPDATES, fit_dictionary
+from sepdask.learn.dictionary.atoms import count_atoms, default_size
+from sepdask.learn.dictionary.learning import METHODS, MOST_SUMMED_ATOMS, UPDATES, fit_dictionary
 from sepdask.learn.noise import estimate_sigma
 from sepdask.models.dictionaries import AnyDictionary
 

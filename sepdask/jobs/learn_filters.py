@@ -13,7 +13,7 @@ from sepdask.filters.archive import StrPath
 from sepdask.filters.banks import Bank, SeparableBank
 from sepdask.filters.low_rank import rank_one_factors
 from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.learn.filter_learning import learn_bank
+from sepdask.learn.bank.learning import learn_bank
 
 
 def learn_filters(

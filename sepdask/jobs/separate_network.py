@@ -30,8 +30,8 @@ def separate_network(
     seed = whole_number("seed", seed, minimum=0)
     if find_spec("torch") is None:
         raise MissingExtraError("separate_network needs PyTorch: pip install 'sepdask[torch]'")
-    from sepdask.learn.torch_layers import chosen_layers, separable_layer, with_replacements
-    from sepdask.learn.torch_refit import example_batches, refit
+    from sepdask.learn.pytorch.layers import chosen_layers, separable_layer, with_replacements
+    from sepdask.learn.pytorch.refit import example_batches, refit
 
     ranks = chosen_layers(network, rank)
     batches = None if examples is None else example_batches(examples)

@@ -13,7 +13,7 @@ from sepdask.geometry import Shape
 from sepdask.io.images import as_companion, as_sources
 from sepdask.io.source import Source
 from sepdask.io.views import channel_indices
-from sepdask.learn.filter_checkpoint import size_in_checkpoint
+from sepdask.learn.bank.checkpoint import size_in_checkpoint
 
 # The paper's banks, by the number of spatial axes.
 _DEFAULT_COUNT = {2: 121, 3: 49}

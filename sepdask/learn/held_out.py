@@ -11,7 +11,7 @@ from distributed import Client
 
 from sepdask.engine.mapping import map_unordered
 from sepdask.geometry import Region, Shape
-from sepdask.learn.classifiers import fit_classifier
+from sepdask.learn.classifiers.fitting import fit_classifier
 from sepdask.learn.labels import Census, Labelling, Place
 from sepdask.learn.samples import Sampler
 from sepdask.models.features import NotFiniteError

@@ -16,7 +16,7 @@ from sepdask.engine.progress import progress
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.files import cells_in
-from sepdask.io.label_crops import Crop, Painting
+from sepdask.io.labels.crops import Crop, Painting
 from sepdask.io.source import Source, read_mask
 from sepdask.models.limits import MAX_CLASSES
 from sepdask.models.model import MAX_CLASS_VALUE

@@ -325,7 +325,7 @@ def test_a_signal_while_intensities_are_sampled_stops_the_job(segment, monkeypat
     ("stop", "busy"),
     [
         (signal.SIGTERM, "sepdask.models.denoiser.Denoiser.fill"),
-        (signal.SIGINT, "sepdask.learn.dictionary_partitions.SummedRounds.improve"),
+        (signal.SIGINT, "sepdask.learn.dictionary.partitions.SummedRounds.improve"),
     ],
 )
 def test_a_signal_does_not_wait_for_a_block_or_for_learning(segment, stop, busy):

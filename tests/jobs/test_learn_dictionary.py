@@ -7,9 +7,9 @@ from scipy import ndimage
 import sepdask as sd
 from sepdask.engine.cluster import connect
 from sepdask.io.images import as_sources
-from sepdask.learn.dictionary_learning import METHODS, fit_dictionary
-from sepdask.learn.dictionary_partitions import Team
-from sepdask.learn.dictionary_samples import Wanted, sample_partitions
+from sepdask.learn.dictionary.learning import METHODS, fit_dictionary
+from sepdask.learn.dictionary.partitions import Team
+from sepdask.learn.dictionary.samples import Wanted, sample_partitions
 
 QUICK = {"n_patches": 4500, "iterations": 3}
 

@@ -8,9 +8,9 @@ from scipy import ndimage, signal
 
 import sepdask as sd
 from sepdask.engine.cluster import connect
-from sepdask.learn import filter_learning
-from sepdask.learn.coders import Coders
-from sepdask.learn.filter_learning import focused
+from sepdask.learn.bank import learning as filter_learning
+from sepdask.learn.bank.coders import Coders
+from sepdask.learn.bank.learning import focused
 
 
 @pytest.fixture(scope="module")

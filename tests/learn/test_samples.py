@@ -4,7 +4,7 @@ import pytest
 import sepdask as sd
 from sepdask.engine.cluster import connect
 from sepdask.io.images import as_source
-from sepdask.io.label_crops import Crop
+from sepdask.io.labels.crops import Crop
 from sepdask.learn import labels, samples
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation

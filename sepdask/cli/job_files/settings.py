@@ -9,7 +9,7 @@ import numpy as np
 
 from sepdask.errors import InputError, one_of, whole_number
 from sepdask.io.axes import CANONICAL
-from sepdask.learn.dictionary_learning import METHODS
+from sepdask.learn.dictionary.learning import METHODS
 from sepdask.models.decisions import check_threshold
 
 

@@ -35,7 +35,7 @@ from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_formats import OME_05
 from sepdask.io.output_ome import image_attributes
-from sepdask.io.pictures import PicturePixels
+from sepdask.io.readers.pictures import PicturePixels
 from sepdask.io.source import Source
 from sepdask.io.views import underlying
 

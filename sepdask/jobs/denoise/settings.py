@@ -23,8 +23,8 @@ from sepdask.filters.banks import SeparableBank, bank_to_archive
 from sepdask.geometry import Shape
 from sepdask.io.source import Source
 from sepdask.kernels.program import NUMERICS_VERSION
-from sepdask.learn.dictionary_atoms import default_size, first_dictionary
-from sepdask.learn.dictionary_learning import METHODS, fit_dictionary
+from sepdask.learn.dictionary.atoms import default_size, first_dictionary
+from sepdask.learn.dictionary.learning import METHODS, fit_dictionary
 from sepdask.learn.noise import doubts, estimate_photon_noise, estimate_sigma
 from sepdask.models.denoiser import DENOISING_VERSION, Denoiser
 from sepdask.models.dictionaries import dictionary_from_archive

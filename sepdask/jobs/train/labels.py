@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, one_of, whole_number
-from sepdask.io.label_crops import Crop, Painting, open_crop
-from sepdask.io.label_ilastik import is_project, open_project
-from sepdask.io.label_traces import TRACE_UNITS, is_trace, open_trace
+from sepdask.io.labels.crops import Crop, Painting, open_crop
+from sepdask.io.labels.ilastik import is_project, open_project
+from sepdask.io.labels.traces import TRACE_UNITS, is_trace, open_trace
 from sepdask.jobs.training_inputs import TrainingImages
 from sepdask.learn.labels import ZERO_MEANINGS, Example, Labelling
 

@@ -16,7 +16,7 @@ from sepdask.filters.archive import StrPath
 from sepdask.geometry import Shape
 from sepdask.kernels.stack_program import Stack
 from sepdask.learn.checkpoint import checkpoint_path
-from sepdask.learn.classifiers import Fitted, best_threshold
+from sepdask.learn.classifiers.fitting import Fitted, best_threshold
 from sepdask.learn.deep.design import DESIGNS, Design, entry_whitening, starting_numbers
 from sepdask.learn.deep.lesson import Lesson
 from sepdask.learn.deep.optimiser import Optimiser

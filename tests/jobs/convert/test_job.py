@@ -10,8 +10,8 @@ from PIL import Image
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.engine.limits import Capacity
-from sepdask.io import pictures, tiff
 from sepdask.io.images import as_source
+from sepdask.io.readers import pictures, tiff
 
 STACK = np.random.default_rng(0).integers(100, 1000, (2, 6, 40, 50)).astype("uint16")
 SPACING = {"PhysicalSizeZ": 2.0, "PhysicalSizeY": 0.5, "PhysicalSizeX": 0.25}

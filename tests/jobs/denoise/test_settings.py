@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sepdask as sd
-from sepdask.learn.dictionary_atoms import first_dictionary
+from sepdask.learn.dictionary.atoms import first_dictionary
 
 DCT = first_dictionary("ksvd", (4, 4), 16)
 SPECIMEN = np.pad(np.ones((48, 48)), 40)

@@ -14,8 +14,8 @@ from sepdask.filters.archive import Archive
 from sepdask.io.zarr_images import ZarrPixels
 from sepdask.jobs.training_inputs import TrainingImages
 from sepdask.learn import labels
+from sepdask.learn.classifiers.strokes import class_shares, respecting_strokes
 from sepdask.learn.samples import Samples
-from sepdask.learn.strokes import class_shares, respecting_strokes
 from sepdask.models.model import INTENSITY_QUANTILES
 
 _SMOOTH = np.exp(-(np.arange(-3, 4) ** 2) / np.array([[0.5], [3.0], [20.0]]))

@@ -1,0 +1,1 @@
+"""Learns a bank of filters by convolutional sparse coding."""

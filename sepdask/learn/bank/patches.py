@@ -1,0 +1,171 @@
+"""Find patches with structure in images of any size, reading only a sample of their blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from distributed import Client, Future
+
+from sepdask.engine.waiting import gather, wait_for_worker
+from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.source import Source, read_mask
+from sepdask.learn.bank.preparation import Patch, prepare
+
+_BLOCK_VOXELS = 2**21
+_BLOCKS_PER_ROUND = 32
+_ROUNDS = 8
+_CANDIDATES_PER_PATCH = 4
+
+Area = tuple[int, int, Region]  # an image, a frame of it, and a region of that
+
+
+@dataclass(frozen=True)
+class MaskedImage:
+    source: Source
+    mask: Source | None
+
+
+@dataclass(frozen=True)
+class SampledBlock:
+    """A region of one channel of one frame of one image."""
+
+    image: int
+    frame: int
+    channel: int
+    region: Region
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """Item ``index`` of a list of patches that a worker holds."""
+
+    harvest: Future
+    index: int
+    structure: float
+
+
+def patch_shape(size: Shape, sources: Sequence[Source]) -> Shape:
+    """A few filters wide, and a power of two so that patches tile common chunks."""
+    filters_across = 3 if len(size) == 2 else 2
+    extents = np.max([source.spatial_shape for source in sources], axis=0)
+    sides = (max(16, 1 << (filters_across * taps - 1).bit_length()) for taps in size)
+    return tuple(min(side, int(extent)) for side, extent in zip(sides, extents, strict=True))
+
+
+def sample_patches(
+    client: Client,
+    sources: Sequence[Source],
+    masks: Sequence[Source | None],
+    *,
+    channels: Sequence[int],
+    size: Shape,
+    shape: Shape,
+    count: int,
+    partitions: int,
+    rng: np.random.Generator,
+    within: Sequence[Area] | None = None,
+) -> list[Future]:
+    """Choose up to ``count`` patches of ``shape``, prepared for filters of ``size``.
+
+    Returns at most ``partitions`` futures, each a list of patches that stays on the workers;
+    none if all that was read is constant. Further blocks are read only while structure is scarce.
+    """
+    if within:
+        every = [SampledBlock(i, frame, c, box) for i, frame, box in within for c in channels]
+        blocks = [every[i] for i in rng.permutation(len(every))[: _ROUNDS * _BLOCKS_PER_ROUND]]
+    else:
+        blocks = choose_blocks(sources, channels, shape, rng)
+    quota = math.ceil(_CANDIDATES_PER_PATCH * count / min(len(blocks), _BLOCKS_PER_ROUND))
+    used = sorted({block.image for block in blocks})
+    wait_for_worker(client)
+    images = client.scatter([MaskedImage(sources[i], masks[i]) for i in used], hash=False)
+    held = dict(zip(used, images, strict=True))
+    candidates: list[_Candidate] = []
+    for first in range(0, len(blocks), _BLOCKS_PER_ROUND):
+        harvests = [
+            client.submit(_harvest, held[b.image], b, size, shape, quota, _seed(rng), pure=False)
+            for b in blocks[first : first + _BLOCKS_PER_ROUND]
+        ]
+        scores = gather(client, client.map(_structure, harvests))
+        for harvest, structures in zip(harvests, scores, strict=True):
+            candidates += [_Candidate(harvest, i, value) for i, value in enumerate(structures)]
+        candidates = _draw(candidates, count, rng)
+        if sum(candidate.structure > 0 for candidate in candidates) == count:
+            break
+    groups = [candidates[i::partitions] for i in range(min(partitions, len(candidates)))]
+    return [
+        client.submit(_pick, [c.harvest for c in group], [c.index for c in group], pure=False)
+        for group in groups
+    ]
+
+
+def _seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**63))
+
+
+def choose_blocks(
+    sources: Sequence[Source], channels: Sequence[int], patch: Shape, rng: np.random.Generator
+) -> list[SampledBlock]:
+    """Distinct random blocks. Images take turns, so that a large one does not hide the rest."""
+    limit = _ROUNDS * _BLOCKS_PER_ROUND
+    turns: list[tuple[int, SampledBlock]] = []
+    for image in rng.permutation(len(sources))[:limit].tolist():
+        source = sources[image]
+        grid = Grid(source.spatial_shape, _block_shape(source, patch))
+        counts = (source.n_frames, len(channels), len(grid))
+        numbers = rng.choice(math.prod(counts), min(limit, math.prod(counts)), replace=False)
+        for turn, number in enumerate(numbers):
+            frame, channel, cell = map(int, np.unravel_index(number, counts))
+            turns.append((turn, SampledBlock(image, frame, channels[channel], grid[cell])))
+    return [block for _, block in sorted(turns, key=lambda pair: pair[0])[:limit]]
+
+
+def _block_shape(source: Source, patch: Shape) -> Shape:
+    """Whole patches, added first along the axes where the chunks are decoded anyway."""
+    shape = list(patch)
+    while math.prod(shape) < _BLOCK_VOXELS:
+        short = [axis for axis, extent in enumerate(source.spatial_shape) if shape[axis] < extent]
+        if not short:
+            break
+        shape[max(short, key=lambda axis: source.spatial_chunks[axis] / shape[axis])] *= 2
+    return tuple(shape)
+
+
+def _harvest(
+    image: MaskedImage, block: SampledBlock, size: Shape, shape: Shape, quota: int, seed: int
+) -> list[Patch]:
+    """Up to ``quota`` random patches of one block, those with structure before any others."""
+    inside = read_mask(image.mask, block.region, block.frame)
+    if not inside.any():
+        return []
+    data = image.source.read(block.region, channels=[block.channel], frame=block.frame)[0]
+
+    grid = Grid(block.region.shape, shape)
+    structured: list[Patch] = []
+    plain: list[Patch] = []
+    for number in np.random.default_rng(seed).permutation(len(grid)).tolist():
+        cell = grid[number].slices
+        patch = prepare(data[cell], inside[cell], size, shape)
+        if patch is not None:
+            (structured if patch.structure > 0 else plain).append(patch)
+        if len(structured) == quota:
+            break
+    return (structured + plain)[:quota]
+
+
+def _structure(patches: list[Patch]) -> list[float]:
+    return [patch.structure for patch in patches]
+
+
+def _draw(candidates: list[_Candidate], count: int, rng: np.random.Generator) -> list[_Candidate]:
+    """Sample without replacement, in proportion to structure; patches with none come last."""
+    luck = rng.exponential(size=len(candidates))
+    structure = np.array([candidate.structure for candidate in candidates])
+    return [candidates[i] for i in np.lexsort((luck, -structure / luck))[:count]]
+
+
+def _pick(harvests: list[list[Patch]], indices: list[int]) -> list[Patch]:
+    return [harvest[index] for harvest, index in zip(harvests, indices, strict=True)]

@@ -1,0 +1,1 @@
+"""Fits the classifiers that take one voxel's responses."""

@@ -1,0 +1,158 @@
+"""Sample overlapping patches that rise above the noise, from a few blocks of any images."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from sepdask.geometry import Region, Shape
+from sepdask.io.source import Source, read_mask
+from sepdask.learn.bank.patches import MaskedImage, SampledBlock, choose_blocks
+from sepdask.learn.dictionary.partitions import Team
+
+Transform = Callable[[np.ndarray], np.ndarray]
+
+_BLOCKS_PER_ROUND = 16
+_CANDIDATES_PER_PATCH = 4
+# Partitions follow from the sample alone, so that the result does not depend on the cluster.
+_PARTITION_VOXELS = 2**21
+_LEAST_PARTITION = 2048
+_FEWEST_PARTITIONS = 4
+# A patch is clear of the noise if its energy is this many standard deviations above the noise's.
+_CLEAR = 4.0
+# Pursuit squares values in float32, where less than this vanishes.
+_LEAST_ENERGY = 1e-30
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Patches of ``size`` whose energy about their mean exceeds ``error``: others get no code."""
+
+    size: Shape
+    sigma: float
+    error: float
+    transform: Transform | None
+
+
+def sample_partitions(
+    team: Team,
+    sources: Sequence[Source],
+    masks: Sequence[Source | None],
+    *,
+    channels: Sequence[int],
+    wanted: Wanted,
+    count: int,
+    rng: np.random.Generator,
+) -> list[Any]:
+    """Up to ``count`` distinct patches less their means, as arrays spread over the workers.
+
+    Patches that noise alone could have made are taken only if clear ones are too few, and
+    further blocks are read only while they are.
+    """
+    blocks = choose_blocks(sources, channels, wanted.size, rng)
+    quota = math.ceil(count * min(_CANDIDATES_PER_PATCH / min(len(blocks), _BLOCKS_PER_ROUND), 1))
+    used = sorted({block.image for block in blocks})
+    images = dict(
+        zip(used, team.hold([MaskedImage(sources[i], masks[i]) for i in used]), strict=True)
+    )
+    harvests: list[Any] = []
+    found = np.zeros((0, 2), int)  # clear and faint patches in each harvest
+    while len(harvests) < len(blocks) and found[:, 0].sum() < count:
+        batch = blocks[len(harvests) :][:_BLOCKS_PER_ROUND]
+        faint = min(quota, max(count - found.sum(), 0))
+        orders = [(block, wanted, (quota, faint), int(rng.integers(2**63))) for block in batch]
+        harvests += team.keep(_harvest, orders, [images[b.image] for b in batch], spread=True)
+        counts = team.fetch(_count, [None] * len(batch), harvests[-len(batch) :])
+        found = np.vstack([found, counts])
+
+    taken = np.zeros_like(found)
+    for kind in range(2):
+        number = min(count - taken.sum(), found[:, kind].sum())
+        taken[:, kind] = rng.multivariate_hypergeometric(found[:, kind], number)
+    runs = _share_out(taken, _count_partitions(int(taken.sum()), math.prod(wanted.size)))
+    held = [[harvests[harvest] for harvest, _, _ in run] for run in runs]
+    return team.keep(_collect, runs, held, spread=True)
+
+
+def _count_partitions(patches: int, voxels: int) -> int:
+    few = min(_FEWEST_PARTITIONS, math.ceil(patches / _LEAST_PARTITION))
+    return min(
+        few * math.ceil(patches * voxels / (_FEWEST_PARTITIONS * _PARTITION_VOXELS)), patches
+    )
+
+
+def _share_out(taken: np.ndarray, partitions: int) -> list[list[tuple[int, int, slice]]]:
+    """For each of some equal partitions, the (harvest, kind, rows) that make it up."""
+    stops = np.cumsum(taken)
+    starts = stops - taken.ravel()
+    runs = []
+    for number in range(partitions):
+        low, high = (stops[-1] * n // partitions for n in (number, number + 1))
+        first, last = np.maximum(starts, low) - starts, np.minimum(stops, high) - starts
+        pieces = np.flatnonzero(first < last).tolist()
+        runs.append([(*divmod(i, 2), slice(first[i], last[i])) for i in pieces])
+    return runs
+
+
+def _count(_: None, harvest: list[np.ndarray]) -> list[int]:
+    return [len(patches) for patches in harvest]
+
+
+def _collect(run: list[tuple[int, int, slice]], harvests: list[list[np.ndarray]]) -> np.ndarray:
+    return np.concatenate([h[kind][rows] for (_, kind, rows), h in zip(run, harvests, strict=True)])
+
+
+def _harvest(
+    order: tuple[SampledBlock, Wanted, tuple[int, int], int], image: MaskedImage
+) -> list[np.ndarray]:
+    """Random patches that start in one block: the clear ones, and the faint ones."""
+    block, wanted, quotas, seed = order
+    size, voxels = wanted.size, math.prod(wanted.size)
+    stop = np.minimum(np.add(block.region.stop, size) - 1, image.source.spatial_shape)
+    region = Region(block.region.start, tuple(stop.tolist()))
+    nothing = [np.empty((0, *size), np.float32)] * 2
+    if np.less(region.shape, size).any():
+        return nothing
+    usable = read_mask(image.mask, region, block.frame)
+    if not usable.any():
+        return nothing
+    data = image.source.read(region, channels=[block.channel], frame=block.frame)[0].astype(float)
+    if wanted.transform is not None:
+        data = np.array(wanted.transform(data), float)
+    usable = usable & (np.abs(data) < 1e15)  # larger ones mark missing data, or would overflow
+    if not usable.any():
+        return nothing
+    data[~usable] = data.flat[usable.argmax()]
+    data -= data.flat[0]  # so that a large offset costs the energies no precision
+
+    squares = _window_sums(np.square(data), size)
+    energy = squares - np.square(_window_sums(data, size)) / voxels
+    coded = energy > np.maximum(max(wanted.error, _LEAST_ENERGY), 1e-13 * squares)
+    if not usable.all():
+        coded &= ~_window_sums(~usable, size)
+    clear = coded & (energy > wanted.sigma**2 * (voxels + _CLEAR * math.sqrt(2 * voxels)))
+
+    rng, windows = np.random.default_rng(seed), sliding_window_view(data, size)
+    harvest: list[np.ndarray] = []
+    for kind, quota in zip((clear, coded & ~clear), quotas, strict=True):
+        places = np.flatnonzero(kind)
+        room = min(quota, len(places), quotas[0] - sum(map(len, harvest)))
+        patches = windows[np.unravel_index(rng.choice(places, room, replace=False), kind.shape)]
+        patches -= patches.mean(axis=tuple(range(1, patches.ndim)), keepdims=True)
+        harvest.append(patches.astype(np.float32, order="C"))
+    return harvest
+
+
+def _window_sums(values: np.ndarray, size: Shape) -> np.ndarray:
+    """The sum of each whole window. Not a running sum, which one huge value would spoil."""
+    for axis, side in enumerate(size):
+        shifted = np.moveaxis(sliding_window_view(values, side, axis), -1, 0)
+        values = shifted[0].copy()
+        for more in shifted[1:]:
+            values += more
+    return values

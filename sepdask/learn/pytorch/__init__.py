@@ -1,0 +1,1 @@
+"""Makes a PyTorch network's convolutions separable. Nothing else imports PyTorch."""
