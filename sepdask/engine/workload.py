@@ -14,7 +14,7 @@ from sepdask.geometry import Shape, round_up
 from sepdask.io.readers.arrays import MemoryPixels
 from sepdask.io.source import Source
 from sepdask.io.views import underlying
-from sepdask.io.zarr_images import ZarrPixels
+from sepdask.io.zarr_pixels import ZarrPixels
 from sepdask.storage.access import store_of
 from sepdask.storage.ranges import FETCH_MEMORY
 

@@ -8,6 +8,9 @@ from typing import Any
 Documents = dict[str, Any]
 """Metadata files of an output, by key."""
 
+DEEPEST_NESTING = 3
+"""The most groups that lie around one of its arrays: OUTPUT/labels/segmentation/0."""
+
 
 @dataclass(frozen=True)
 class Format(ABC):

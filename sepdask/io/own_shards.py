@@ -9,12 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from sepdask.io.output_copy import COPY_GROUP, copied_documents
-from sepdask.io.output_formats import Documents, Format
+from sepdask.io.output_formats import DEEPEST_NESTING, Documents, Format
 from sepdask.storage.places import Place, Url
 from sepdask.storage.ranges import concurrently
 from sepdask.storage.stores import is_refusal
 
-_DEEPEST_ROOT = 3  # OUTPUT/labels/segmentation/0
 _ENTRY = struct.Struct("<QQ")  # for each array: the file's length, and its checksum
 
 
@@ -30,7 +29,7 @@ class RecordedShards:
     def of(cls, array: Place, form: Format) -> "RecordedShards | None":
         if not isinstance(array, Path):
             return cls._at_url(array, form)
-        for root in array.parents[:_DEEPEST_ROOT]:
+        for root in array.parents[:DEEPEST_NESTING]:
             path = array.relative_to(root).as_posix()
             with suppress(OSError):
                 for metadata in sorted((root / "sepdask").glob(form.key("*"))):
@@ -42,7 +41,7 @@ class RecordedShards:
     @classmethod
     def _at_url(cls, array: Url, form: Format) -> "RecordedShards | None":
         """From the copy of the metadata, which needs no listing."""
-        roots, path = array.parents[:_DEEPEST_ROOT], array.name
+        roots, path = array.parents[:DEEPEST_NESTING], array.name
         copies = concurrently(partial(_copy_in, form=form), roots)
         for root, documents in zip(roots, copies, strict=True):
             for key, document in documents.items():

@@ -4,7 +4,7 @@ import hashlib
 
 from sepdask.io.source import Stored
 from sepdask.io.views import underlying
-from sepdask.io.zarr_images import ZarrPixels
+from sepdask.io.zarr_pixels import ZarrPixels
 from sepdask.storage.places import Url
 from sepdask.storage.ranges import concurrently
 from sepdask.storage.stores import AT_ONCE

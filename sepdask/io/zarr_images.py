@@ -2,112 +2,38 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import FsspecStore, LocalStore, MemoryStore
+from zarr.storage import MemoryStore
 
 from sepdask.errors import InputError, MissingInputError
-from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.axes import standard_unit
 from sepdask.io.files import (
     MOST_LISTED,
-    cell_part,
-    cells_in,
-    damaged,
     no_level,
     several_images,
     unreadable,
 )
 from sepdask.io.readers.arrays import read_array
-from sepdask.io.remote_chunks import RemoteChunks, confirm_present
 from sepdask.io.source import Stored
 from sepdask.io.zarr_archive import ArchiveStore
-from sepdask.io.zarr_chunks import ChunkFiles, chunk_files
 from sepdask.io.zarr_collections import listed_images, ome_attributes, with_sibling_coordinates
-from sepdask.io.zarr_store import FolderStore, UrlStore
-from sepdask.storage.places import Place, Url, file_stamp, locate
+from sepdask.io.zarr_nodes import ancestors_of, location_of, path_of, store_at
+from sepdask.io.zarr_pixels import ZarrPixels
+from sepdask.storage.places import Place
 from sepdask.storage.retries import StoreError, with_retries
-from sepdask.storage.stores import is_refusal
-
-_MOST_FILES_STAMPED = 4096
-_DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
-
-
-class ZarrPixels:
-    def __init__(self, array: zarr.Array) -> None:
-        self.array = array
-        self.shape: Shape = array.shape
-        self.dtype = array.dtype
-        self.chunks: Shape = array.chunks
-        self.folder = _local_folder(array)
-        self.url = _url(array)
-        place = self.folder or self.url
-        kind = ChunkFiles if self.folder else RemoteChunks
-        self.files = chunk_files(array, place, kind) if place else None
-
-    def read(self, region: Region) -> np.ndarray:
-        if self.files is not None:
-            return self.files.read(region)
-        try:
-            values = np.asarray(self.array[region.slices])
-        except MemoryError:
-            raise
-        except Exception:  # each store and codec has its own type, and none names the chunk
-            values = self._read_file_by_file(region)
-        if self.url is not None:
-            confirm_present(self.url, self.array.metadata.zarr_format)
-        return values
-
-    def _read_file_by_file(self, region: Region) -> np.ndarray:
-        out = np.empty(region.shape, self.dtype)
-        file_shape = self.array.shards or self.chunks
-        for cell in cells_in(region, file_shape):
-            part = cell_part(cell, file_shape, region)
-            try:
-                out[part.relative_to(region).slices] = self.array[part.slices]
-            except InputError:
-                raise
-            except Exception as error:
-                name = f"The chunk {self.array.metadata.encode_chunk_key(cell)}"
-                describe = damaged if isinstance(error, ValueError | RuntimeError) else unreadable
-                raise describe(f"{name} of {_location(self.array)}", error) from error
-        return out
-
-    def fingerprint(self) -> dict[str, Any]:
-        """The metadata and, on a file system, the stamps of evenly spread chunk files."""
-        metadata = self.array.metadata
-        layout = {k: v for k, v in metadata.to_dict().items() if k != "attributes"}
-        digest = hashlib.sha256(json.dumps(layout, sort_keys=True, default=str).encode())
-        if isinstance(store := self.array.store, ArchiveStore):
-            digest.update(repr(store.stamp).encode())
-        if self.folder is not None:
-            for key in self.spread_keys(_MOST_FILES_STAMPED):
-                path = self.folder / key
-                digest.update(repr(path.exists() and file_stamp(path)).encode())
-        return {"array": _location(self.array), "sha256": digest.hexdigest()}
-
-    def spread_keys(self, most: int) -> list[str]:
-        """The keys of evenly spread chunk files."""
-        grid = Grid(self.shape, self.array.shards or self.chunks)
-        numbers = range(0, len(grid), -(-len(grid) // most))
-        cells = (tuple(map(int, np.unravel_index(number, grid.counts))) for number in numbers)
-        return list(map(self.array.metadata.encode_chunk_key, cells))
 
 
 def read_zarr(location: str, level: int | None, *, unfinished: bool = False) -> Stored:
     """``location`` is an absolute path or a URL. ``unfinished`` is only to describe our output."""
     is_url = "://" in location
     try:
-        node = with_retries(lambda: zarr.open(_store(location), mode="r"))
+        node = with_retries(lambda: zarr.open(store_at(location), mode="r"))
     except InputError:
         raise
     except StoreError as error:
@@ -145,9 +71,9 @@ def read_zipped_zarr(archive: Place, inner: str, level: int | None) -> Stored:
 def read_zarr_node(
     node: zarr.Array | zarr.Group, level: int | None, *, unfinished: bool = False
 ) -> Stored:
-    location = _location(node)
+    location = location_of(node)
     try:
-        ancestors = _ancestors(node)
+        ancestors = ancestors_of(node)
         provenance = {} if unfinished else _finished_provenance([node, *ancestors])
         if isinstance(node, zarr.Group):
             stored = _read_group(node, level)
@@ -175,14 +101,14 @@ def _read_group(group: zarr.Group, level: int | None) -> Stored:
             if (member.ndim >= 2 if isinstance(member, zarr.Array) else _multiscale(member))
         ]
         if not names:
-            raise several_images(_location(group), list(members))
+            raise several_images(location_of(group), list(members))
     if len(names) > 1:
-        raise several_images(_location(group), names)
+        raise several_images(location_of(group), names)
     if isinstance(only := group[names[0]], zarr.Group):
         stored = _read_group(only, level)
     else:
         stored = with_sibling_coordinates(_read_plain(only), group)
-    return replace(stored, location=stored.location and _location(group))
+    return replace(stored, location=stored.location and location_of(group))
 
 
 def _read_plain(array: zarr.Array) -> Stored:
@@ -192,14 +118,14 @@ def _read_plain(array: zarr.Array) -> Stored:
         names = None
     if isinstance(array.store, MemoryStore):  # it has no place by which to know it again
         return replace(read_array(np.asarray(array[...])), axis_names=names)
-    return Stored(ZarrPixels(array), _location(array), _location(array), names)
+    return Stored(ZarrPixels(array), location_of(array), location_of(array), names)
 
 
 def _read_level_of(parent: zarr.Group, array: zarr.Array) -> Stored:
     """An array that was named directly still has its image's axes and spacing."""
     if multiscale := _multiscale(parent):
         for level, dataset in enumerate(multiscale["datasets"]):
-            if f"{_path(parent)}/{dataset['path']}" == _path(array):
+            if f"{path_of(parent)}/{dataset['path']}" == path_of(array):
                 return replace(_read_level(parent, multiscale, level), has_levels=False)
     return with_sibling_coordinates(_read_plain(array), parent)
 
@@ -210,7 +136,7 @@ def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) ->
     array = group.get(paths[level]) if level < len(paths) else None
     if not isinstance(array, zarr.Array):
         present = [i for i, path in enumerate(paths) if path in group]
-        raise no_level(_location(group), level, present)
+        raise no_level(location_of(group), level, present)
     # Before 0.4, axes were bare names, or left out and always five.
     axes = [a if isinstance(a, dict) else {"name": a} for a in multiscale.get("axes", "tczyx")]
     if len(axes) != array.ndim:
@@ -223,7 +149,7 @@ def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) ->
     ]
     scale, origin = _compose(transforms, array.ndim)
     plain = _read_plain(array)
-    location = plain.location and _location(group)
+    location = plain.location and location_of(group)
     return Stored(
         plain.pixels,
         plain.name,
@@ -275,83 +201,10 @@ def _finished_provenance(nodes: list[zarr.Array | zarr.Group]) -> dict[str, Any]
         if isinstance(record, dict):
             if record.get("complete") is False:
                 raise InputError(
-                    f"{_location(node)} is an output that sepdask has not finished, so parts of "
+                    f"{location_of(node)} is an output that sepdask has not finished, so parts of "
                     "it would read as zeros. Rerun the job that writes it."
                 )
             merged = record | merged
     # Viewers save users' own labels inside an image, and the legend is not about those.
     image = records[0] if isinstance(nodes[0], zarr.Group) else next(iter(records[1:]), None)
     return merged if isinstance(image, dict) else None
-
-
-def _ancestors(node: zarr.Array | zarr.Group) -> list[zarr.Group]:
-    """The groups that enclose ``node``, nearest first."""
-    groups: list[zarr.Group] = []
-    location = _location(node)
-    if url := _url(node):
-        return _remote_ancestors(url)
-    if isinstance(node.store, ArchiveStore):
-        with suppress(FileNotFoundError):
-            for parent in PurePosixPath(node.path).parents[:_DEEPEST_NESTING]:
-                groups.append(zarr.open_group(node.store, path="/".join(parent.parts), mode="r"))
-    if not isinstance(node.store, LocalStore | FsspecStore):
-        return groups
-    for _ in range(_DEEPEST_NESTING):
-        if location.endswith(".zarr"):
-            break
-        location = location.rpartition("/")[0]
-        try:
-            groups.append(
-                zarr.open_group(
-                    location if "://" in location else _store(location or "/"), mode="r"
-                )
-            )
-        except (OSError, ValueError, TypeError):
-            break
-    return groups
-
-
-def _remote_ancestors(url: Url) -> list[zarr.Group]:
-    groups: list[zarr.Group] = []
-    for parent in url.parents[:_DEEPEST_NESTING]:
-        if url.name.endswith(".zarr"):
-            break
-        try:
-            groups.append(zarr.open_group(UrlStore(url := parent), mode="r"))
-        except (OSError, ValueError, TypeError) as error:
-            if not is_refusal(error):  # the group might have said that it is unfinished
-                raise
-            break
-    return groups
-
-
-def _store(location: str) -> UrlStore | FolderStore | str:
-    """fsspec's other protocols are left to zarr."""
-    if isinstance(place := locate(location), Url):
-        return UrlStore(place)
-    return location if "://" in location else FolderStore(place, read_only=True)
-
-
-def _url(node: zarr.Array | zarr.Group) -> Url | None:
-    return node.store.url / node.path if isinstance(node.store, UrlStore) else None
-
-
-def _local_folder(node: zarr.Array | zarr.Group) -> Path | None:
-    return (node.store.root / node.path).resolve() if isinstance(node.store, LocalStore) else None
-
-
-def _path(node: zarr.Array | zarr.Group) -> str:
-    return _location(node).partition("?")[0] if _url(node) else _location(node)
-
-
-def _location(node: zarr.Array | zarr.Group) -> str:
-    if folder := _local_folder(node):
-        return str(folder)
-    if isinstance(node.store, UrlStore):
-        path, mark, query = node.store.location.partition("?")
-        return f"{path}/{node.path}".rstrip("/") + mark + query
-    if isinstance(node.store, ArchiveStore):
-        return str(node.store.archive / node.path)
-    if isinstance(node.store, FsspecStore):
-        return f"{node.store.fs.unstrip_protocol(node.store.path)}/{node.path}".rstrip("/")
-    return str(node.store_path)

@@ -29,7 +29,7 @@ from sepdask.io.output_ome import image_attributes
 from sepdask.io.source import Source
 from sepdask.io.views import channel_indices, cropped, with_channels
 from sepdask.jobs.channel_display import plain_windows, sampled_windows, with_display
-from sepdask.jobs.convert.staging import SHARD_BYTES
+from sepdask.jobs.convert.copying import SHARD_BYTES
 from sepdask.jobs.preview import Preview
 from sepdask.jobs.suitability import feeding_channels, warn_of_spacing
 from sepdask.kernels.halving import mean

@@ -12,6 +12,7 @@ from sepdask.errors import InputError, without_credentials
 from sepdask.io.files import unreadable
 from sepdask.io.images import find_image
 from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output_formats import DEEPEST_NESTING
 from sepdask.io.source import Source, Stored
 from sepdask.io.zarr_archive import ArchiveStore
 from sepdask.io.zarr_images import read_zarr
@@ -19,8 +20,6 @@ from sepdask.io.zarr_store import check_documents_in
 from sepdask.storage.access import WRITABLE
 from sepdask.storage.places import Place, Url, locate
 from sepdask.storage.stores import is_refusal
-
-_DEEPEST_NESTING = 3  # OUTPUT/labels/segmentation/0
 
 
 def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
@@ -39,7 +38,7 @@ def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
     else:
         if isinstance(file, Path):
             check_documents_in(file)
-        for folder in [place, *place.parents()[:_DEEPEST_NESTING]]:
+        for folder in [place, *place.parents()[:DEEPEST_NESTING]]:
             try:
                 inventory = take_inventory(folder)
             except InputError as error:

@@ -11,9 +11,10 @@ from distributed import Client
 
 from sepdask.engine.mapping import map_unordered
 from sepdask.geometry import Region, Shape
+from sepdask.learn.census import Census
 from sepdask.learn.classifiers.fitting import fit_classifier
-from sepdask.learn.labels import Census, Labelling, Place
-from sepdask.learn.samples import Sampler
+from sepdask.learn.labels import Labelling, Place
+from sepdask.learn.sampler import Sampler
 from sepdask.models.features import NotFiniteError
 from sepdask.models.model import Model
 

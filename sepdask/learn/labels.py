@@ -1,24 +1,18 @@
-"""What the user's labels say: which classes there are, and which blocks hold them."""
+"""The user's labels, read as classes a block at a time."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from distributed import Client
 
-from sepdask.engine.mapping import map_unordered
-from sepdask.engine.progress import progress
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.files import cells_in
 from sepdask.io.labels.crops import Crop, Painting
 from sepdask.io.source import Source, read_mask
-from sepdask.models.limits import MAX_CLASSES
 from sepdask.models.model import MAX_CLASS_VALUE
 
 ZERO_MEANINGS = ("background", "unlabelled", "instances")
@@ -122,37 +116,6 @@ class Labelling:
         return values if is_plain else np.where(said, values, 0).astype(np.uint32)
 
 
-@dataclass(frozen=True)
-class Census:
-    """``counts`` is (places, classes). Blocks with nothing labelled are left out."""
-
-    classes: tuple[int, ...]
-    places: list[Place]
-    counts: np.ndarray
-
-
-def take_census(client: Client, labelling: Labelling, *, show: bool) -> Census:
-    """Read the labels once, wherever there can be any, and refuse those unfit to train on."""
-    # Painted blocks come first, so that a refusal need not wait for a vast empty volume.
-    painted = labelling.places(with_zeros=False)
-    others = labelling.places(with_zeros=True) if labelling.zero != "unlabelled" else ()
-    places = dict.fromkeys(itertools.chain(painted, others))
-    found: dict[Place, Counter[int]] = {}
-    values: set[int] = set()
-    with progress("Reading labels", len(places), show=show) as advance:
-        for place, counts in map_unordered(client, _count, places, labelling):
-            if counts:
-                found[place] = counts
-                values.update(counts)
-                _check_not_too_many(len(values))
-                _check_zero_is_clear(sorted(values), labelling.zero)
-            advance(1)
-    classes = tuple(sorted(values))
-    _check_classes(classes, labelling)
-    ordered = sorted(found)
-    return Census(classes, ordered, np.array([[found[p][c] for c in classes] for p in ordered]))
-
-
 def _block_shape(shape: Shape) -> Shape:
     """About a cube. It ignores the storage, so that the model does not depend on that."""
     block = list(shape)
@@ -160,15 +123,6 @@ def _block_shape(shape: Shape) -> Shape:
         axis = block.index(max(block))
         block[axis] = 1 << (block[axis] - 1).bit_length() - 1
     return tuple(block)
-
-
-def _count(place: Place, labelling: Labelling) -> Counter[int]:
-    values, counts = labelling.read(place)
-    kept = values[counts]
-    nonzero, numbers = np.unique(kept[kept != 0], return_counts=True)
-    _check_not_too_many(len(nonzero))
-    found = dict(zip(map(int, nonzero), numbers.tolist(), strict=True))
-    return +Counter({**found, 0: len(kept) - int(numbers.sum())})
 
 
 def _check_values(values: np.ndarray, name: str, zero: str | None) -> None:
@@ -179,34 +133,4 @@ def _check_values(values: np.ndarray, name: str, zero: str | None) -> None:
         raise InputError(
             f"The labels ({name}) hold the value {values[wrong][0]}, but classes are whole "
             f"numbers from 0 to {MAX_CLASS_VALUE}. Renumber them, or exclude it with a mask."
-        )
-
-
-def _check_not_too_many(count: int) -> None:
-    if count > MAX_CLASSES:
-        raise InputError(
-            f"The labels hold more than {MAX_CLASSES} different values, which is the limit for "
-            "classes. If each object has its own number, say zero='instances' (--zero instances). "
-            "Otherwise check that they are not the image, and were not smoothed or saved as JPEG."
-        )
-
-
-def _check_classes(classes: tuple[int, ...], labelling: Labelling) -> None:
-    if len(classes) < 2:
-        masked = any(example.mask is not None for example in labelling.examples)
-        held = f"a single class, {classes[0]}" if classes else "no class"
-        besides = ", besides the unlabelled 0" if labelling.zero == "unlabelled" else ""
-        raise InputError(
-            f"The labels hold {held}{besides}{', inside the mask' if masked else ''}. Training "
-            "needs at least two classes: label some background and some foreground."
-        )
-
-
-def _check_zero_is_clear(classes: Sequence[int], zero: str | None) -> None:
-    if zero is None and classes[0] == 0 and len(classes) > 2:
-        shown = ", ".join(map(str, classes[1:7])) + (", ..." if len(classes) > 7 else "")
-        raise InputError(
-            f"The labels hold several non-zero values ({shown}), so 0 could mean three things. "
-            "Say which with zero= (--zero): 'unlabelled' for brush strokes, 'background' if every "
-            "voxel has a class, or 'instances' if each object has its own number."
         )

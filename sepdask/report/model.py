@@ -13,7 +13,8 @@ from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import MOST_SHOWN, coloured_mosaic
 from sepdask.geometry import Region
 from sepdask.learn import held_out as folds
-from sepdask.learn.labels import Labelling, Place, take_census
+from sepdask.learn.census import take_census
+from sepdask.learn.labels import Labelling, Place
 from sepdask.models.model import Model
 from sepdask.report import panels
 from sepdask.report.panels import Legend, Panel, Row

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sepdask.geometry import Grid, Region
 from sepdask.io.source import Source
-from sepdask.io.zarr_images import ZarrPixels
+from sepdask.io.zarr_pixels import ZarrPixels
 from sepdask.storage.places import Place
 
 _CHUNK_KEY = re.compile(r"(?:c[./])?(\d+(?:[./]\d+)*)")

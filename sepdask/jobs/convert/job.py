@@ -29,7 +29,8 @@ from sepdask.jobs.channel_display import (
     stain_colours,
     with_display,
 )
-from sepdask.jobs.convert.staging import Copying, run_copy
+from sepdask.jobs.convert.copying import Copying
+from sepdask.jobs.convert.staging import run_copy
 from sepdask.jobs.convert.tiff import check_tiff_options, convert_to_tiff, is_tiff
 from sepdask.kernels.halving import first_object, mean
 

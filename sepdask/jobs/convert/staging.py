@@ -9,7 +9,7 @@ block, the input is first cut into flat tiles in a temporary output, which is th
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,63 +23,24 @@ from sepdask.engine.options import RunOptions
 from sepdask.engine.plan import Plan, make_plan
 from sepdask.engine.run import JobReport, lay_out, run_job
 from sepdask.engine.shapes import Request, choose_block, fitting_blocks
-from sepdask.engine.stages import Block, Job, Stage
+from sepdask.engine.stages import Job, Stage
 from sepdask.engine.stopping import stoppable
 from sepdask.engine.task import on_output
-from sepdask.engine.workload import Rehearsal, Workload
+from sepdask.engine.workload import Workload
 from sepdask.errors import OutputExistsError, StoppedError
 from sepdask.geometry import Shape, round_up
 from sepdask.io.images import as_source
 from sepdask.io.output import find_resumable, holds_output, mark_unfinished, read_root
-from sepdask.io.output_arrays import OutputArray, Tiling
+from sepdask.io.output_arrays import Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_formats import OME_05
 from sepdask.io.output_ome import image_attributes
-from sepdask.io.readers.pictures import PicturePixels
 from sepdask.io.source import Source
-from sepdask.io.views import underlying
+from sepdask.jobs.convert.copying import Copying
 
 # Below 2, as the sample for the display window decodes a few chunks once more.
 _MOST_PASSES = 1.5
 _TILE, _LEAST_FILE_VOXELS = (256, 512), 2**22
-SHARD_BYTES = 128 * 2**20
-"""What a default shard may hold, for jobs that write many channels."""
-
-
-@dataclass(frozen=True)
-class Copying:
-    """Reads ``image`` as it is. ``work`` is what that takes."""
-
-    image: Source
-    work: Workload
-
-    @classmethod
-    def of(cls, image: Source) -> "Copying":
-        work = Workload.of(
-            Rehearsal(image, lambda sample: cls.of(sample).compute),
-            None,
-            None,
-            channels=range(image.n_channels),
-            halo=(0,) * len(image.spatial_shape),
-            written_bytes=image.n_channels * image.dtype.itemsize,
-        )
-        work = replace(work, shard_bytes=SHARD_BYTES, is_conversion=True)
-        pixels = underlying(image.stored.pixels)
-        if isinstance(pixels, PicturePixels):  # which every process that reads it decodes whole
-            whole = math.prod(pixels.shape) * pixels.dtype.itemsize
-            work = replace(work, input_chunk=work.shape, chunk_bytes=whole)
-        return cls(image, work)
-
-    def array(self, tiling: Tiling) -> OutputArray:
-        image = self.image
-        counts = image.n_frames, image.n_channels
-        return OutputArray("0", image.dtype, image.axes, *counts, image.spatial_shape, tiling)
-
-    def compute(self, block: Block) -> Iterator[Sequence[np.ndarray]]:
-        box = block.region
-        data = self.image.read(box, frame=block.frame)
-        for shard in block.shards.values():
-            yield [data[:, *shard.relative_to(box).slices]]
 
 
 def run_copy(

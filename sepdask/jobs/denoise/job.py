@@ -1,8 +1,8 @@
 """Denoise an image of any size by sparse coding of its patches."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -17,25 +17,20 @@ from sepdask.engine.options import RunOptions, on_demand
 from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import run_job
 from sepdask.engine.shapes import Request, ShapeLike
-from sepdask.engine.stages import Block, Job, Stage
-from sepdask.engine.workload import Rehearsal, Workload
+from sepdask.engine.stages import Job, Stage
 from sepdask.errors import InputError, yes_or_no
-from sepdask.geometry import Region, Shape
 from sepdask.io.images import as_companion, as_source
-from sepdask.io.lazy import unmodified_source
 from sepdask.io.output_arrays import OutputArray, Tiling
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes
-from sepdask.io.source import Source, read_mask
+from sepdask.io.source import Source
 from sepdask.io.views import channel_indices, cropped, with_channels
+from sepdask.jobs.denoise.arrays import check_without_out, denoised_like
+from sepdask.jobs.denoise.denoising import Denoising
 from sepdask.jobs.denoise.settings import Settings
 from sepdask.jobs.preview import Preview
 from sepdask.kernels.halving import mean
-from sepdask.models.denoiser import Denoiser, Piece
-from sepdask.overlap import is_dask, is_xarray, map_located, real_array
-
-# A tile in several stages of its making, a batch of patches, and the coder.
-_SCRATCH_BYTES = 64 * 2**20
+from sepdask.overlap import is_xarray
 
 
 def denoise(
@@ -121,7 +116,7 @@ def denoise(
     if out is None:
         storage = {"chunk": chunk, "shard": shard, "block": block, "ome_version": ome_version}
         reading = {"level": level, "region": region, "channel": channel, "voxel_size": voxel_size}
-        _check_without_out(image, **storage, **reading, part=part, dry_run=dry_run or None)
+        check_without_out(image, **storage, **reading, part=part, dry_run=dry_run or None)
     else:
         folder = OutputFolder.at(out)
         for role, item in {"image": image, "dictionary": dictionary, "mask": mask}.items():
@@ -143,7 +138,7 @@ def denoise(
         stride=stride,
         seed=seed,
     )
-    task = _Denoising(
+    task = Denoising(
         source, keep, _result_dtype(dtype, source), preview, yes_or_no("skip_nan", skip_nan)
     )
     if isinstance(image.data if is_xarray(image) else image, np.ndarray):
@@ -156,17 +151,7 @@ def denoise(
     with on_demand(options, (source, keep)) as cluster:
         findings = settings.find(source, keep, task.dtype, cluster, progress)
     task = replace(task, denoisers=settings.denoisers(findings))
-    return _like(image, task, workers or usable_cores())
-
-
-def _check_without_out(image: Any, **options: Any) -> None:
-    if isinstance(image, str | os.PathLike) or not hasattr(image, "shape"):
-        raise InputError(
-            "Without out, the image must be an array. Give out='result.ome.zarr', or pass "
-            "sepdask.open_image(path) for a lazy result."
-        )
-    if given := [name for name, value in options.items() if value is not None]:
-        raise InputError(f"{' and '.join(given)} cannot be used without out. Give out, or drop it.")
+    return denoised_like(image, task, workers or usable_cores())
 
 
 def _result_dtype(dtype: DTypeLike | None, source: Source) -> np.dtype:
@@ -180,100 +165,8 @@ def _result_dtype(dtype: DTypeLike | None, source: Source) -> np.dtype:
     return result
 
 
-@dataclass(frozen=True)
-class _Denoising:
-    image: Source
-    mask: Source | None
-    dtype: np.dtype
-    preview: Preview
-    skip_nan: bool
-    denoisers: tuple[Denoiser, ...] = ()
-
-    @property
-    def halo(self) -> Shape:
-        return tuple(map(max, zip(*(denoiser.halo for denoiser in self.denoisers), strict=True)))
-
-    @property
-    def work(self) -> Workload:
-        def on(sample: Source) -> _Denoising:
-            return replace(self, image=sample, mask=None, preview=Preview.of(sample))
-
-        work = Workload.of(
-            Rehearsal(self.image, lambda sample: on(sample).compute),
-            self.mask,
-            self.denoisers,
-            channels=range(self.image.n_channels),
-            halo=self.halo,
-            written_bytes=self.image.n_channels * self.dtype.itemsize,
-            scratch_bytes=_SCRATCH_BYTES,
-        )
-        flags = self.skip_nan * (self.image.n_channels + 1)
-        return self.preview.share_of(replace(work, read_bytes=work.read_bytes + flags))
-
-    def check_whole(self) -> None:
-        """An image in memory can be refused before anything is learned from it."""
-        box = self.preview.box
-        for frame in range(self.image.n_frames):
-            self._pieces(self.image.read(box, frame=frame), box, frame)
-
-    def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
-        """Read the block once, and denoise it a shard at a time."""
-        block = self.preview.in_image(block)
-        box = block.region.grown(self.halo, self.image.spatial_shape)
-        pieces = self._pieces(self.image.read(box, frame=block.frame), box, block.frame)
-        for shard in block.shards.values():
-            result = np.empty((len(pieces), *shard.shape), self.dtype)
-            for denoiser, piece, channel in zip(self.denoisers, pieces, result, strict=True):
-                denoiser.fill(piece, shard, channel)
-            yield [result]
-
-    def on_array(
-        self, data: np.ndarray, box: Region, region: Region, threads: int = 1
-    ) -> np.ndarray:
-        """The result in ``region``, from the ``data`` in ``box``. All are over t, c and space."""
-        result = np.empty(region.shape, self.dtype)
-        read, wanted = (Region(r.start[2:], r.stop[2:]) for r in (box, region))
-        for frame, (values, channels) in enumerate(zip(data, result, strict=True), box.start[0]):
-            pieces = self._pieces(values, read, frame, box.start[1])
-            for number, (piece, out) in enumerate(zip(pieces, channels, strict=True), box.start[1]):
-                self.denoisers[number].fill(piece, wanted, out, threads)
-        return result
-
-    def _pieces(self, data: np.ndarray, box: Region, frame: int, first: int = 0) -> list[Piece]:
-        """One for each channel of ``data``, which are numbered from ``first``."""
-        image = self.image
-        inside = None if self.mask is None else read_mask(self.mask, box, frame)
-        pieces = [Piece(values, inside, box, image.spatial_shape) for values in data]
-        if self.skip_nan:
-            return [piece.where_finite() for piece in pieces]
-        for channel, piece in enumerate(pieces, first):
-            place = {a: i for a, i in (("t", frame), ("c", channel)) if a in image.axes}
-            piece.refuse_not_finite(image.name, place)
-        return pieces
-
-
-def _like(image: Any, task: _Denoising, threads: int) -> Any:
-    """The result as an array of the same kind, shape and order of axes as ``image``."""
-    source, given = task.image, real_array(image)
-    is_opened = is_xarray(image) and unmodified_source(image) is not None
-    stored = source.axes if is_opened else source.stored_axes
-    order = [stored.index(axis) for axis in source.axes]
-    data = given.reshape([source.sizes[axis] for axis in stored]).transpose(order)
-    spread = data.reshape(source.n_frames, source.n_channels, *source.spatial_shape)
-    if is_dask(spread):
-        halo = (0, 0, *task.halo)
-        result = map_located(task.on_array, spread, halo, dtype=task.dtype, name="denoise")
-    else:
-        whole = Region.whole(spread.shape)
-        result = task.on_array(spread, whole, whole, threads)
-    result = result.reshape(data.shape).transpose(np.argsort(order).tolist()).reshape(given.shape)
-    if not is_xarray(image):
-        return result
-    return type(image)(result, image.coords, image.dims, image.name, image.attrs)
-
-
 def _enquiry(
-    task: _Denoising, settings: Settings, folder: OutputFolder, options: RunOptions
+    task: Denoising, settings: Settings, folder: OutputFolder, options: RunOptions
 ) -> Enquiry:
     image, mask = task.image, task.mask
     asked = {
@@ -288,7 +181,7 @@ def _enquiry(
     like = cropped(image, task.preview.box)
     pyramid = Pyramid.of(like, folder, overwrite=options.overwrite)
 
-    def build(task: _Denoising, tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+    def build(task: Denoising, tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         counts = image.n_frames, image.n_channels
         array = OutputArray("0", task.dtype, image.axes, *counts, like.spatial_shape, tiling)
         root = image_attributes(array, like, pyramid.steps, "denoised")

@@ -15,7 +15,7 @@ from sepdask.engine.progress import progress as progress_bar
 from sepdask.errors import SepdaskWarning
 from sepdask.geometry import Grid, Region
 from sepdask.io.source import read_mask
-from sepdask.jobs.evaluate.predictions import Comparison
+from sepdask.jobs.evaluate.comparison import Comparison
 
 # By number of axes. Fixed, so that the skeleton does not depend on how the images are stored.
 _BLOCK_SIDE = {2: 2048, 3: 192}

@@ -84,16 +84,6 @@ class Prediction:
         return channels.index(value) if value in channels else None
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """What is scored. With a ``threshold``, the probabilities cut there replace the labels."""
-
-    prediction: Prediction
-    truth: Source
-    mask: Source | None
-    threshold: float | None
-
-
 def open_prediction(item: Any, truth: Source, axes: str | None, level: int | None) -> Prediction:
     """``axes`` and ``level`` are the truth's. Our own outputs may begin at that level."""
     found = in_one_channel(find_image(item, None))

@@ -24,11 +24,12 @@ from sepdask.jobs.train.labels import (
     open_labels,
 )
 from sepdask.jobs.training_inputs import MAX_FILTERS, TrainingImages
-from sepdask.learn.bank.patches import Area
+from sepdask.learn.blocks import Area
+from sepdask.learn.census import Census, take_census
 from sepdask.learn.classifiers.fitting import check_classifier, fit_classifier
 from sepdask.learn.deep.fitting import DeepOptions, fit_deep
-from sepdask.learn.labels import Census, Labelling, take_census
-from sepdask.learn.samples import Sampler
+from sepdask.learn.labels import Labelling
+from sepdask.learn.sampler import Sampler
 from sepdask.models.features import Features
 from sepdask.models.model import Model
 

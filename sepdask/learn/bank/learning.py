@@ -18,8 +18,9 @@ from sepdask.io.source import Source
 from sepdask.learn.bank.checkpoint import Checkpoint, State
 from sepdask.learn.bank.coders import Coders
 from sepdask.learn.bank.descent import Descent, unit
-from sepdask.learn.bank.patches import Area, patch_shape, sample_patches
+from sepdask.learn.bank.patches import patch_shape, sample_patches
 from sepdask.learn.bank.preparation import squared_distances
+from sepdask.learn.blocks import Area
 
 # Partitions follow from the bank alone, so that the result does not depend on the cluster.
 _FEWEST_PARTITIONS = 8

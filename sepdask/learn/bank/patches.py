@@ -10,32 +10,13 @@ import numpy as np
 from distributed import Client, Future
 
 from sepdask.engine.waiting import gather, wait_for_worker
-from sepdask.geometry import Grid, Region, Shape
+from sepdask.geometry import Grid, Shape
 from sepdask.io.source import Source, read_mask
 from sepdask.learn.bank.preparation import Patch, prepare
+from sepdask.learn.blocks import MOST_BLOCKS, Area, MaskedImage, SampledBlock, choose_blocks
 
-_BLOCK_VOXELS = 2**21
 _BLOCKS_PER_ROUND = 32
-_ROUNDS = 8
 _CANDIDATES_PER_PATCH = 4
-
-Area = tuple[int, int, Region]  # an image, a frame of it, and a region of that
-
-
-@dataclass(frozen=True)
-class MaskedImage:
-    source: Source
-    mask: Source | None
-
-
-@dataclass(frozen=True)
-class SampledBlock:
-    """A region of one channel of one frame of one image."""
-
-    image: int
-    frame: int
-    channel: int
-    region: Region
 
 
 @dataclass(frozen=True)
@@ -75,7 +56,7 @@ def sample_patches(
     """
     if within:
         every = [SampledBlock(i, frame, c, box) for i, frame, box in within for c in channels]
-        blocks = [every[i] for i in rng.permutation(len(every))[: _ROUNDS * _BLOCKS_PER_ROUND]]
+        blocks = [every[i] for i in rng.permutation(len(every))[:MOST_BLOCKS]]
     else:
         blocks = choose_blocks(sources, channels, shape, rng)
     quota = math.ceil(_CANDIDATES_PER_PATCH * count / min(len(blocks), _BLOCKS_PER_ROUND))
@@ -104,34 +85,6 @@ def sample_patches(
 
 def _seed(rng: np.random.Generator) -> int:
     return int(rng.integers(2**63))
-
-
-def choose_blocks(
-    sources: Sequence[Source], channels: Sequence[int], patch: Shape, rng: np.random.Generator
-) -> list[SampledBlock]:
-    """Distinct random blocks. Images take turns, so that a large one does not hide the rest."""
-    limit = _ROUNDS * _BLOCKS_PER_ROUND
-    turns: list[tuple[int, SampledBlock]] = []
-    for image in rng.permutation(len(sources))[:limit].tolist():
-        source = sources[image]
-        grid = Grid(source.spatial_shape, _block_shape(source, patch))
-        counts = (source.n_frames, len(channels), len(grid))
-        numbers = rng.choice(math.prod(counts), min(limit, math.prod(counts)), replace=False)
-        for turn, number in enumerate(numbers):
-            frame, channel, cell = map(int, np.unravel_index(number, counts))
-            turns.append((turn, SampledBlock(image, frame, channels[channel], grid[cell])))
-    return [block for _, block in sorted(turns, key=lambda pair: pair[0])[:limit]]
-
-
-def _block_shape(source: Source, patch: Shape) -> Shape:
-    """Whole patches, added first along the axes where the chunks are decoded anyway."""
-    shape = list(patch)
-    while math.prod(shape) < _BLOCK_VOXELS:
-        short = [axis for axis, extent in enumerate(source.spatial_shape) if shape[axis] < extent]
-        if not short:
-            break
-        shape[max(short, key=lambda axis: source.spatial_chunks[axis] / shape[axis])] *= 2
-    return tuple(shape)
 
 
 def _harvest(

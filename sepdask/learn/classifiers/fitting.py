@@ -18,7 +18,8 @@ from sepdask.learn.classifiers.networks import (
     log_probabilities,
 )
 from sepdask.learn.classifiers.strokes import STROKE_SAMPLES, fit_to_strokes
-from sepdask.learn.samples import Sampler, Samples
+from sepdask.learn.sampler import Sampler
+from sepdask.learn.samples import Samples
 from sepdask.learn.whitening import Whitening
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features

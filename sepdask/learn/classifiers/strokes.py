@@ -10,7 +10,8 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.filters.banks import FilterBank, full_filters
 from sepdask.learn.classifiers.networks import Network, fit_perceptron, log_probabilities
-from sepdask.learn.samples import Sampler, Samples
+from sepdask.learn.sampler import Sampler
+from sepdask.learn.samples import Samples
 from sepdask.learn.whitening import Whitening
 from sepdask.models.features import Features
 

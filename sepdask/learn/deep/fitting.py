@@ -24,7 +24,7 @@ from sepdask.learn.deep.patches import Augmentation, Patches
 from sepdask.learn.deep.pool import gather_pool
 from sepdask.learn.deep.rounds import Schedule, trainer
 from sepdask.learn.deep.state import DeepCheckpoint
-from sepdask.learn.samples import Sampler
+from sepdask.learn.sampler import Sampler
 from sepdask.models.deep import bank_taps, unpack
 from sepdask.models.features import Features
 

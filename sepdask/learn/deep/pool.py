@@ -12,7 +12,7 @@ import numpy as np
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.learn.labels import Place
 from sepdask.learn.readers import BlockReader, bounding_box
-from sepdask.learn.samples import Sampler, block_chances
+from sepdask.learn.sampler import Sampler, block_chances
 from sepdask.models.features import refuse_if_reached
 
 POOL_BYTES = 240 * 2**20

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sepdask.geometry import Region, Shape
 from sepdask.io.source import Source, read_mask
-from sepdask.learn.bank.patches import MaskedImage, SampledBlock, choose_blocks
+from sepdask.learn.blocks import MaskedImage, SampledBlock, choose_blocks
 from sepdask.learn.dictionary.partitions import Team
 
 Transform = Callable[[np.ndarray], np.ndarray]

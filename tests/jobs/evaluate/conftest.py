@@ -11,4 +11,4 @@ def client():
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setattr("sepdask.jobs.evaluate.job._BLOCK_VALUES", 2048)
+    monkeypatch.setattr("sepdask.jobs.evaluate.tally._BLOCK_VALUES", 2048)

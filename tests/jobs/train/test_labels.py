@@ -11,7 +11,7 @@ from sklearn.metrics import f1_score
 import sepdask as sd
 from sepdask.cli.train import train as train_command
 from sepdask.filters.archive import Archive
-from sepdask.io.zarr_images import ZarrPixels
+from sepdask.io.zarr_pixels import ZarrPixels
 from sepdask.jobs.training_inputs import TrainingImages
 from sepdask.learn import labels
 from sepdask.learn.classifiers.strokes import class_shares, respecting_strokes

@@ -5,7 +5,9 @@ import sepdask as sd
 from sepdask.engine.cluster import connect
 from sepdask.io.images import as_source
 from sepdask.io.labels.crops import Crop
-from sepdask.learn import labels, samples
+from sepdask.learn import labels
+from sepdask.learn.census import take_census
+from sepdask.learn.sampler import Sampler
 from sepdask.models.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation
 
@@ -13,7 +15,7 @@ from sepdask.models.features import Features, Normalisation
 @pytest.mark.parametrize("most_blocks", [256, 40])
 def test_weights_undo_every_bias_in_the_draw(monkeypatch, most_blocks):
     monkeypatch.setattr(labels, "_BLOCK_VOXELS", 64 * 64)
-    monkeypatch.setattr(samples, "_MOST_BLOCKS", most_blocks)
+    monkeypatch.setattr("sepdask.learn.sampler._MOST_BLOCKS", most_blocks)
     rng = np.random.default_rng(0)
     truth = rng.random((512, 512)) < 0.02
     image = truth + rng.standard_normal(truth.shape)
@@ -21,8 +23,8 @@ def test_weights_undo_every_bias_in_the_draw(monkeypatch, most_blocks):
     labelling = labels.Labelling([labels.Example(as_source(image), painted, None)], None)
     identity = Features(Normalisation([0], [1]), (sd.SeparableBank([[[1]], [[1]]]),))
     with connect() as client:
-        census = labels.take_census(client, labelling, show=False)
-        sampler = samples.Sampler(
+        census = take_census(client, labelling, show=False)
+        sampler = Sampler(
             client, labelling, census, channels=(0,), background=0, seed=0, show=False
         )
         drawn = sampler.draw(

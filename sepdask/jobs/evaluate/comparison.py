@@ -1,0 +1,59 @@
+"""The prediction, the truth and the mask, opened and lined up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from sepdask.errors import InputError
+from sepdask.io.coarse_masks import stored_shape
+from sepdask.io.images import as_companion, find_labels, fitting_axes
+from sepdask.io.source import Source
+from sepdask.io.views import cropped
+from sepdask.jobs.evaluate.predictions import Prediction, open_prediction
+from sepdask.jobs.preview import Preview
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What is scored. With a ``threshold``, the probabilities cut there replace the labels."""
+
+    prediction: Prediction
+    truth: Source
+    mask: Source | None
+    threshold: float | None
+
+
+def open_comparison(
+    prediction: Any, truth: Any, mask: Any, axes: str | None, level: int | None
+) -> Comparison:
+    found = find_labels(truth, level)
+    if not isinstance(found, Source):
+        found = Source(found, axes=fitting_axes(found, axes) or axes)
+    predicted = open_prediction(prediction, found, axes, level)
+    image = predicted.sources[0]
+    preview = Preview.recorded_in(image)
+    is_cut = preview is not None and found.spatial_shape == preview.whole
+    box = preview.box if preview and is_cut else None
+    actual = as_companion(cropped(found, box), image, "truth")
+    _refuse_other_box(preview, found, "truth")
+    if mask is None:
+        return Comparison(predicted, actual, None, None)
+    inside = as_companion(mask, found if is_cut else image, "mask", axes=axes, level=level)
+    _refuse_other_box(preview, inside, "mask")
+    if box is not None and stored_shape(inside) == box.shape:
+        raise InputError(
+            f"The truth is of the whole image, but the mask ({inside.name}) has the preview's "
+            f"shape, {box.shape}, so could be of its box or a coarser one of the whole. Give both "
+            "for the box alone, or both at the whole image's size."
+        )
+    return Comparison(predicted, actual, cropped(inside, box), None)
+
+
+def _refuse_other_box(preview: Preview | None, companion: Source, role: str) -> None:
+    other = Preview.recorded_in(companion)
+    if preview and other and other.whole == preview.whole and other.box != preview.box:
+        raise InputError(
+            f"The prediction is a preview of {preview.box}, but the {role} ({companion.name}) is "
+            f"one of {other.box}. Give previews of the same region."
+        )
