@@ -1,10 +1,10 @@
 """Find out before training, not after, that the model cannot be saved."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from sepdask.errors import InputError, OutputExistsError
+from sepdask.storage.local import is_writable_folder
 
 
 def check_model_destination(out: str | Path, inputs: Iterable[str], *, overwrite: bool) -> None:
@@ -40,7 +40,7 @@ def _check_folder(out: str | Path, target: Path) -> None:
         raise InputError(f"--out is {out}, a folder. Give the name of the model's file.")
     if not target.parent.is_dir():
         raise InputError(f"--out is {out}, but there is no folder {target.parent}. Make it first.")
-    if not os.access(target.parent, os.W_OK | os.X_OK):
+    if not is_writable_folder(target.parent):
         raise InputError(f"--out is {out}, but the folder {target.parent} cannot be written to.")
 
 

@@ -1,6 +1,5 @@
 """The ``evaluate`` command."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +10,7 @@ import sepdask as sd
 from sepdask.cli.options import Axes, Json, Level, Memory, Scheduler, Workers
 from sepdask.cli.results import score_lines, show
 from sepdask.errors import InputError, OutputExistsError
+from sepdask.storage.local import is_writable_folder
 
 
 def evaluate(
@@ -67,5 +67,5 @@ def _check_curves_destination(path: Path) -> None:
         raise InputError(f"--curves is {path}, but must end in .png, .svg or .pdf.")
     if path.exists():
         raise OutputExistsError(f"--curves is {path}, which exists. Delete it or use another name.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
+    if not is_writable_folder(path.parent):
         raise InputError(f"--curves is {path}, but {path.parent} is not a writable folder.")

@@ -7,7 +7,6 @@ import json
 import math
 import os
 import re
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, MissingInputError, OutputExistsError
+from sepdask.storage.local import drafted
 from sepdask.storage.places import Place, Url, locate
 from sepdask.storage.retries import StoreError
 
@@ -79,15 +79,8 @@ class Archive:
         if not target.parent.is_dir():
             raise InputError(f"Cannot save to {target}: create the folder {target.parent} first.")
         _refuse_foreign(target)
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with partial.open("wb") as file:
-                file.write(self.to_bytes())
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with drafted(target) as draft:
+            draft.write_bytes(self.to_bytes())
 
 
 def check_url_for_saving(target: Url) -> None:

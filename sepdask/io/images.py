@@ -21,7 +21,7 @@ from sepdask.io.locations import read_location
 from sepdask.io.readers.arrays import read_array, read_xarray
 from sepdask.io.readers.pictures import PicturePixels, PictureSlice, read_picture
 from sepdask.io.readers.slices import SlicePixels, read_slices
-from sepdask.io.source import Source, Stored
+from sepdask.io.source import Source, Stored, stored_of
 from sepdask.io.zarr_images import read_zarr_node
 from sepdask.storage.access import store_of
 
@@ -66,7 +66,7 @@ def as_source(
 ) -> Source:
     """``item`` is a Source, a path, a URL or an array."""
     found = find_image(item, level)
-    stored = found.stored if isinstance(found, Source) else found
+    stored = stored_of(found)
     if level and not stored.has_levels:
         raise InputError(f"level is {level}, but {stored.name} has no pyramid to choose from.")
     if not isinstance(found, Source):
@@ -76,18 +76,12 @@ def as_source(
     return found if voxel_size is None else found.with_voxel_size(voxel_size)
 
 
-def as_sources(
-    items: Any,
-    *,
-    axes: str | None = None,
-    level: int | None = None,
-    voxel_size: Sequence[float] | None = None,
-) -> list[Source]:
+def as_sources(items: Any, *, axes: str | None = None, level: int | None = None) -> list[Source]:
     """One item or a list of them."""
     listed = items if isinstance(items, list | tuple) else [items]
     if not listed:
         raise InputError("The list of images is empty. Give at least one.")
-    return [as_source(item, axes=axes, level=level, voxel_size=voxel_size) for item in listed]
+    return [as_source(item, axes=axes, level=level) for item in listed]
 
 
 def as_companion(
@@ -157,7 +151,7 @@ def find_image(item: Any, level: int | None) -> Source | Stored:
 def find_labels(item: Any, level: int | None) -> Source | Stored:
     """As `find_image`, for what holds classes: of our own output, that is its segmentation."""
     found = in_one_channel(find_image(item, level))
-    stored = found.stored if isinstance(found, Source) else found
+    stored = stored_of(found)
     if holds_probabilities(stored):
         return find_image(_segmentation_of(str(stored.location)), stored.level)
     return found
@@ -165,7 +159,7 @@ def find_labels(item: Any, level: int | None) -> Source | Stored:
 
 def in_one_channel(found: Source | Stored) -> Source | Stored:
     """A picture read as labels, which painting programs save in colour and with opacity."""
-    pixels = (found.stored if isinstance(found, Source) else found).pixels
+    pixels = stored_of(found).pixels
     is_open_and_grey = isinstance(found, Source) and found.n_channels == 1
     if isinstance(pixels, PicturePixels) and not is_open_and_grey:
         return read_picture(pixels.path, as_labels=True)

@@ -31,9 +31,11 @@ class OutputFolder(ABC):
     def __str__(self) -> str:
         return str(self.location)
 
-    def refuse_overlap(self, role: str, location: str | os.PathLike[str]) -> None:
-        """Refuse an output that is, contains or lies inside the input at ``location``."""
-        location = os.fspath(location).removeprefix("file://")
+    def refuse_overlap(self, role: str, item: object) -> None:
+        """Refuse an output that is, contains or lies inside ``item``, if that is a place."""
+        if not isinstance(item, str | os.PathLike):
+            return
+        location = os.fspath(item).removeprefix("file://")
         if relation := self._relation_to(location):
             raise InputError(
                 f"The output {self} {relation} the {role}, {location}, and inputs are never "

@@ -1,7 +1,7 @@
 """Where each version of OME-Zarr keeps a node's metadata: 0.5 is Zarr 3, and 0.4 is Zarr 2."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,5 +100,6 @@ def attributes_at(path: str, read: Callable[[str], Any]) -> dict[str, Any]:
     return next(filter(None, found), {})
 
 
-def ome_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+def ome_attributes(attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OME's own among a group's attributes: 0.5 keeps them under one key, and 0.4 does not."""
     return attributes.get("ome", attributes)

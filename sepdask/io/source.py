@@ -211,6 +211,11 @@ class Source:
         return data.reshape(stop - first, *region.shape).astype(self.dtype, copy=False)
 
 
+def stored_of(found: Source | Stored) -> Stored:
+    """What the reader found, whether or not its axes have been settled since."""
+    return found.stored if isinstance(found, Source) else found
+
+
 def read_mask(mask: Source | None, region: Region, frame: int) -> np.ndarray:
     """Where ``region`` counts: everywhere without a mask. A mask of one frame serves them all."""
     if mask is None:

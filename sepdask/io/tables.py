@@ -4,7 +4,6 @@ import csv
 import importlib.util
 import os
 import re
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, OutputExistsError, without_credentials
+from sepdask.storage.local import drafted, is_writable_folder
 
 Batch = Mapping[str, np.ndarray]
 
@@ -51,7 +51,7 @@ class TableFile:
         for other in filter(None, others):
             if path.resolve().is_relative_to(Path(other).resolve()):
                 raise InputError(f"The table {path} would lie inside {other}. Put it beside that.")
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        if not is_writable_folder(path.parent) or path.is_dir():
             raise InputError(f"table is {path}, but must name a file in a writable folder.")
         if path.exists() and not (
             overwrite or (is_rerun and table._stored_header() == table._header)
@@ -62,14 +62,8 @@ class TableFile:
         return table
 
     def write(self, batches: Iterable[Batch]) -> None:
-        draft = self.path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
+        with drafted(self.path) as draft:
             (self._write_parquet if self._is_parquet else self._write_csv)(draft, batches)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
 
     @property
     def _is_parquet(self) -> bool:

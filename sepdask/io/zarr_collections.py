@@ -3,24 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, takewhile
-from typing import Any
 
 import xarray as xr
 import zarr
 
 from sepdask.geometry import axis_letter
 from sepdask.io.files import check_metadata_size
+from sepdask.io.output_formats import ome_attributes
 from sepdask.io.readers.arrays import with_coordinates
 from sepdask.io.source import Stored
 
 
-def ome_attributes(group: zarr.Group) -> Any:
-    return group.attrs.get("ome", group.attrs)
-
-
 def listed_images(group: zarr.Group) -> Iterator[str]:
     """Their paths, from the metadata: a web server cannot list folders."""
-    attributes = ome_attributes(group)
+    attributes = ome_attributes(group.attrs)
     if "plate" in attributes:
         for path in (well["path"] for well in attributes["plate"]["wells"]):
             if isinstance(well := group.get(path), zarr.Group):

@@ -19,10 +19,11 @@ from sepdask.io.files import (
     several_images,
     unreadable,
 )
+from sepdask.io.output_formats import ome_attributes
 from sepdask.io.readers.arrays import read_array
 from sepdask.io.source import Stored
 from sepdask.io.zarr_archive import ArchiveStore
-from sepdask.io.zarr_collections import listed_images, ome_attributes, with_sibling_coordinates
+from sepdask.io.zarr_collections import listed_images, with_sibling_coordinates
 from sepdask.io.zarr_nodes import ancestors_of, location_of, path_of, store_at
 from sepdask.io.zarr_pixels import ZarrPixels
 from sepdask.storage.places import Place
@@ -166,7 +167,8 @@ def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) ->
 
 def _channel_names(group: zarr.Group) -> list[str] | None:
     try:
-        labels = [channel.get("label") for channel in ome_attributes(group)["omero"]["channels"]]
+        channels = ome_attributes(group.attrs)["omero"]["channels"]
+        labels = [channel.get("label") for channel in channels]
     except (KeyError, TypeError, AttributeError):  # display settings never make an image unreadable
         return None
     return [str(label or i) for i, label in enumerate(labels)] if any(labels) else None
@@ -190,7 +192,7 @@ def _compose(
 
 
 def _multiscale(group: zarr.Group) -> Mapping[str, Any] | None:
-    return next(iter(ome_attributes(group).get("multiscales", ())), None)
+    return next(iter(ome_attributes(group.attrs).get("multiscales", ())), None)
 
 
 def _finished_provenance(nodes: list[zarr.Array | zarr.Group]) -> dict[str, Any] | None:

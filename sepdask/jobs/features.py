@@ -96,9 +96,8 @@ def write_features(
             f"out is {out}, but features are written as OME-Zarr. End it in .ome.zarr, and "
             "convert that if you need a TIFF."
         )
-    for role, item in {"image": image, "bank": bank}.items():
-        if isinstance(item, str | os.PathLike):
-            folder.refuse_overlap(role, item)
+    folder.refuse_overlap("image", image)
+    folder.refuse_overlap("bank", bank)
     loaded = load_bank_or_model(bank)
     whole = as_source(image, axes=axes, level=level, voxel_size=voxel_size)
     channels, features = _features_for(whole, loaded, channel)

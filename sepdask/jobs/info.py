@@ -13,7 +13,7 @@ from sepdask.io.files import unreadable
 from sepdask.io.images import find_image
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_formats import DEEPEST_NESTING
-from sepdask.io.source import Source, Stored
+from sepdask.io.source import Source, Stored, stored_of
 from sepdask.io.zarr_archive import ArchiveStore
 from sepdask.io.zarr_images import read_zarr
 from sepdask.io.zarr_store import check_documents_in
@@ -78,7 +78,7 @@ def _begins_as_zip(path: Path) -> bool:
 def _image(location: str, axes: str | None, *, ours: bool = False) -> dict[str, Any]:
     def read(level: int) -> Stored:
         found = read_zarr(location, level, unfinished=True) if ours else find_image(location, level)
-        return found.stored if isinstance(found, Source) else found
+        return stored_of(found)
 
     stored = read(0)
     levels = [list(stored.pixels.shape)]

@@ -17,7 +17,7 @@ from sepdask.io.axes import MICROMETRES
 from sepdask.io.dependencies import stored_behind
 from sepdask.io.images import as_source, find_image, find_labels, holds_probabilities
 from sepdask.io.output_folder import OutputFolder
-from sepdask.io.source import Source, Stored
+from sepdask.io.source import Source, Stored, stored_of
 from sepdask.jobs.evaluate.metrics import reaches
 
 
@@ -48,12 +48,12 @@ class Selection:
         voxel_size: Sequence[float] | None,
     ) -> Selection:
         label = None if label is None else whole_number("label", label, minimum=0)
-        bounds = None if hysteresis is None else check_hysteresis(hysteresis)
+        bounds = None if hysteresis is None else _check_hysteresis(hysteresis)
         whole = find_image(item, level)
-        legend = _stored(whole).provenance or {}
+        legend = stored_of(whole).provenance or {}
         found = whole if bounds else find_labels(item, level)
-        if level and not _stored(found).has_levels:
-            raise InputError(f"level is {level}, but {_stored(found).name} has no pyramid.")
+        if level and not stored_of(found).has_levels:
+            raise InputError(f"level is {level}, but {stored_of(found).name} has no pyramid.")
         if isinstance(found, Stored):
             found = Source(found, axes=None if "classes" in legend else axes)
             axes = None
@@ -69,12 +69,11 @@ class Selection:
             )
         if "classes" not in legend and label is None and bounds is None:
             _refuse_part_of_a_segmentation(source)
-        segmented = _stored(whole).location if "classes" in legend else None
+        segmented = stored_of(whole).location if "classes" in legend else None
         return cls(source, only, legend.get("background", 0), names, bounds, channel, segmented)
 
     def fingerprint(self, folder: OutputFolder) -> dict[str, Any]:
-        if self.segmented is not None:
-            folder.refuse_overlap("segmentation", self.segmented)
+        folder.refuse_overlap("segmentation", self.segmented)
         stored = input_fingerprint(self.source, "segmentation", folder)
         return {"image": stored, "label": self.only}
 
@@ -132,7 +131,7 @@ class Selection:
         return "micrometer" if is_known else "unknown"
 
 
-def check_hysteresis(given: Any) -> tuple[float, float]:
+def _check_hysteresis(given: Any) -> tuple[float, float]:
     pair = list(given) if isinstance(given, list | tuple | np.ndarray) else []
     are_numbers = all(isinstance(value, Real) and not isinstance(value, bool) for value in pair)
     if not (len(pair) == 2 and are_numbers and 0 < pair[0] <= pair[1] <= 1):
@@ -152,10 +151,6 @@ def whole_values(values: np.ndarray, source: Source, remedy: str) -> np.ndarray:
             f"{remedy}"
         )
     return values.astype(np.int64)
-
-
-def _stored(found: Source | Stored) -> Stored:
-    return found.stored if isinstance(found, Source) else found
 
 
 def _refuse_part_of_a_segmentation(source: Source) -> None:

@@ -87,7 +87,7 @@ def threshold(
     labels = find_labels(source, None)
     task = _Cutting(source, labels if isinstance(labels, Source) else Source(labels), contents)
     request = Request.parse(
-        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version=ome_version
+        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version
     )
     fingerprint = {
         "kind": "threshold",

@@ -10,7 +10,7 @@ from distributed import Client
 from sepdask.engine.audit import audit, drop_entries
 from sepdask.engine.cluster import check_cluster, connect, seeing_output
 from sepdask.engine.inventory import Inventory, take_inventory
-from sepdask.engine.progress import progress as show_progress
+from sepdask.engine.progress import progress as progress_bar
 from sepdask.engine.record import RECORDS_GROUP
 from sepdask.errors import InputError, JobError, MissingInputError, yes_or_no
 from sepdask.io.output_folder import OutputFolder
@@ -82,7 +82,7 @@ def verify(
     with (
         connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster,
         seeing_output(cluster, folder),
-        show_progress("verify", shards, show=progress, unit="shards") as advance,
+        progress_bar("verify", shards, show=progress, unit="shards") as advance,
     ):
         for record in inventory.records:
             for found in audit(cluster, folder, record, advance):

@@ -58,7 +58,7 @@ class Slab:
     axis: int
     spans: dict[Shape, tuple[int, int]]
 
-    def holds(self, labelling: Labelling, place: Place, gap: int = 0) -> np.ndarray:
+    def holds(self, labelling: Labelling, place: Place, gap: int) -> np.ndarray:
         """For each index of a block along the axis, whether it is within ``gap`` of the slab."""
         start, stop = self.spans[labelling.examples[place.example].image.spatial_shape]
         region = labelling.region(place)

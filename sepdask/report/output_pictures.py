@@ -28,7 +28,7 @@ class Input:
         return panels.read_plane(self.source, place, frame, self.channels[channel])
 
 
-def overview(coarse: Source, legend: Legend | None, channel: int = 0) -> Row:
+def overview(coarse: Source, legend: Legend | None, channel: int) -> Row:
     """Projections of a level, or of its middle if it is too large."""
     shape, axes, spacing = coarse.spatial_shape, coarse.spatial_axes, panels.spacing_of(coarse)
     box = panels.box_around([n // 2 for n in shape], _OVERVIEW[len(shape)], Region.whole(shape))

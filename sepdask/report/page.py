@@ -1,7 +1,6 @@
 """Fill a report's template, and write its file."""
 
 import os
-import uuid
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from sepdask._version import __version__
 from sepdask.errors import InputError, OutputExistsError
+from sepdask.storage.local import drafted, is_writable_folder
 
 _BEGINNING = "<!DOCTYPE html>\n<!-- sepdask report -->\n"
 
@@ -24,7 +24,7 @@ def report_destination(out: object, inputs: Iterable[object]) -> Path:
             Path(os.fspath(item).removeprefix("file://")).expanduser().resolve()
         ):
             raise InputError(f"The report {path} would lie inside {item}. Put it beside that.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
+    if not is_writable_folder(path.parent):
         raise InputError(f"The report is to be {path}, but {path.parent} is not a writable folder.")
     if path.exists() and not _is_report(path):
         raise OutputExistsError(
@@ -47,13 +47,9 @@ def write_page(path: Path, template: str, content: dict[str, Any]) -> None:
     templates.filters |= {"count": "{:,}".format, "score": _score, "share": _share}
     written = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
     page = templates.get_template(template).render(content, version=__version__, written=written)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
+    with drafted(path) as draft:
         # A file's name may hold bytes that are not text.
-        partial.write_bytes((_BEGINNING + page).encode(errors="replace"))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        draft.write_bytes((_BEGINNING + page).encode(errors="replace"))
 
 
 def _is_report(path: Path) -> bool:

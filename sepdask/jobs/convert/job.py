@@ -88,8 +88,7 @@ def convert(
         layout = {"chunk": chunk, "shard": shard, "block": block, "ome_version": ome_version}
         check_tiff_options(out, **layout, **cluster, part=part, dry_run=dry_run or None)
     folder = OutputFolder.at(out)
-    if isinstance(image, str | os.PathLike):
-        folder.refuse_overlap("image", image)
+    folder.refuse_overlap("image", image)
     whole = as_source(image, axes=axes, level=level, voxel_size=voxel_size)
     source = cropped(with_channels(whole, channel_indices(whole, channel)), region)
     if source.dtype.itemsize > 8:

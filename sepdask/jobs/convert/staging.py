@@ -139,8 +139,7 @@ class _Staging:
         options: RunOptions,
     ) -> JobReport | Plan:
         image = self.copying.image
-        if image.location is not None:
-            self.folder.refuse_overlap("image", image.location)
+        self.folder.refuse_overlap("image", image.location)
         self._refuse_other_kind()
         tiling = self._tiling(shard)
         sketch = job_reading(self._stand_in(tiling))

@@ -120,8 +120,7 @@ def denoise(
     else:
         folder = OutputFolder.at(out)
         for role, item in {"image": image, "dictionary": dictionary, "mask": mask}.items():
-            if isinstance(item, str | os.PathLike):
-                folder.refuse_overlap(role, item)
+            folder.refuse_overlap(role, item)
     declared = as_source(image, axes=axes, level=level)
     keep = None if mask is None else as_companion(mask, declared, "mask", axes=axes, level=level)
     source = as_source(declared, voxel_size=voxel_size)
@@ -145,7 +144,7 @@ def denoise(
         task.check_whole()
     if out is not None:
         request = Request.parse(
-            source.spatial_axes, preview.box.shape, chunk, shard, block, ome_version=ome_version
+            source.spatial_axes, preview.box.shape, chunk, shard, block, ome_version
         )
         return run_job(_enquiry(task, settings, folder, options), folder, request, options)
     with on_demand(options, (source, keep)) as cluster:

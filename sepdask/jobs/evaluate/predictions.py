@@ -19,7 +19,7 @@ from sepdask.io.images import (
     holds_probabilities,
     in_one_channel,
 )
-from sepdask.io.source import Source, Stored
+from sepdask.io.source import Source, Stored, stored_of
 from sepdask.io.views import with_channels
 from sepdask.jobs.evaluate.metrics import reaches
 from sepdask.jobs.preview import Preview
@@ -87,7 +87,7 @@ class Prediction:
 def open_prediction(item: Any, truth: Source, axes: str | None, level: int | None) -> Prediction:
     """``axes`` and ``level`` are the truth's. Our own outputs may begin at that level."""
     found = in_one_channel(find_image(item, None))
-    stored = found.stored if isinstance(found, Source) else found
+    stored = stored_of(found)
     if stored.provenance and "classes" in stored.provenance:
         image = found if isinstance(found, Source) else Source(found)
         shapes = image.spatial_shape, (Preview.recorded_in(image) or Preview.of(image)).whole

@@ -30,9 +30,10 @@ _BLOCK_VALUES = 2**22
 _MOST_CLASSES = 256
 _MOST_LABELS_AGAINST_A_MASK = 16
 _UINT8_HALF = 128
+
 # By truth value: the histogram of predicted labels, then one for each probability channel,
 # then, with a threshold, one for each channel cut there.
-_Tally = dict[int, list[Histogram]]
+Tally = dict[int, list[Histogram]]
 
 
 def _blocks(inputs: Comparison) -> Grid:
@@ -41,11 +42,11 @@ def _blocks(inputs: Comparison) -> Grid:
     return Grid(inputs.truth.spatial_shape, block)
 
 
-def take_tally(cluster: Client, inputs: Comparison, progress: bool) -> _Tally:
+def take_tally(cluster: Client, inputs: Comparison, progress: bool) -> Tally:
     grid = _blocks(inputs)
     frames = range(inputs.truth.n_frames)
     blocks = ((region, frame) for frame in frames for region in grid)
-    tally: _Tally = {}
+    tally: Tally = {}
     with progress_bar("Scoring", len(grid) * len(frames), show=progress) as advance:
         for _, part in map_unordered(cluster, _tally_block, blocks, inputs):
             _add(tally, part, inputs.truth)
@@ -55,7 +56,7 @@ def take_tally(cluster: Client, inputs: Comparison, progress: bool) -> _Tally:
     return tally
 
 
-def _tally_block(block: tuple[Region, int], inputs: Comparison) -> _Tally:
+def _tally_block(block: tuple[Region, int], inputs: Comparison) -> Tally:
     region, frame = block
     keep: Any = slice(None)
     if inputs.mask is not None:
@@ -76,7 +77,7 @@ def _tally_block(block: tuple[Region, int], inputs: Comparison) -> _Tally:
     return {value: [Histogram.of(layer[chosen]) for layer in layers] for value, chosen in members}
 
 
-def _add(tally: _Tally, part: _Tally, truth: Source) -> None:
+def _add(tally: Tally, part: Tally, truth: Source) -> None:
     for value, layers in part.items():
         known = tally.get(value, [Histogram()] * len(layers))
         tally[value] = [Histogram.merged(pair) for pair in zip(known, layers, strict=True)]
@@ -91,7 +92,7 @@ def _check_class_count(count: int, truth: Source) -> None:
         )
 
 
-def name_classes(tally: _Tally, inputs: Comparison) -> tuple[_Tally, Prediction]:
+def name_classes(tally: Tally, inputs: Comparison) -> tuple[Tally, Prediction]:
     """Settle what the predicted values stand for, now that all of them have been seen."""
     prediction = inputs.prediction
     seen = tuple(Histogram.merged(layers[0] for layers in tally.values()).values.tolist())
@@ -116,7 +117,7 @@ def name_classes(tally: _Tally, inputs: Comparison) -> tuple[_Tally, Prediction]
     return tally, replace(prediction, classes=seen)
 
 
-def _channel_classes(tally: _Tally, probabilities: Source) -> tuple[int, ...]:
+def _channel_classes(tally: Tally, probabilities: Source) -> tuple[int, ...]:
     count = probabilities.n_channels
     if len(tally) == count:
         return tuple(sorted(tally))
@@ -129,7 +130,7 @@ def _channel_classes(tally: _Tally, probabilities: Source) -> tuple[int, ...]:
 
 
 def scores_from(
-    tally: _Tally, inputs: Comparison, pairs: dict[int, int], cl_dice: dict[int, float | None]
+    tally: Tally, inputs: Comparison, pairs: dict[int, int], cl_dice: dict[int, float | None]
 ) -> Scores:
     prediction = inputs.prediction
     scores = {}

@@ -23,7 +23,7 @@ from sepdask.errors import InputError, whole_number, yes_or_no
 from sepdask.io.images import as_source, find_image, fitting_axes
 from sepdask.io.output import holds_output
 from sepdask.io.output_folder import OutputFolder
-from sepdask.io.source import Source
+from sepdask.io.source import Source, stored_of
 from sepdask.io.tables import TableFile
 from sepdask.io.views import channel_indices, with_channels
 from sepdask.jobs.objects.pieces import rounds_for
@@ -130,7 +130,7 @@ def label_objects(
             table, rows.columns, places, overwrite=overwrite, is_rerun=holds_output(folder)
         )
     request = Request.parse(
-        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version=ome_version
+        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version
     )
     fingerprint = {
         "kind": "objects",
@@ -178,7 +178,7 @@ def _open_intensity(
             raise InputError("channel chooses among those of intensity, so give that image too.")
         return None
     found = find_image(item, None)
-    stored = found.stored if isinstance(found, Source) else found
+    stored = stored_of(found)
     named = None if isinstance(found, Source) or stored.axis_names else fitting_axes(stored, axes)
     image = as_source(item, axes=named, level=level if stored.has_levels else None)
     if (image.spatial_shape, image.n_frames) != (like.spatial_shape, like.n_frames):

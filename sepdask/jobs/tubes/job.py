@@ -135,7 +135,7 @@ def measure_tubes(
             table, columns(selection), places, overwrite=overwrite, is_rerun=holds_output(folder)
         )
     request = Request.parse(
-        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version=ome_version
+        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version
     )
     fingerprint = {
         "kind": "tubes",
@@ -161,7 +161,7 @@ def measure_tubes(
     for doubt in _doubts(total, radius, 0 if hollow else totals.lumen_share):
         warnings.warn(doubt, SepdaskWarning, stacklevel=2)
     return report(
-        total=total, regions=totals.by(1) if atlas else {}, table=file.path if file else None
+        total=total, regions=totals.by("region") if atlas else {}, table=file.path if file else None
     )
 
 

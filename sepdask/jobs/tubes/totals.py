@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -58,19 +58,18 @@ class Totals:
     @property
     def lumen_share(self) -> float:
         """What the tubes enclose, over their own volume."""
-        sums = dict(zip(SUMS, np.sum(list(self.sums.values()), axis=0).tolist(), strict=True))
+        sums = _added(self.sums.values())
         return sums["lumen_voxels"] / max(sums["tube_voxels"], 1)
 
-    def by(self, which: int) -> dict[int, TubeMeasures]:
-        """By frame (0) or by region (1)."""
+    def by(self, which: Literal["frame", "region"]) -> dict[int, TubeMeasures]:
         groups = defaultdict(list)
-        for key, row in self.sums.items():
-            groups[key[which]].append(row)
+        for (frame, region), row in self.sums.items():
+            groups[frame if which == "frame" else region].append(row)
         return {key: self._measures(groups[key]) for key in sorted(groups)}
 
     def batch(self, *, with_regions: bool) -> Batch:
         """A row for each frame, whose region is "all"; then one for each frame and region."""
-        rows = [(frame, "all", measures) for frame, measures in self.by(0).items()]
+        rows = [(frame, "all", measures) for frame, measures in self.by("frame").items()]
         if with_regions:
             rows += [(t, str(r), self._measures([row])) for (t, r), row in self.sums.items()]
         unit = self.selection.unit
@@ -79,7 +78,7 @@ class Totals:
         return {name: np.array([record[name] for record in records], kind) for name, kind in kinds}
 
     def _measures(self, rows: Iterable[np.ndarray]) -> TubeMeasures:
-        sums = dict(zip(SUMS, np.sum(list(rows), axis=0).tolist(), strict=True))
+        sums = _added(rows)
         length, voxel = sums["length"], abs(float(self.selection.spacing.prod()))
         return TubeMeasures(
             length=length,
@@ -90,6 +89,10 @@ class Totals:
             volume_fraction=sums["tube_voxels"] / sums["voxels"],
             **{name: int(sums[name]) for name in _COUNTS},
         )
+
+
+def _added(rows: Iterable[np.ndarray]) -> dict[str, float]:
+    return dict(zip(SUMS, np.sum(list(rows), axis=0).tolist(), strict=True))
 
 
 def columns(selection: Selection) -> dict[str, Any]:
