@@ -153,7 +153,7 @@ def find_labels(item: Any, level: int | None) -> Source | Stored:
     found = in_one_channel(find_image(item, level))
     stored = stored_of(found)
     if holds_probabilities(stored):
-        return find_image(_segmentation_of(str(stored.location)), stored.level)
+        return find_image(segmentation_of(stored), stored.level)
     return found
 
 
@@ -175,7 +175,9 @@ def holds_probabilities(stored: Stored) -> bool:
     return kind != "none" and not _path_of(str(stored.location)).endswith(SEGMENTATION)
 
 
-def _segmentation_of(location: str) -> str:
+def segmentation_of(stored: Stored) -> str:
+    """Where an image that `holds_probabilities` has its classes. A URL's query stays last."""
+    location = str(stored.location)
     path = _path_of(location)
     return path + SEGMENTATION + location.removeprefix(path)
 

@@ -12,12 +12,12 @@ import xarray as xr
 from sepdask.errors import InputError
 from sepdask.geometry import Region
 from sepdask.io.images import (
-    SEGMENTATION,
     as_source,
     find_image,
     fitting_axes,
     holds_probabilities,
     in_one_channel,
+    segmentation_of,
 )
 from sepdask.io.source import Source, Stored, stored_of
 from sepdask.io.views import with_channels
@@ -129,7 +129,7 @@ def _our_output(image: Source) -> Prediction:
     classes, background = tuple(record["classes"]), record["background"]
     if not holds_probabilities(image.stored):
         return Prediction(image, None, classes, background)
-    labels = as_source(f"{image.location}{SEGMENTATION}", level=image.stored.level)
+    labels = as_source(segmentation_of(image.stored), level=image.stored.level)
     stored = tuple(record["probability_classes"])
     probabilities = with_channels(image, range(len(stored)))  # less any uncertainty
     return Prediction(labels, probabilities, classes, background, stored)
