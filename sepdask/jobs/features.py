@@ -28,8 +28,8 @@ from sepdask.io.output_folder import OutputFolder
 from sepdask.io.output_ome import image_attributes
 from sepdask.io.source import Source
 from sepdask.io.views import channel_indices, cropped, with_channels
-from sepdask.jobs.convert_display import plain_windows, sampled_windows, with_display
-from sepdask.jobs.convert_staging import SHARD_BYTES
+from sepdask.jobs.channel_display import plain_windows, sampled_windows, with_display
+from sepdask.jobs.convert.copying import SHARD_BYTES
 from sepdask.jobs.preview import Preview
 from sepdask.jobs.suitability import feeding_channels, warn_of_spacing
 from sepdask.kernels.halving import mean
@@ -96,9 +96,8 @@ def write_features(
             f"out is {out}, but features are written as OME-Zarr. End it in .ome.zarr, and "
             "convert that if you need a TIFF."
         )
-    for role, item in {"image": image, "bank": bank}.items():
-        if isinstance(item, str | os.PathLike):
-            folder.refuse_overlap(role, item)
+    folder.refuse_overlap("image", image)
+    folder.refuse_overlap("bank", bank)
     loaded = load_bank_or_model(bank)
     whole = as_source(image, axes=axes, level=level, voxel_size=voxel_size)
     channels, features = _features_for(whole, loaded, channel)

@@ -11,9 +11,10 @@ from distributed import Client
 
 from sepdask.engine.mapping import map_unordered
 from sepdask.geometry import Region, Shape
-from sepdask.learn.classifiers import fit_classifier
-from sepdask.learn.labels import Census, Labelling, Place
-from sepdask.learn.samples import Sampler
+from sepdask.learn.census import Census
+from sepdask.learn.classifiers.fitting import fit_classifier
+from sepdask.learn.labels import Labelling, Place
+from sepdask.learn.sampler import Sampler
 from sepdask.models.features import NotFiniteError
 from sepdask.models.model import Model
 
@@ -57,7 +58,7 @@ class Slab:
     axis: int
     spans: dict[Shape, tuple[int, int]]
 
-    def holds(self, labelling: Labelling, place: Place, gap: int = 0) -> np.ndarray:
+    def holds(self, labelling: Labelling, place: Place, gap: int) -> np.ndarray:
         """For each index of a block along the axis, whether it is within ``gap`` of the slab."""
         start, stop = self.spans[labelling.examples[place.example].image.spatial_shape]
         region = labelling.region(place)

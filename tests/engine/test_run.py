@@ -28,7 +28,8 @@ from sepdask.cli import main
 from sepdask.engine.cluster import connect
 from sepdask.errors import JobError, without_credentials
 from sepdask.io.local_folder import LocalFolder
-from sepdask.jobs import denoise_settings, suitability
+from sepdask.jobs import suitability
+from sepdask.jobs.denoise import settings as denoise_settings
 from sepdask.models.dictionaries import KroneckerDictionary
 from sepdask.storage import retries
 
@@ -324,7 +325,7 @@ def test_a_signal_while_intensities_are_sampled_stops_the_job(segment, monkeypat
     ("stop", "busy"),
     [
         (signal.SIGTERM, "sepdask.models.denoiser.Denoiser.fill"),
-        (signal.SIGINT, "sepdask.learn.dictionary_partitions.SummedRounds.improve"),
+        (signal.SIGINT, "sepdask.learn.dictionary.partitions.SummedRounds.improve"),
     ],
 )
 def test_a_signal_does_not_wait_for_a_block_or_for_learning(segment, stop, busy):

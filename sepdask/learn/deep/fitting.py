@@ -16,7 +16,7 @@ from sepdask.filters.archive import StrPath
 from sepdask.geometry import Shape
 from sepdask.kernels.stack_program import Stack
 from sepdask.learn.checkpoint import checkpoint_path
-from sepdask.learn.classifiers import Fitted, best_threshold
+from sepdask.learn.classifiers.fitting import Fitted, best_threshold
 from sepdask.learn.deep.design import DESIGNS, Design, entry_whitening, starting_numbers
 from sepdask.learn.deep.lesson import Lesson
 from sepdask.learn.deep.optimiser import Optimiser
@@ -24,7 +24,7 @@ from sepdask.learn.deep.patches import Augmentation, Patches
 from sepdask.learn.deep.pool import gather_pool
 from sepdask.learn.deep.rounds import Schedule, trainer
 from sepdask.learn.deep.state import DeepCheckpoint
-from sepdask.learn.samples import Sampler
+from sepdask.learn.sampler import Sampler
 from sepdask.models.deep import bank_taps, unpack
 from sepdask.models.features import Features
 
