@@ -1,5 +1,8 @@
-"""The code in the README and the tutorial runs as it is written."""
+"""The manual is true: its code runs, its references match the package, and its links resolve."""
 
+import dataclasses
+import functools
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -7,18 +10,48 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+import typer.main
 import zarr
 from scipy import ndimage
 
 import sepdask as sd
-from sepdask.cli import main
+from sepdask.cli import app, main
 from sepdask.jobs import training_inputs
+from sepdask.jobs.phantom import vessel_phantom
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("deploy/**/*.md")]
+FENCED = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.M | re.S)
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
+
+
+def read(page):
+    return (ROOT / page).read_text("utf-8")
 
 
 def blocks(page):
-    return re.findall(r"^```([^\n]+)\n(.*?)^```$", (ROOT / page).read_text("utf-8"), re.M | re.S)
+    return FENCED.findall(read(page))
+
+
+def sections(page):
+    """The prose under each heading, by the anchor that GitHub gives it."""
+    _, *parts = re.split(r"^#+ (.+)$", FENCED.sub("", read(page)), flags=re.M)
+    found = {}
+    for title, text in zip(parts[::2], parts[1::2], strict=True):
+        found.setdefault(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-"), text)
+    return found
+
+
+def first_column(text):
+    return " ".join(re.findall(r"^\| (.*?) \|", text, re.M))
+
+
+def links(page):
+    """Each relative link's file and anchor."""
+    for target in re.findall(r"\]\(([^)\s]+)\)", FENCED.sub("", read(page))):
+        if "://" not in target:
+            path, _, anchor = target.partition("#")
+            yield (page.parent / path).resolve() if path else page, anchor
 
 
 def run(kind, code, session):
@@ -48,8 +81,20 @@ def test_tutorial(tmp_path, monkeypatch):
     np.testing.assert_array_equal(tifffile.imread("crop.ome.tif"), classes[:, :96, :96])
 
 
-@pytest.mark.parametrize("language", ["python", "sh"])
-def test_readme(language, tmp_path, monkeypatch):
+def test_readme_python(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    # A smaller volume than the demo's, and a smaller bank than the default, are quicker.
+    monkeypatch.setitem(training_inputs._DEFAULT_COUNT, 3, 6)
+    monkeypatch.setitem(training_inputs._DEFAULT_SIZE, 3, 7)
+    volumes = vessel_phantom((48, 64, 64), seed=1)
+    for name, volume in zip(("vessels", "truth"), volumes, strict=True):
+        zarr.create_array(f"sepdask-demo/synthetic-{name}.zarr", data=volume, dimension_names="zyx")
+    (code,) = (code for kind, code in blocks("README.md") if kind == "python")
+    run("python", code, {})
+    assert float(capsys.readouterr().out) > 0.65
+
+
+def test_readme_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The default bank takes a minute to learn.
     monkeypatch.setitem(training_inputs._DEFAULT_COUNT, 2, 4)
@@ -62,6 +107,86 @@ def test_readme(language, tmp_path, monkeypatch):
     sd.convert(images[1], "brain.ome.zarr")
     zarr.create_array("truth.zarr", data=truth[1])
     # The block that installs and tests is what CI itself runs.
-    (code,) = (c for kind, c in blocks("README.md") if kind == language and "make test" not in c)
-    run(language, code, {})
+    (code,) = (c for kind, c in blocks("README.md") if kind == "sh" and "make test" not in c)
+    run("sh", code, {})
     assert sd.evaluate("axons.ome.zarr", "truth.zarr").f1 > 0.9
+
+
+def test_links_resolve():
+    broken = [
+        f"{page.relative_to(ROOT)} -> {target}#{anchor}"
+        for page in PAGES
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in sections(target))
+    ]
+    assert not broken
+
+
+def test_every_page_is_in_an_index():
+    indexes = [page for page in PAGES if page.name == "README.md"]
+    listed = {target for index in indexes for target, _ in links(index)}
+    assert set(PAGES) - listed <= {ROOT / "README.md"}
+
+
+def test_source_files_and_benchmarks_that_are_named_exist():
+    missing = []
+    for page in PAGES:
+        named = re.findall(r"`(\w+/[\w/]+\.py)(?:::(\w+))?`", read(page))
+        named += [
+            (f"benchmarks/{m}.py", "") for m in re.findall(r"-m benchmarks\.([a-z_]+)", read(page))
+        ]
+        for path, name in named:
+            files = [base / path for base in (ROOT, ROOT / "sepdask") if (base / path).exists()]
+            if not files or (name and not re.search(rf"(def|class) {name}\b", read(files[0]))):
+                missing.append(f"{page.name}: {path} {name}")
+    assert not missing
+
+
+def test_the_api_page_has_every_public_name():
+    assert sorted(re.findall(r"^### `(\w+)`$", read("docs/api.md"), re.M)) == sorted(sd.__all__)
+
+
+def signature(name):
+    """Without types, as the page writes it."""
+    found = inspect.signature(functools.reduce(getattr, name.split("."), sd))
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare)).replace("'", '"')
+
+
+def test_the_api_page_has_the_signatures():
+    text = "".join(code for kind, code in blocks("docs/api.md") if kind == "text")
+    written = dict(re.findall(r"^([\w.]+)(\(.*\))$", re.sub(r"\n +", " ", text), re.M))
+    assert written == {name: signature(name) for name in written}
+    never_called = {"Model", "Plan", "__version__"}
+    for name in set(sd.__all__) - set(written) - never_called:
+        assert issubclass(getattr(sd, name), Exception), name
+
+
+def test_the_api_page_has_the_fields_of_returned_values(tmp_path):
+    image, out = np.eye(8, dtype=np.uint8), tmp_path / "out.ome.zarr"
+    returned = {
+        "plan": sd.convert(image, out, dry_run=True),
+        "a-jobs-report": sd.convert(image, out),
+        "what-verify-found": sd.verify(out),
+        "scores": sd.evaluate(image, image),
+    }
+    for anchor, value in returned.items():
+        table = re.search(r"(^\|.*\n)+", sections("docs/api.md")[anchor], re.M)[0]
+        written = set(re.findall(r"`(\w+)`", first_column(table)))
+        assert {field.name for field in dataclasses.fields(value)} <= written, anchor
+        assert written <= set(dir(value)), anchor
+
+
+def test_the_command_line_page_has_every_command_and_flag():
+    commands, page = typer.main.get_command(app).commands, sections("docs/cli.md")
+    assert set(re.findall(r"`(\w+)`", first_column(page["command-line"]))) == set(commands)
+    assert set(re.findall(r"^## ([a-z]+)$", read("docs/cli.md"), re.M)) == set(commands)
+    every = {"--help", "--version"}
+    for name, command in commands.items():
+        names = (text for p in command.params for text in (*p.opts, *p.secondary_opts))
+        flags = {text for text in names if text.startswith("--")}
+        groups = re.findall(r"\(#(\w+-flags)\)", page[name])
+        tables = " ".join(first_column(page[anchor]) for anchor in (name, *groups))
+        assert {*FLAG.findall(tables), "--json"} == flags, name
+        every |= flags
+    assert set(FLAG.findall(read("docs/cli.md"))) <= every
