@@ -31,7 +31,7 @@ def hardware():
 def data_folder():
     folder = os.environ.get("SEPDASK_DATA")
     if not folder:
-        sys.exit("Set SEPDASK_DATA to the folder of public data sets (see docs/results.md).")
+        sys.exit("Set SEPDASK_DATA to the folder of public data sets (see docs/results/README.md).")
     return Path(folder)
 
 

@@ -1,4 +1,4 @@
-"""The public data sets, with their usual splits. docs/results.md gives their credits."""
+"""The public data sets, with their usual splits. docs/results/README.md gives their credits."""
 
 from pathlib import Path
 from typing import NamedTuple
