@@ -55,6 +55,12 @@ def times_in_turn(functions, rounds):
     return {name: np.array(values) for name, values in seconds.items()}
 
 
+def spread(values, form=".1f"):
+    """The median, with the least and the greatest."""
+    low, middle, high = np.quantile(values, [0, 0.5, 1])
+    return f"{middle:{form}}" + f" ({low:{form}} to {high:{form}})" * (len(values) > 1)
+
+
 def random_bank(size, rank, seed=0):
     rng = np.random.default_rng(seed)
     return SeparableBank([rng.standard_normal((rank, n)) / np.sqrt(n) for n in size])

@@ -15,7 +15,7 @@ from sepdask.kernels.phases import SPAN
 NUMERICS_VERSION = 1
 """Goes up with any change to the bits that a model gives, so that jobs never mix two versions."""
 
-_TILES = {2: (256, 512), 3: (32, 128, 256)}
+_TILES = {2: (256, 1024), 3: (32, 128, 256)}
 _TILE_FLOATS = 2**21
 
 

@@ -1,10 +1,11 @@
 """One filter sliding down rows, or along them. Both loops are unrolled for the filter's length.
 
-Each makes SPAN outputs at a time, and adds a loaded vector to all of them that it reaches. Arguments
-are byte addresses, byte strides and counts. Lengths are rounded up, so buffers need slack.
+Each makes SPAN outputs at a time, and adds a loaded vector to all of them that it reaches.
+Arguments are byte addresses, byte strides and counts. Lengths are rounded up, so buffers need
+slack.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 
 from sepdask.kernels.jit import LANES
@@ -12,10 +13,11 @@ from sepdask.kernels.native import address_of
 from sepdask.kernels.phases import SPAN
 from sepdask.kernels.vector import FLOAT_BYTES, Emitter, Value
 
-_VECTORS = 8 // SPAN  # eight independent sums keep two FMA units busy
+_VECTORS = 8 // SPAN  # eight sums keep two FMA units busy, if each takes four cycles
 ROW_STEP = SPAN * _VECTORS * LANES
-"""Floats of a row that `along_rows` produces at a time."""
+"""Floats of a row that `along_rows` rounds up to."""
 
+_WIDE_VECTORS = 0 if LANES == 16 else 3  # older CPUs take five cycles, and need more sums
 _SPARE_REGISTERS = 23 if LANES == 16 else 5
 _TAP_STRIDE = 8  # fixes the order of the sum along a row, so it must not follow the CPU
 
@@ -38,17 +40,14 @@ def down_rows(
     length: Value,
 ) -> None:
     """``target[r, i] = sum(weights[t] * source[offsets[r + t] + i])`` for SPAN rows."""
-    weight = _weights(e, weights, n_taps)
-    with e.loop(0, length, _VECTORS * LANES) as start:
-        column = e.at(source, start, FLOAT_BYTES)
-
-        def row(index: int) -> Value:
-            return e.at(column, e.integer(offsets, index))
-
-        sums = _slide(e, n_taps, weight, row, lambda output, tap: (output + tap, 0))
-        for output, vectors in enumerate(sums):
-            for v, vector in enumerate(vectors):
-                e.store(vector, e.at(target, output, target_stride), e.at(start, v * LANES))
+    for first, last, n_vectors in _stretches(e, length, LANES):
+        weight = _weights(e, weights, n_taps, n_vectors)
+        with e.loop(first, last, n_vectors * LANES) as start:
+            row = partial(_row_at, e, e.at(source, start, FLOAT_BYTES), offsets)
+            sums = _slide(e, n_taps, n_vectors, weight, row, _by_row)
+            for output, vectors in enumerate(sums):
+                for v, vector in enumerate(vectors):
+                    e.store(vector, e.at(target, output, target_stride), e.at(start, v * LANES))
 
 
 def along_rows(
@@ -68,42 +67,66 @@ def along_rows(
     The sum runs over the taps 0, 8, 16, ..., 1, 9, 17, ... A row of ``target`` gets one vector
     of each phase in turn.
     """
-
-    def order(output: int, tap: int) -> tuple[int, int]:
-        return output + tap % _TAP_STRIDE, tap // _TAP_STRIDE
-
-    weight = _weights(e, weights, n_taps)
-    with e.loop(0, n_rows) as row, e.loop(0, length, ROW_STEP) as start:
-        in_phase = e.builder.udiv(start, start.type(SPAN))
-        column = e.at(e.at(source, row, source_stride), in_phase, FLOAT_BYTES)
-
-        def neighbour(index: int) -> Value:
-            return e.at(e.at(column, index % SPAN, phase_stride), index // SPAN, FLOAT_BYTES)
-
-        sums = _slide(e, n_taps, weight, neighbour, order)
-        for output, vectors in enumerate(sums):
-            for v, vector in enumerate(vectors):
-                address = e.at(e.at(target, row, target_stride), start, FLOAT_BYTES)
-                e.store(vector, address, (v * SPAN + output) * LANES)
+    for first, last, n_vectors in _stretches(e, length, SPAN * LANES):
+        weight = _weights(e, weights, n_taps, n_vectors)
+        with e.loop(0, n_rows) as row, e.loop(first, last, n_vectors * SPAN * LANES) as start:
+            in_phase = e.builder.udiv(start, start.type(SPAN))
+            column = e.at(e.at(source, row, source_stride), in_phase, FLOAT_BYTES)
+            neighbour = partial(_neighbour_at, e, column, phase_stride)
+            sums = _slide(e, n_taps, n_vectors, weight, neighbour, _by_phase)
+            address = e.at(e.at(target, row, target_stride), start, FLOAT_BYTES)
+            for output, vectors in enumerate(sums):
+                for v, vector in enumerate(vectors):
+                    e.store(vector, address, (v * SPAN + output) * LANES)
 
 
-def _weights(e: Emitter, address: Value, n_taps: int) -> Callable[[int], Value]:
-    """Each tap in every lane: loaded here if the registers can hold all, else at its first use."""
-    weight = cache(partial(e.splat, address, pinned=True))
+def _row_at(e: Emitter, column: Value, offsets: Value, index: int) -> Value:
+    return e.at(column, e.integer(offsets, index))
+
+
+def _neighbour_at(e: Emitter, column: Value, phase_stride: Value, index: int) -> Value:
+    return e.at(e.at(column, index % SPAN, phase_stride), index // SPAN, FLOAT_BYTES)
+
+
+def _by_row(output: int, tap: int) -> tuple[int, int]:
+    return output + tap, 0
+
+
+def _by_phase(output: int, tap: int) -> tuple[int, int]:
+    return output + tap % _TAP_STRIDE, tap // _TAP_STRIDE
+
+
+def _stretches(e: Emitter, length: Value, unit: int) -> Iterator[tuple[Value, Value, int]]:
+    """The start, end and vectors a step of each loop. A vector covers ``unit`` floats."""
+    split: Value = 0
+    if _WIDE_VECTORS:  # as far as that leaves whole narrow steps
+        both = length.type(_WIDE_VECTORS * _VECTORS * unit)
+        split = e.at(0, e.builder.udiv(e.at(length, _VECTORS * unit - 1), both), both)
+        yield 0, split, _WIDE_VECTORS
+    yield split, length, _VECTORS
+
+
+def _weights(e: Emitter, address: Value, n_taps: int, n_vectors: int) -> Callable[[int], Value]:
+    """Each tap in every lane: loaded here, at its first use or at each, as registers allow."""
+    weight = partial(e.splat, address, pinned=True)
+    if n_vectors == _WIDE_VECTORS:
+        return weight
+    kept = cache(weight)
     for tap in range(n_taps if n_taps <= _SPARE_REGISTERS else 0):
-        weight(tap)
-    return weight
+        kept(tap)
+    return kept
 
 
 def _slide(
     e: Emitter,
     n_taps: int,
+    n_vectors: int,
     weight: Callable[[int], Value],
     address: Callable[[int], Value],
     order: _Order,
 ) -> list[list[Value]]:
     """``sum(weight(t) * address(output + t))`` for each output, with the products in ``order``."""
-    sums = [[e.accumulator(e.zero) for _ in range(_VECTORS)] for _ in range(SPAN)]
+    sums: list[list[Value]] = []
     # A vector that is needed again later is loaded again, unless it can wait in a register.
     can_wait = n_taps + _TAP_STRIDE <= _SPARE_REGISTERS
     loaded: dict[Hashable, list[Value]] = {}
@@ -112,7 +135,11 @@ def _slide(
     ):
         if (key := output + tap if can_wait else step) not in loaded:
             first = address(output + tap)
-            loaded[key] = [e.load(first, v * LANES, pinned=True) for v in range(_VECTORS)]
+            loaded[key] = [e.load(first, v * LANES, pinned=True) for v in range(n_vectors)]
+        if output == len(sums):
+            sums.append([e.accumulator(e.zero) for _ in range(n_vectors)])
+        factor = weight(tap)
         for total, vector in zip(sums[output], loaded[key], strict=True):
-            e.add_product(total, weight(tap), vector)
+            e.add_product(total, factor, vector)
+            e.pin(total)
     return [[e.total(total) for total in vectors] for vectors in sums]

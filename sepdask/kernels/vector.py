@@ -98,6 +98,13 @@ class Emitter:
         fma = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.fma.v{LANES}f32")
         self.builder.store(self.builder.call(fma, [a, b, self.total(accumulator)]), accumulator)
 
+    def pin(self, accumulator: Value) -> None:
+        """Finish the sum so far before any later pinned load, where registers are few (AVX)."""
+        if LANES == 8:
+            kind, total = ir.FunctionType(_VECTOR, [_VECTOR]), self.total(accumulator)
+            pinned = self.builder.asm(kind, "", "=x,0", [total], side_effect=True)
+            self.builder.store(pinned, accumulator)
+
     def total(self, accumulator: Value) -> Value:
         return self.builder.load(accumulator)
 
