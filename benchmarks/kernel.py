@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks.common import hardware, random_bank, spread
 from sepdask.filters.convolution import program_for
+from sepdask.geometry import Region
 from sepdask.kernels.jit import LANES, kernel
 from sepdask.kernels.program import Layer, tiles_of
 from sepdask.kernels.vector import emitted
@@ -57,13 +58,12 @@ def shares_of_peak(size, rank, rounds):
     weights = Layer(rng.standard_normal((rank, 1)), np.zeros(1), rectify=False)
     shape = tiles_of((2**20,) * len(size)).cell
     workspace = Workspace(program_for([random_bank(size, rank)], [weights]), shape)
-    padded, out = workspace.padded(shape), np.empty((1, *shape), np.float32)
-    noise = rng.standard_normal(padded.shape, np.float32)
+    context = Region.whole(tuple(np.add(shape, size) - 1))
+    noise, out = rng.standard_normal((1, *context.shape), np.float32), np.empty((1, *shape), "f4")
     rates, peaks = [], [peak()]
     for _ in range(rounds + 1):
-        padded[...] = noise
         start = time.perf_counter()
-        workspace.run(out)
+        workspace.run(noise, context, out)
         rates.append(out.size / (time.perf_counter() - start))
         peaks.append(peak())
     rates, peaks = np.array(rates[1:]), np.maximum(peaks[1:-1], peaks[2:])

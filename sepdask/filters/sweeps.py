@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from sepdask.geometry import Grid, Region
-from sepdask.kernels.borders import gather
 from sepdask.kernels.program import Program, tiles_of
 from sepdask.kernels.workspace import Workspace
 
@@ -28,8 +27,14 @@ class DirectConvolution:
             workspace = Workspace(self.program, tiles.cell)
             for tile in waiting:
                 context = self.program.context(tile.shifted(region.start))
-                gather(data, context, workspace.padded(tile.shape), self.mode, self.constant)
-                workspace.run(out[:, *tile.slices], streamed=out.nbytes > _CACHE_BYTES)
+                workspace.run(
+                    data,
+                    context,
+                    out[:, *tile.slices],
+                    mode=self.mode,
+                    constant=self.constant,
+                    streamed=out.nbytes > _CACHE_BYTES,
+                )
 
         share(sweep, tiles, self.threads)
 

@@ -1,6 +1,6 @@
-"""Small loops that are unrolled for one filter length, and compiled by LLVM without numba.
+"""Small loops that LLVM compiles without numba, once for each filter length or type of voxel.
 
-That takes a tenth of a second where numba takes several, so each length can have its own code.
+That takes a tenth of a second where numba takes several, so each variant can have its own code.
 Kernels call the result by its address.
 """
 
@@ -27,10 +27,10 @@ _SYMBOL = "loop"
 _DIGEST_BYTES = 32
 
 
-def address_of(emit: Callable[..., None], n_taps: int) -> int:
-    """Of the machine code for ``emit(emitter, n_taps, *integers)``, a function of the integers."""
+def address_of(emit: Callable[..., None], variant: int) -> int:
+    """Of the machine code for ``emit(emitter, variant, *integers)``, a function of the integers."""
     with global_compiler_lock:
-        return _engine(emit, n_taps).get_function_address(_SYMBOL)
+        return _engine(emit, variant).get_function_address(_SYMBOL)
 
 
 @intrinsic
@@ -46,10 +46,10 @@ def call(_context: Any, address: Any, integers: Any) -> Any:
 
 
 @cache  # an engine owns its code, so it must never be dropped
-def _engine(emit: Callable[..., None], n_taps: int) -> Any:
-    path = cache_folder(emit) / f"{emit.__name__}-{n_taps}-{LANES}.o"
+def _engine(emit: Callable[..., None], variant: int) -> Any:
+    path = cache_folder(emit) / f"{emit.__name__}-{variant}-{LANES}.o"
     if (code := _read(path)) is None:
-        code = machine().emit_object(optimised(emit, n_taps))
+        code = machine().emit_object(optimised(emit, variant))
         _write(path, code)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -63,14 +63,14 @@ def machine() -> Any:
     return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 
-def optimised(emit: Callable[..., None], n_taps: int) -> Any:
+def optimised(emit: Callable[..., None], variant: int) -> Any:
     """The LLVM module. Light optimisation is enough to move the sums to registers."""
     integers = [ir.IntType(64)] * (len(inspect.signature(emit).parameters) - 2)
     module = ir.Module()
     module.triple = TARGET[0]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), integers), _SYMBOL)
     builder = ir.IRBuilder(function.append_basic_block())
-    emit(Emitter(builder), n_taps, *function.args)
+    emit(Emitter(builder), variant, *function.args)
     builder.ret_void()
     parsed, target = llvm.parse_assembly(str(module)), machine()
     passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=1))

@@ -36,12 +36,12 @@ def deal(e: Emitter, row: Value, target: Value, pitch: Value, n_vectors: Value) 
 
 
 @emitted
-def interleave(e: Emitter, source: Value, row: Value, length: Value) -> None:
-    """Undo `deal`, where ``source`` has one vector of each phase in turn."""
+def interleave(e: Emitter, row: Value, length: Value) -> None:
+    """Put in order a ``row`` that has one vector of each phase in turn."""
     order = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]
     halves = order[:LANES], order[LANES:]
     with e.loop(0, length, SPAN * LANES) as start:
-        vectors = [e.load(e.at(source, start, FLOAT_BYTES), LANES * v) for v in range(SPAN)]
+        vectors = [e.load(e.at(row, start, FLOAT_BYTES), LANES * v) for v in range(SPAN)]
         for _ in range(_ROUNDS):
             pairs = zip(vectors[: SPAN // 2], vectors[SPAN // 2 :], strict=True)
             vectors = [e.shuffle(a, b, lanes) for a, b in pairs for lanes in halves]

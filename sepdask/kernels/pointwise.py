@@ -1,4 +1,4 @@
-"""What happens to each voxel before and after the filters.
+"""What happens to each voxel after the filters.
 
 Only additions, multiplications and divisions are used, each rounded to float32 in a fixed
 order. libm's ``exp`` differs between machines, so it is a polynomial here.
@@ -9,26 +9,7 @@ from numpy import float32 as f32
 
 from sepdask.kernels.jit import helper, kernel
 
-LIMIT = f32(1e4)
-"""Normalised values are clipped to this, so that no finite input can overflow."""
-
-_LARGEST = np.finfo(np.float32).max
 _LN2_HIGH, _LN2_LOW = f32(0.693359375), f32(-2.12194440e-4)  # k * high is exact
-
-
-@kernel
-def normalise(planes: np.ndarray, nz: int, ny: int, nx: int, offset: f32, scale: f32) -> int:
-    """Shift, scale and clip the box ``[:nz, :ny, :nx]`` in place; count NaN and infinity."""
-    bad = 0
-    for z in range(nz):
-        for y in range(ny):
-            row = planes[z, y]
-            for x in range(np.uint64(nx)):
-                finite = abs(row[x]) <= _LARGEST
-                bad += not finite
-                value = (row[x] - offset) * scale if finite else f32(0)
-                row[x] = min(max(value, -LIMIT), LIMIT)
-    return bad
 
 
 @helper

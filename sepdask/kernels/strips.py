@@ -1,13 +1,13 @@
-"""Filters one padded tile, and runs dense layers on the responses while they are in cache.
+"""Filters one tile, and runs dense layers on the responses while they are in cache.
 
 The tile is swept in strips of SPAN rows. For each strip::
 
-    tile --across planes--> ring of rows --down rows--> lines --along rows--> responses
-           (3D only; all filters share each load)                                |
-                                                          out <-- dense layers --+
+    image --> ring of planes --across planes--> ring of rows --down rows--> lines
+                        (3D only; all filters share each load)                |
+                          out <-- dense layers-- responses <--along rows------+
 
-Rows are dealt into phases first, and interleaved again on their way out. A non-separable bank has
-only the first pass, whose taps are then every offset in the filter, and its rows stay in order.
+Rows are dealt into phases on their way in, and interleaved again on their way out. A non-separable
+bank has only the first pass, whose taps are then every offset in the filter, and no phases.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sepdask.kernels.copies import copy_floats, finish_streams, prepare_stream, stream_floats
+from sepdask.kernels.feeding import Feed, expect_row, read_row
 from sepdask.kernels.jit import LANES, helper, kernel
 from sepdask.kernels.mixing import STEP, mix
 from sepdask.kernels.native import call
@@ -35,12 +36,11 @@ class Layout(NamedTuple):
     n_channels: int
     n_filters: int
     size: tuple[int, int, int]
-    row: int  # the stride of rows in the tile, the ring and the lines
-    tile: int  # (channel, z, y, x)
-    tile_channel: int
-    tile_plane: int
-    first: int  # (channel, tap + 1, filter); the extra tap is mix's bias. 0 if there is no such pass
-    first_offsets: int
+    row: int  # the stride of rows in the planes, the ring and the lines
+    planes: int  # (channel, z modulo the filter's depth, y, x)
+    planes_channel: int
+    plane: int
+    first: int  # (channel, tap + 1, filter), with mix's bias last; 0 if there is no such pass
     n_first: int
     down: int  # (channel, filter, tap); 0 for a non-separable bank
     down_code: int
@@ -66,7 +66,6 @@ class Layout(NamedTuple):
 class _Strip(NamedTuple):
     """The rows in hand, and where their first output goes."""
 
-    plane: int
     y: int
     n_rows: int
     nx: int
@@ -76,24 +75,35 @@ class _Strip(NamedTuple):
     out_output: int
     out_row: int
     streamed: bool
+    first_offsets: int  # of its taps, in the planes
+    slots: int  # the offsets of the rows that the pass down them reads
 
 
 @helper
-def _deal_plane(m: Layout, plane: int, n_rows: int, pitch: int) -> None:
+def _first_new_row(m: Layout, s: _Strip) -> int:
+    """The first row of input that no earlier strip in this plane has needed."""
+    return s.y + m.ring_depth - SPAN if s.y else 0
+
+
+@helper
+def _take_in(m: Layout, s: _Strip, feed: Feed, z: int) -> None:
+    """Read the new rows of one plane."""
     for channel in range(m.n_channels):
-        for y in range(n_rows):
-            row = plane + channel * m.tile_channel + y * m.row
-            deal(row, m.lines, pitch, -(-pitch // LANES))
-            copy_floats(m.lines, row, SPAN * pitch)
+        plane = m.planes + channel * m.planes_channel + z % m.size[0] * m.plane
+        for y in range(_first_new_row(m, s), min(s.y + m.ring_depth, feed.shape[1])):
+            expect_row(feed, channel, z, y + SPAN)
+            read_row(feed, channel, z, y, m.lines if m.down else plane + y * m.row)
+            if m.down:
+                deal(m.lines, plane + y * m.row, s.pitch, -(-s.pitch // LANES))
 
 
 @helper
 def _first_pass(m: Layout, s: _Strip, y: int, target: int, stride: int, length: int) -> None:
     for channel in range(m.n_channels):
         weights = m.first + channel * (m.n_first + 1) * m.n_filters * FLOAT_BYTES
-        source = s.plane + channel * m.tile_channel + y * m.row
+        source = m.planes + channel * m.planes_channel + y * m.row
         first = target + channel * m.n_filters * stride
-        mix(source, m.first_offsets, m.n_first, weights, m.n_filters, 0, first, stride, length)
+        mix(source, s.first_offsets, m.n_first, weights, m.n_filters, 0, first, stride, length)
 
 
 @helper
@@ -108,21 +118,25 @@ def _fill_ring(m: Layout, s: _Strip) -> None:
     # Rows that nearly fill their stride are taken together, so that only the last is rounded up.
     together = RING_ROWS if (length + STEP // 2) * FLOAT_BYTES > m.row else 1
     length += (together - 1) * m.row // FLOAT_BYTES
-    for y in range(s.y + m.ring_depth - SPAN if s.y else 0, s.y + m.ring_depth, together):
+    for y in range(_first_new_row(m, s), s.y + m.ring_depth, together):
         _first_pass(m, s, y, m.ring + _slot(m, y), m.ring_filter, length)
 
 
 @helper
-def _filter_strip(m: Layout, s: _Strip, index: int, slots: int, target: int) -> None:
-    """The passes down and along the rows, for one filter."""
+def _down_rows(m: Layout, s: _Strip, index: int) -> None:
     if m.first:
         source = m.ring + index * m.ring_filter
     else:
-        source = s.plane + index // m.n_filters * m.tile_channel + s.y * m.row
-    down, along = (index * m.size[1] * FLOAT_BYTES, index * m.size[2] * FLOAT_BYTES)
-    call(m.down_code, (m.down + down, source, slots, m.lines, m.row, SPAN * s.pitch))
+        source = m.planes + index // m.n_filters * m.planes_channel + s.y * m.row
+    weights = m.down + index * m.size[1] * FLOAT_BYTES
+    call(m.down_code, (weights, source, s.slots, m.lines, m.row, SPAN * s.pitch))
+
+
+@helper
+def _along_rows(m: Layout, s: _Strip, index: int, row: int, n_rows: int, target: int) -> None:
+    weights, source = m.along + index * m.size[2] * FLOAT_BYTES, m.lines + row * m.row
     phase, stride = s.pitch * FLOAT_BYTES, s.width * FLOAT_BYTES
-    call(m.along_code, (m.along + along, m.lines, m.row, phase, target, stride, s.n_rows, s.nx))
+    call(m.along_code, (weights, source, m.row, phase, target, stride, n_rows, s.nx))
 
 
 @helper
@@ -150,33 +164,38 @@ def _prepare_output(s: _Strip, output: int) -> None:
 
 
 @helper
-def _write_output(m: Layout, s: _Strip, output: int, values: int) -> None:
-    for row in range(s.n_rows):
-        source = values + row * s.width * FLOAT_BYTES
-        if m.down:
-            interleave(source, m.lines, s.nx)
-            source = m.lines
-        target = s.out + output * s.out_output + row * s.out_row
-        if s.streamed:
-            stream_floats(source, target, s.nx)
-        else:
-            copy_floats(source, target, s.nx)
+def _write_row(m: Layout, s: _Strip, output: int, row: int, values: int) -> None:
+    if m.down:
+        interleave(values, s.nx)
+    target = s.out + output * s.out_output + row * s.out_row
+    if s.streamed:
+        stream_floats(values, target, s.nx)
+    else:
+        copy_floats(values, target, s.nx)
 
 
 @helper
-def _sweep_strip(m: Layout, s: _Strip, widths: np.ndarray, slots: int) -> None:
+def _stream_filter(m: Layout, s: _Strip, index: int) -> None:
+    """Without layers a response leaves at once. Row by row, its writing overlaps the next sums."""
+    _prepare_output(s, index)
+    _down_rows(m, s, index)
+    for row in range(s.n_rows):
+        _along_rows(m, s, index, row, 1, m.responses)
+        _write_row(m, s, index, row, m.responses)
+
+
+@helper
+def _sweep_strip(m: Layout, s: _Strip, widths: np.ndarray) -> None:
     has_layers = len(widths) > 1
     if m.down:
         if m.first:
             _fill_ring(m, s)
         for index in range(widths[0]):
-            # Without layers a response leaves at once, so all can use one place, in the cache.
-            response = m.responses + has_layers * index * m.response_stride
-            if not has_layers:
-                _prepare_output(s, index)
-            _filter_strip(m, s, index, slots, response)
-            if not has_layers:
-                _write_output(m, s, index, response)
+            if has_layers:
+                _down_rows(m, s, index)
+                _along_rows(m, s, index, 0, s.n_rows, m.responses + index * m.response_stride)
+            else:
+                _stream_filter(m, s, index)
         if not has_layers:
             return
     else:
@@ -188,31 +207,35 @@ def _sweep_strip(m: Layout, s: _Strip, widths: np.ndarray, slots: int) -> None:
     for output in range(widths[-1]):
         _prepare_output(s, output + 1)
         values = (m.results if has_layers else m.responses) + output * m.response_stride
-        _write_output(m, s, output, values)
+        for row in range(s.n_rows):
+            _write_row(m, s, output, row, values + row * s.width * FLOAT_BYTES)
 
 
 @kernel
 def sweep_tile(
     m: Layout,
+    feed: Feed,
     widths: np.ndarray,
-    shape: tuple[int, int, int],
+    first_offsets: np.ndarray,
     out: int,
     out_strides: tuple[int, int, int],
     streamed: bool,
 ) -> None:
     """Fill ``out`` (output, z, y, x). ``widths`` counts the responses, then each layer's units."""
-    (nz, ny, nx), (sz, sy, sx) = shape, m.size
-    out_output, out_plane, out_row = out_strides
-    width, pitch = -(-nx // ROW_STEP) * ROW_STEP, -(-(nx + sx - 1) // SPAN)
-    slots = np.arange(m.ring_depth) * m.row
+    (sz, sy, sx), (out_output, out_plane, out_row) = m.size, out_strides
+    nz, ny, nx = feed.shape[0] - sz + 1, feed.shape[1] - sy + 1, feed.shape[2] - sx + 1
+    width, pitch = -(-nx // ROW_STEP) * ROW_STEP, -(-feed.shape[2] // SPAN)
+    offsets, slots = np.empty_like(first_offsets), np.arange(m.ring_depth) * m.row
     for z in range(nz):
-        for entering in range(z + sz - 1 if z else 0, z + sz if m.down else 0):
-            _deal_plane(m, m.tile + entering * m.tile_plane, ny + sy - 1, pitch)
+        for tap, offset in enumerate(first_offsets):
+            offsets[tap] = (offset + z * m.plane) % (sz * m.plane)
         for y in range(0, ny, SPAN):
             for row in range(m.ring_depth if m.first else 0):
                 slots[row] = _slot(m, y + row)
-            plane, corner = m.tile + z * m.tile_plane, out + z * out_plane + y * out_row
-            n_rows = min(SPAN, ny - y)
-            s = _Strip(plane, y, n_rows, nx, width, pitch, corner, out_output, out_row, streamed)
-            _sweep_strip(m, s, widths, np.int64(slots.ctypes.data))
+            place = out + z * out_plane + y * out_row, out_output, out_row, streamed
+            tables = np.int64(offsets.ctypes.data), np.int64(slots.ctypes.data)
+            strip = _Strip(y, min(SPAN, ny - y), nx, width, pitch, *place, *tables)
+            for entering in range(z + sz - 1 if z else 0, z + sz):
+                _take_in(m, strip, feed, entering)
+            _sweep_strip(m, strip, widths)
     finish_streams()

@@ -57,6 +57,24 @@ class Emitter:
     def store(self, value: Value, address: Value, floats: Value = 0) -> None:
         self.builder.store(value, self._vector_pointer(address, floats), align=FLOAT_BYTES)
 
+    def store_first(self, value: Value, address: Value, floats: Value = 0) -> None:
+        first = self.builder.extract_element(value, _INT32(0))
+        self.builder.store(first, self._pointer(address, _FLOAT, floats))
+
+    def widened(self, address: Value, item_bytes: int, lanes: int = LANES) -> Value:
+        """Floats from uint8, uint16 or float32. One lane is repeated in all."""
+        item = _FLOAT if item_bytes == FLOAT_BYTES else ir.IntType(8 * item_bytes)
+        pointer = self.builder.inttoptr(address, ir.VectorType(item, lanes).as_pointer())
+        values = self.builder.load(pointer, align=item_bytes)
+        values = self.shuffle(values, values, [lane % lanes for lane in range(LANES)])
+        return values if item is _FLOAT else self.builder.uitofp(values, _VECTOR)
+
+    def raise_flag(self, address: Value, lanes: Value) -> None:
+        """Set the int64 at ``address`` to 1 if any of the integer ``lanes`` is not 0."""
+        bits = self.builder.bitcast(lanes, ir.IntType(32 * LANES))
+        with self.builder.if_then(self.builder.icmp_unsigned("!=", bits, bits.type(0))):
+            self.builder.store(_INT(1), self._pointer(address, _INT, 0))
+
     def stream(self, value: Value, address: Value, floats: Value = 0) -> None:
         """Store an aligned vector without keeping it in the caches."""
         store = self.builder.store(value, self._vector_pointer(address, floats), align=VECTOR_BYTES)
@@ -76,6 +94,9 @@ class Emitter:
     def at_least(self, value: Value, floor: Value) -> Value:
         """The larger of the two; a NaN in ``value`` stays."""
         return self.builder.select(self.builder.fcmp_ordered(">", floor, value), floor, value)
+
+    def at_most(self, value: Value, top: Value) -> Value:
+        return self.builder.select(self.builder.fcmp_ordered("<", top, value), top, value)
 
     def prefetch(self, address: Value, floats: Value = 0) -> None:
         """Start to fetch a cache line. It never faults."""
@@ -149,6 +170,16 @@ class Emitter:
 
 def _as_value(value: Value) -> Value:
     return _INT(value) if isinstance(value, int) else value
+
+
+@intrinsic
+def integer_at(_context: Any, _table: Any, _index: Any) -> Any:
+    """`Emitter.integer`, for kernels."""
+
+    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> Value:
+        return Emitter(builder).integer(*arguments)
+
+    return types.int64(types.int64, types.int64), generate
 
 
 def emitted(emit: Callable[..., None]) -> Any:

@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
-from sepdask.geometry import Shape, round_up
+from sepdask.geometry import Region, Shape, round_up
 from sepdask.kernels import slides
+from sepdask.kernels.feeding import Box
+from sepdask.kernels.jit import LANES
 from sepdask.kernels.mixing import STEP
 from sepdask.kernels.phases import SPAN
 from sepdask.kernels.program import Program
@@ -17,18 +19,18 @@ _LINE = LINE_BYTES // FLOAT_BYTES
 
 
 class Workspace:
-    """Runs a program on tiles of up to ``shape``: fill ``padded(shape)``, then call ``run``."""
+    """Runs a program on tiles of up to ``shape``."""
 
     def __init__(self, program: Program, shape: Shape) -> None:
         self.program = program
         self._arrays: list[np.ndarray] = []  # the layout holds only their addresses
         self._widths = np.array(program.widths, np.int64)
         n_channels, n_filters = program.counts
-        (nz, ny, nx), (sz, sy, sx) = _in_3d(shape), _in_3d(program.size)
+        (_, ny, nx), (sz, sy, sx) = _in_3d(shape), _in_3d(program.size)
         is_separable = program.down is not None
-        row = _odd_lines(nx + sx - 1)
+        row = _odd_lines(nx + sx - 1 + SPAN + LANES)  # `deal` overruns by up to that
         depth = round_up(SPAN + sy - 1, RING_ROWS)
-        self.tile = _floats(n_channels, nz + sz - 1, (round_up(ny, SPAN) - SPAN + depth) | 1, row)
+        planes = _floats(n_channels, sz, (round_up(ny, SPAN) - SPAN + depth) | 1, row)
 
         has_ring = is_separable and program.first is not None
         group = _odd_lines(RING_ROWS * row + STEP)
@@ -38,18 +40,17 @@ class Workspace:
         hidden = _floats(2, max(program.widths[1:-1], default=1), _odd_lines(BATCH))
         packed = [np.vstack([w, b], dtype=np.float32).ravel() for w, b, _ in program.layers]
         down_code, along_code = slides.compiled(sy, sx) if is_separable else (0, 0)
-        first_offsets = self._first_offsets()
+        self._first_offsets = _first_offsets(program, planes.strides[1:])
         self._layout = Layout(
             n_channels=n_channels,
             n_filters=n_filters,
             size=(sz, sy, sx),
-            row=self.tile.strides[2],
-            tile=self._address(self.tile),
-            tile_channel=self.tile.strides[0],
-            tile_plane=self.tile.strides[1],
+            row=planes.strides[2],
+            planes=self._address(planes),
+            planes_channel=planes.strides[0],
+            plane=planes.strides[1],
             first=self._address(program.first),
-            first_offsets=self._address(first_offsets),
-            n_first=len(first_offsets),
+            n_first=len(self._first_offsets),
             down=self._address(program.down),
             down_code=down_code,
             along=self._address(program.along),
@@ -72,41 +73,49 @@ class Workspace:
         )
         self._shape = shape
 
-    def padded(self, shape: Shape) -> np.ndarray:
-        """The buffer ``(C, *(shape + size - 1))`` for a tile and its context."""
-        box = tuple(slice(n + s - 1) for n, s in zip(shape, self.program.size, strict=True))
-        return (self.tile if len(shape) == 3 else self.tile[:, 0])[:, *box]
+    def run(
+        self,
+        image: np.ndarray,
+        context: Region,
+        out: np.ndarray,
+        *,
+        mode: str = "reflect",
+        constant: float = 0.0,
+        scaling: np.ndarray | None = None,
+        streamed: bool = False,
+    ) -> bool:
+        """Filter the ``context`` of a tile in ``image`` (C, ...), into ``out`` (n_outputs, *tile).
 
-    def run(self, out: np.ndarray, *, streamed: bool = False) -> None:
-        """Write the tile's outputs to ``out``, float32 ``(n_outputs, *shape)``, and spoil the tile.
-
-        What is ``streamed`` bypasses the caches, which is quicker if they could not hold it.
+        ``scaling`` (C, 2) normalises the input. Then False is returned if any of that was NaN or
+        infinite, and so taken as 0. What is ``streamed`` bypasses the caches, which is quicker if
+        they could not hold it.
         """
-        if out.dtype != np.float32 or out.strides[-1] != FLOAT_BYTES or not out.flags.aligned:
-            contiguous = np.empty(out.shape, np.float32)
-            self.run(contiguous)
-            out[...] = contiguous
-            return
+        shape = tuple(n - s + 1 for n, s in zip(context.shape, self.program.size, strict=True))
         # The kernel works on raw addresses, so nothing else would catch a mismatch.
-        fits = all(n <= most for n, most in zip(out.shape[1:], self._shape, strict=True))
-        if not (fits and len(out) == self.program.widths[-1] and out.flags.writeable):
-            raise ValueError(f"cannot write a tile of up to {self._shape} to {out.shape}")
-        strides = out.strides[:3] if out.ndim == 4 else (out.strides[0], 0, out.strides[1])
-        shape = _in_3d(out.shape[1:])
-        sweep_tile(self._layout, self._widths, shape, out.ctypes.data, strides, streamed)
-
-    def _first_offsets(self) -> np.ndarray:
-        size = self.program.size
-        strides = np.array(self.tile.strides[-len(size) :], np.int64)
-        if self.program.down is not None:
-            return np.arange(size[0]) * strides[0]
-        return strides @ np.indices(size).reshape(len(size), -1)
+        fits = all(0 < n <= most for n, most in zip(shape, self._shape, strict=True))
+        fits &= len(image) == self._layout.n_channels
+        if not (fits and out.shape == (self.program.widths[-1], *shape) and out.flags.writeable):
+            raise ValueError(f"cannot filter {context} of {image.shape} into {out.shape}")
+        is_plain = out.dtype == np.float32 and out.strides[-1] == FLOAT_BYTES and out.flags.aligned
+        target = out if is_plain else np.empty(out.shape, np.float32)
+        strides = target.strides[0], target.strides[-3], target.strides[-2]
+        box = Box(image, context, mode, constant, scaling)
+        tables = self._widths, self._first_offsets
+        sweep_tile(self._layout, box.feed, *tables, target.ctypes.data, strides, streamed)
+        if not is_plain:
+            out[...] = target
+        return box.was_finite
 
     def _address(self, array: np.ndarray | None) -> int:
         if array is None:
             return 0
         self._arrays.append(array)
         return array.ctypes.data
+
+
+def _first_offsets(program: Program, strides: Shape) -> np.ndarray:
+    size = _in_3d(program.size) if program.down is None else (_in_3d(program.size)[0], 1, 1)
+    return np.array(strides, np.int64) @ np.indices(size).reshape(3, -1)
 
 
 def _floats(*shape: int) -> np.ndarray:

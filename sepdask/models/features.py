@@ -20,7 +20,7 @@ from sepdask.filters.banks import (
 from sepdask.filters.convolution import check_bank, program_for
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.borders import fold, gather
-from sepdask.kernels.pointwise import normalise
+from sepdask.kernels.feeding import read_box
 from sepdask.kernels.program import Layer, tiles_of
 from sepdask.kernels.workspace import Workspace
 
@@ -61,6 +61,11 @@ class Normalisation:
             object.__setattr__(self, name, frozen_array(name, getattr(self, name), ndim=1))
         if self.offset.shape != self.scale.shape or (self.scale <= 0).any():
             raise InputError("a normalisation needs an offset and a positive scale per channel")
+
+    @property
+    def scaling(self) -> np.ndarray:
+        """(C, 2), as the kernels take it."""
+        return np.stack([self.offset, self.scale], axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,9 +115,12 @@ class Features:
         tiles = tiles_of(region.shape, n_planes=max(n_outputs, len(data)))
         workspace = Workspace(program, tiles.cell)
         buffer = np.empty(n_outputs * tiles[0].size, np.float32)
-        for tile in self._load(workspace, tiles, data, region, keep):
+        scaling = self.normalisation.scaling
+        for tile, wanted in _wanted(tiles, keep):
             values = buffer[: n_outputs * tile.size].reshape(n_outputs, *tile.shape)
-            workspace.run(values)
+            context = program.context(tile.shifted(region.start))
+            if not workspace.run(data, context, values, scaling=scaling):
+                refuse_if_reached(data, context, program.size, wanted)
             yield tile, values
 
     def at(self, data: np.ndarray, region: Region, keep: np.ndarray) -> np.ndarray:
@@ -126,15 +134,16 @@ class Features:
             return out
         # Non-separable filters are too slow to run everywhere for the sake of a few voxels.
         program = program_for(self.banks)
-        tiles = tiles_of(region.shape, n_planes=len(data))
-        workspace = Workspace(program, tiles.cell)
-        for tile in self._load(workspace, tiles, data, region, keep):
-            windows = sliding_window_view(workspace.padded(tile.shape), (1, *program.size))
+        taps = np.asarray(program.first)[:, :-1]
+        for tile, wanted in _wanted(tiles_of(region.shape, n_planes=len(data)), keep):
+            context = program.context(tile.shifted(region.start))
+            padded = np.empty((len(data), *context.shape), np.float32)
+            self._fill(data, context, program.size, wanted, padded)
+            windows = sliding_window_view(padded, (1, *program.size))
             places = np.argwhere(keep[tile.slices])
             for some in np.array_split(places, -(-len(places) // _WINDOWS_AT_ONCE)):
                 patches = windows[:, *some.T].reshape(len(data), len(some), -1)
-                responses = patches @ program.first[:, :-1]
-                out[order[tile.slices][*some.T]] = np.hstack(list(responses))
+                out[order[tile.slices][*some.T]] = np.hstack(list(patches @ taps))
         return out
 
     def fill(
@@ -146,35 +155,18 @@ class Features:
         out: np.ndarray,
     ) -> None:
         """Write ``region`` and its ``halo``, normalised, into the contiguous ``out`` (C, ...)."""
-        context = region.padded(halo)
-        gather(data, context, out)
-        shape = (1, *context.shape)[-3:]
-        if not self._normalise(out.reshape(-1, *shape), shape):
-            refuse_if_reached(data, context, tuple(2 * n + 1 for n in halo), wanted)
+        self._fill(data, region.padded(halo), tuple(2 * n + 1 for n in halo), wanted, out)
 
-    def _load(
+    def _fill(
         self,
-        workspace: Workspace,
-        tiles: Grid,
         data: np.ndarray,
-        region: Region,
-        keep: np.ndarray | None,
-    ) -> Iterator[Region]:
-        """Yield each tile with something to keep, once it lies normalised in ``workspace``."""
-        for tile in tiles:
-            wanted = None if keep is None else keep[tile.slices]
-            if wanted is not None and not wanted.any():
-                continue
-            context = workspace.program.context(tile.shifted(region.start))
-            gather(data, context, workspace.padded(tile.shape))
-            if not self._normalise(workspace.tile, context.shape):
-                refuse_if_reached(data, context, workspace.program.size, wanted)
-            yield tile
-
-    def _normalise(self, tile: np.ndarray, shape: Shape) -> bool:
-        """Whether all was finite; what was not becomes 0."""
-        steps = zip(tile, self.normalisation.offset, self.normalisation.scale, strict=True)
-        return not sum(normalise(planes, *(1, *shape)[-3:], a, b) for planes, a, b in steps)
+        context: Region,
+        size: Shape,
+        wanted: np.ndarray | None,
+        out: np.ndarray,
+    ) -> None:
+        if not read_box(data, context, self.normalisation.scaling, out):
+            refuse_if_reached(data, context, size, wanted)
 
     def to_archive(self) -> Archive:
         arrays = {"offset": self.normalisation.offset, "scale": self.normalisation.scale}
@@ -191,6 +183,14 @@ class Features:
             bank_from_archive(archive.part(f"bank{c}")) for c in range(archive.meta["n_banks"])
         )
         return cls(Normalisation(stored.arrays["offset"], stored.arrays["scale"]), tuple(banks))
+
+
+def _wanted(tiles: Grid, keep: np.ndarray | None) -> Iterator[tuple[Region, np.ndarray | None]]:
+    """Each tile with something to keep, and its part of ``keep``."""
+    for tile in tiles:
+        wanted = None if keep is None else keep[tile.slices]
+        if wanted is None or wanted.any():
+            yield tile, wanted
 
 
 def _narrowed(

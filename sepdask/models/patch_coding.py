@@ -80,11 +80,10 @@ class FilteringCoder(PatchCoder):
     ) -> np.ndarray:
         box = Region(tuple(corners[0].tolist()), tuple((corners[-1] + 1).tolist()))
         context = Region(box.start, tuple((corners[-1] + self.size).tolist()))
-        workspace = Workspace(self._program, box.shape)
-        workspace.padded(box.shape)[0] = values[context.slices]
         # An odd number of cache lines for each atom, so that they do not compete for cache sets.
         responses = np.empty((len(self._sums), round_up(box.size, 32) + 16), np.float32)
-        workspace.run(responses[:, : box.size].reshape(len(responses), *box.shape))
+        by_place = responses[:, : box.size].reshape(len(responses), *box.shape)
+        Workspace(self._program, box.shape).run(values[None], context, by_place)
         places = np.ravel_multi_index(tuple((corners - corners[0]).T), box.shape)
         out = np.empty((len(corners), len(self._sums)), np.float32)
         centred_correlations(responses, places, means, self._sums, out)

@@ -51,7 +51,12 @@ def test_constant_tiles_are_skipped_and_give_the_same_bits(model, masked, monkey
     keep = RNG.random(region.shape) > 0.3 if masked else None
     scores, labels = model.classify(data, region, probabilities="float32", keep=keep)
     run, swept = Workspace.run, []
-    monkeypatch.setattr(Workspace, "run", lambda w, out: (swept.append(out[0].size), run(w, out)))
+
+    def counted(workspace, image, context, out, **options):
+        swept.append(out[0].size)
+        return run(workspace, image, context, out, **options)
+
+    monkeypatch.setattr(Workspace, "run", counted)
     found = classify_varying(model, data, region, "float32", keep)
     assert [array.tobytes() for array in found] == [scores.tobytes(), labels.tobytes()]
     assert sum(swept) == region.size // 2 + 2 * 64

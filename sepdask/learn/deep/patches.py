@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from sepdask.geometry import Region, Shape
-from sepdask.kernels.borders import gather
-from sepdask.kernels.pointwise import normalise
+from sepdask.kernels.feeding import read_box
 from sepdask.learn.deep.pool import Pool
 from sepdask.models.features import Normalisation
 
@@ -81,10 +80,7 @@ class Patches:
         data, box, _ = self.pool.crops[crop]
         context = region.shifted(box.start).padded(self.halo)
         image = image.reshape(len(data), *context.shape)
-        gather(data, context, image)
-        shape, how = (1, *context.shape)[-3:], self.normalisation
-        for planes, offset, scale in zip(image, how.offset, how.scale, strict=True):
-            normalise(planes.reshape(shape), *shape, offset, scale)
+        read_box(data, context, self.normalisation.scaling, image)
         return image
 
     @cached_property
