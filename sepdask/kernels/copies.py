@@ -13,6 +13,14 @@ def copy_floats(e: Emitter, source: Value, target: Value, length: Value) -> None
 
 
 @emitted
+def fill_floats(e: Emitter, source: Value, target: Value, length: Value) -> None:
+    """Repeat the float at ``source``, in whole vectors."""
+    value = e.splat(source)
+    with e.loop(0, length, LANES) as at:
+        e.store(value, target, at)
+
+
+@emitted
 def _stream_lines(e: Emitter, source: Value, target: Value, length: Value) -> None:
     with e.loop(0, length, LANES) as at:
         e.stream(e.load(source, at), target, at)

@@ -8,7 +8,7 @@ width, which is what makes results identical between blocks and between CPUs.
 from typing import Any
 
 from sepdask.kernels.jit import LANES, helper
-from sepdask.kernels.vector import FLOAT_BYTES, Emitter, Value, emitted
+from sepdask.kernels.vector import FLOAT_BYTES, LINE_BYTES, VECTOR_BYTES, Emitter, Value, emitted
 
 _STEP_VECTORS = 4 if LANES == 16 else 3  # AVX-512 has twice the registers
 STEP = _STEP_VECTORS * LANES
@@ -32,6 +32,9 @@ def _mixer(n_outputs: int, n_vectors: int) -> Any:
     ) -> None:
         biases = [e.splat(e.at(weights, n_taps, tap_stride), o) for o in range(n_outputs)]
         sums = [[e.accumulator(bias) for _ in range(n_vectors)] for bias in biases]
+        for output in range(n_outputs):
+            for line in range(0, n_vectors * VECTOR_BYTES, LINE_BYTES):
+                e.prefetch(e.at(e.at(target, output, target_stride), line + LINE_BYTES // 2))
         with e.loop(0, n_taps) as tap:
             row = e.at(source, e.integer(offsets, tap))
             values = [e.load(row, v * LANES) for v in range(n_vectors)]

@@ -27,8 +27,8 @@ _SYMBOL = "loop"
 _DIGEST_BYTES = 32
 
 
-def address_of(emit: Callable[..., None], variant: int) -> int:
-    """Of the machine code for ``emit(emitter, variant, *integers)``, a function of the integers."""
+def address_of(emit: Callable[..., None], *variant: int) -> int:
+    """Of the code for ``emit(emitter, *variant, *integers)``, a function of the integers."""
     with global_compiler_lock:
         return _engine(emit, variant).get_function_address(_SYMBOL)
 
@@ -46,10 +46,10 @@ def call(_context: Any, address: Any, integers: Any) -> Any:
 
 
 @cache  # an engine owns its code, so it must never be dropped
-def _engine(emit: Callable[..., None], variant: int) -> Any:
-    path = cache_folder(emit) / f"{emit.__name__}-{variant}-{LANES}.o"
+def _engine(emit: Callable[..., None], variant: tuple[int, ...]) -> Any:
+    path = cache_folder(emit) / ("-".join(map(str, [emit.__name__, *variant, LANES])) + ".o")
     if (code := _read(path)) is None:
-        code = machine().emit_object(optimised(emit, variant))
+        code = machine().emit_object(optimised(emit, *variant))
         _write(path, code)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -63,14 +63,14 @@ def machine() -> Any:
     return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 
-def optimised(emit: Callable[..., None], variant: int) -> Any:
+def optimised(emit: Callable[..., None], *variant: int) -> Any:
     """The LLVM module. Light optimisation is enough to move the sums to registers."""
-    integers = [ir.IntType(64)] * (len(inspect.signature(emit).parameters) - 2)
+    integers = [ir.IntType(64)] * (len(inspect.signature(emit).parameters) - len(variant) - 1)
     module = ir.Module()
     module.triple = TARGET[0]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), integers), _SYMBOL)
     builder = ir.IRBuilder(function.append_basic_block())
-    emit(Emitter(builder), variant, *function.args)
+    emit(Emitter(builder), *variant, *function.args)
     builder.ret_void()
     parsed, target = llvm.parse_assembly(str(module)), machine()
     passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=1))

@@ -11,7 +11,7 @@ from functools import cache, partial
 from sepdask.kernels.jit import LANES
 from sepdask.kernels.native import address_of
 from sepdask.kernels.phases import SPAN
-from sepdask.kernels.vector import FLOAT_BYTES, Emitter, Value
+from sepdask.kernels.vector import FLOAT_BYTES, LINE_BYTES, VECTOR_BYTES, Emitter, Value
 
 _VECTORS = 8 // SPAN  # eight sums keep two FMA units busy, if each takes four cycles
 ROW_STEP = SPAN * _VECTORS * LANES
@@ -24,9 +24,9 @@ _TAP_STRIDE = 8  # fixes the order of the sum along a row, so it must not follow
 _Order = Callable[[int, int], tuple[int, int]]
 
 
-def compiled(n_down: int, n_along: int) -> tuple[int, int]:
+def compiled(n_down: int, n_along: int, is_summed: bool) -> tuple[int, int]:
     """The addresses of `down_rows` and `along_rows`, for those numbers of taps."""
-    return address_of(down_rows, n_down), address_of(along_rows, n_along)
+    return address_of(down_rows, n_down), address_of(along_rows, n_along, is_summed)
 
 
 def down_rows(
@@ -53,7 +53,9 @@ def down_rows(
 def along_rows(
     e: Emitter,
     n_taps: int,
+    is_summed: bool,
     weights: Value,
+    share: Value,
     source: Value,
     source_stride: Value,
     phase_stride: Value,
@@ -65,7 +67,7 @@ def along_rows(
     """``target[r, i] = sum(weights[t] * source[r, i + t])``, on rows that are dealt into phases.
 
     The sum runs over the taps 0, 8, 16, ..., 1, 9, 17, ... A row of ``target`` gets one vector
-    of each phase in turn.
+    of each phase in turn. What ``is_summed`` is added to it instead, times the float at ``share``.
     """
     for first, last, n_vectors in _stretches(e, length, SPAN * LANES):
         weight = _weights(e, weights, n_taps, n_vectors)
@@ -73,11 +75,17 @@ def along_rows(
             in_phase = e.builder.udiv(start, start.type(SPAN))
             column = e.at(e.at(source, row, source_stride), in_phase, FLOAT_BYTES)
             neighbour = partial(_neighbour_at, e, column, phase_stride)
-            sums = _slide(e, n_taps, n_vectors, weight, neighbour, _by_phase)
             address = e.at(e.at(target, row, target_stride), start, FLOAT_BYTES)
+            for line in range(0, (not is_summed) * n_vectors * SPAN * VECTOR_BYTES, LINE_BYTES):
+                e.prefetch(e.at(address, line))
+            sums = _slide(e, n_taps, n_vectors, weight, neighbour, _by_phase)
+            factor = e.splat(share, pinned=True) if is_summed else None
             for output, vectors in enumerate(sums):
                 for v, vector in enumerate(vectors):
-                    e.store(vector, address, (v * SPAN + output) * LANES)
+                    at = (v * SPAN + output) * LANES
+                    if is_summed:
+                        vector = e.product_sum(factor, vector, e.load(address, at, pinned=True))
+                    e.store(vector, address, at)
 
 
 def _row_at(e: Emitter, column: Value, offsets: Value, index: int) -> Value:

@@ -14,7 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sepdask.kernels.copies import copy_floats, finish_streams, prepare_stream, stream_floats
+from sepdask.kernels.copies import (
+    copy_floats,
+    fill_floats,
+    finish_streams,
+    prepare_stream,
+    stream_floats,
+)
 from sepdask.kernels.feeding import Feed, expect_row, read_row
 from sepdask.kernels.jit import LANES, helper, kernel
 from sepdask.kernels.mixing import STEP, mix
@@ -46,6 +52,7 @@ class Layout(NamedTuple):
     down_code: int
     along: int  # (channel, filter, tap)
     along_code: int
+    is_summed: bool  # whether that also applies the only layer, as for a logistic model
     ring: int  # (channel, filter, group, row, x), with room after each group for mix to overrun
     ring_filter: int
     ring_group: int
@@ -136,7 +143,8 @@ def _down_rows(m: Layout, s: _Strip, index: int) -> None:
 def _along_rows(m: Layout, s: _Strip, index: int, row: int, n_rows: int, target: int) -> None:
     weights, source = m.along + index * m.size[2] * FLOAT_BYTES, m.lines + row * m.row
     phase, stride = s.pitch * FLOAT_BYTES, s.width * FLOAT_BYTES
-    call(m.along_code, (weights, source, m.row, phase, target, stride, n_rows, s.nx))
+    share = m.layers + index * FLOAT_BYTES
+    call(m.along_code, (weights, share, source, m.row, phase, target, stride, n_rows, s.nx))
 
 
 @helper
@@ -186,23 +194,23 @@ def _stream_filter(m: Layout, s: _Strip, index: int) -> None:
 
 @helper
 def _sweep_strip(m: Layout, s: _Strip, widths: np.ndarray) -> None:
-    has_layers = len(widths) > 1
-    if m.down:
-        if m.first:
-            _fill_ring(m, s)
-        for index in range(widths[0]):
-            if has_layers:
-                _down_rows(m, s, index)
-                _along_rows(m, s, index, 0, s.n_rows, m.responses + index * m.response_stride)
-            else:
-                _stream_filter(m, s, index)
-        if not has_layers:
-            return
-    else:
-        for row in range(s.n_rows):
-            target = m.responses + row * s.width * FLOAT_BYTES
-            _first_pass(m, s, s.y + row, target, m.response_stride, s.nx)
-    if has_layers:
+    n_responses, has_layers = widths[0], len(widths) > 1
+    if m.down and m.first:
+        _fill_ring(m, s)
+    if m.down and not has_layers:
+        for index in range(n_responses):
+            _stream_filter(m, s, index)
+        return
+    if m.is_summed:
+        fill_floats(m.layers + n_responses * FLOAT_BYTES, m.results, s.n_rows * s.width)
+    for index in range(n_responses if m.down else 0):
+        target = m.results if m.is_summed else m.responses + index * m.response_stride
+        _down_rows(m, s, index)
+        _along_rows(m, s, index, 0, s.n_rows, target)
+    for row in range(0 if m.down else s.n_rows):
+        target = m.responses + row * s.width * FLOAT_BYTES
+        _first_pass(m, s, s.y + row, target, m.response_stride, s.nx)
+    if has_layers and not m.is_summed:
         _dense_layers(m, widths, s.n_rows * s.width)
     for output in range(widths[-1]):
         _prepare_output(s, output + 1)

@@ -103,7 +103,7 @@ class Emitter:
         pointer = self._pointer(address, _FLOAT, floats)
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(function, [pointer, _INT32(0), _INT32(2), _INT32(1)])
+        self.builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])
 
     def copy(self, source: Value, target: Value, floats: Value) -> None:
         to, start = (self._pointer(address, _FLOAT, 0) for address in (target, source))
@@ -113,11 +113,14 @@ class Emitter:
         """A running sum, which LLVM keeps in a register."""
         return cgutils.alloca_once_value(self.builder, start)
 
-    def add_product(self, accumulator: Value, a: Value, b: Value) -> None:
-        """Add ``a * b`` with one rounding. A CPU without FMA gets the same bits, slowly."""
+    def product_sum(self, a: Value, b: Value, c: Value) -> Value:
+        """``a * b + c`` with one rounding. A CPU without FMA gets the same bits, slowly."""
         kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
         fma = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.fma.v{LANES}f32")
-        self.builder.store(self.builder.call(fma, [a, b, self.total(accumulator)]), accumulator)
+        return self.builder.call(fma, [a, b, c])
+
+    def add_product(self, accumulator: Value, a: Value, b: Value) -> None:
+        self.builder.store(self.product_sum(a, b, self.total(accumulator)), accumulator)
 
     def pin(self, accumulator: Value) -> None:
         """Finish the sum so far before any later pinned load, where registers are few (AVX)."""

@@ -7,7 +7,6 @@ import numpy as np
 from sepdask.geometry import Region, Shape, round_up
 from sepdask.kernels import slides
 from sepdask.kernels.feeding import Box
-from sepdask.kernels.jit import LANES
 from sepdask.kernels.mixing import STEP
 from sepdask.kernels.phases import SPAN
 from sepdask.kernels.program import Program
@@ -28,9 +27,10 @@ class Workspace:
         n_channels, n_filters = program.counts
         (_, ny, nx), (sz, sy, sx) = _in_3d(shape), _in_3d(program.size)
         is_separable = program.down is not None
-        row = _odd_lines(nx + sx - 1 + SPAN + LANES)  # `deal` overruns by up to that
+        row = _odd_lines(nx + sx - 1)
         depth = round_up(SPAN + sy - 1, RING_ROWS)
-        planes = _floats(n_channels, sz, (round_up(ny, SPAN) - SPAN + depth) | 1, row)
+        n_rows = round_up(ny, SPAN) - SPAN + depth + 2  # `deal` overruns into the next rows
+        planes = _floats(n_channels, sz, n_rows | 1, row)
 
         has_ring = is_separable and program.first is not None
         group = _odd_lines(RING_ROWS * row + STEP)
@@ -39,7 +39,8 @@ class Workspace:
         responses = _floats(n_channels * n_filters, strip)
         hidden = _floats(2, max(program.widths[1:-1], default=1), _odd_lines(BATCH))
         packed = [np.vstack([w, b], dtype=np.float32).ravel() for w, b, _ in program.layers]
-        down_code, along_code = slides.compiled(sy, sx) if is_separable else (0, 0)
+        is_summed = is_separable and program.widths[1:] == (1,) and not program.layers[0].rectify
+        down_code, along_code = slides.compiled(sy, sx, is_summed) if is_separable else (0, 0)
         self._first_offsets = _first_offsets(program, planes.strides[1:])
         self._layout = Layout(
             n_channels=n_channels,
@@ -55,6 +56,7 @@ class Workspace:
             down_code=down_code,
             along=self._address(program.along),
             along_code=along_code,
+            is_summed=is_summed,
             ring=self._address(ring),
             ring_filter=math.prod(ring.shape[1:]) * FLOAT_BYTES,
             ring_group=group * FLOAT_BYTES,
