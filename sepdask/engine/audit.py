@@ -1,7 +1,6 @@
 """Checking shards against their record, and dropping the entries of those to be made again."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import JobError
 from sepdask.geometry import Region
 from sepdask.io.files import cells_in
+from sepdask.io.output_arrays import crc32
 from sepdask.io.output_folder import OutputFolder
 from sepdask.storage.retries import with_retries
 from sepdask.storage.stores import is_refusal
@@ -88,7 +88,7 @@ def _file_problem(folder: OutputFolder, key: str, size: int, crc: int) -> str | 
     def measure() -> tuple[int, int]:
         found_size = found_crc = 0
         for piece in folder.read_pieces(key):
-            found_size, found_crc = found_size + len(piece), zlib.crc32(piece, found_crc)
+            found_size, found_crc = found_size + len(piece), crc32(piece, found_crc)
         return found_size, found_crc
 
     try:

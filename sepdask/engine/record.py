@@ -9,7 +9,6 @@ every reader knows, so there the same files make an array of bytes.
 
 import re
 import struct
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +23,7 @@ from sepdask.io.output_arrays import (
     ShardGrid,
     Tiling,
     array_metadata,
+    crc32,
     with_checksum,
     zarr2_metadata,
 )
@@ -173,5 +173,5 @@ def _crc32(pieces: Sequence[bytes]) -> int:
     # Not CRC-32C: each piece ends in its own, which would make the total blind to the data.
     crc = 0
     for piece in pieces:
-        crc = zlib.crc32(piece, crc)
+        crc = crc32(piece, crc)
     return crc

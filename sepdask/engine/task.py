@@ -1,6 +1,5 @@
 """What a worker does with one block."""
 
-import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from sepdask.engine.record import Record
 from sepdask.engine.stages import Block, Stage
 from sepdask.errors import JobError, UnreachableError, UnreadableError
 from sepdask.io.output import Stamp, confirm_owner
+from sepdask.io.output_arrays import crc32
 from sepdask.io.output_folder import OutputFolder
 from sepdask.storage.retries import with_retries
 
@@ -77,7 +77,7 @@ def checked_file(
     """A shard of an earlier stage. Empty only where its ``entry`` says that it is all zeros."""
     key = record.arrays[which].key(number)
     stored = on_output(folder, lambda: folder.read(key)) or b""
-    if entry is None or entry[which] != (len(stored), zlib.crc32(stored)):
+    if entry is None or entry[which] != (len(stored), crc32(stored)):
         raise JobError(
             f"{folder}/{record.key(number) if entry is None else key} is missing or damaged, so "
             f"nothing can be made from it. Run `sepdask verify --repair {folder}`, and then this "

@@ -15,6 +15,7 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
+from imagecodecs import deflate_crc32
 from numcodecs import blosc
 
 from sepdask.geometry import Grid, Region, Shape
@@ -240,6 +241,11 @@ def _compressed(values: np.ndarray, chunk: np.ndarray) -> bytes:
     if not chunk.view(np.uint8).max():
         return b""
     return blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE)
+
+
+def crc32(data: bytes, so_far: int = 0) -> int:
+    """As ``zlib.crc32``, but with the CPU's instructions for it."""
+    return deflate_crc32(data, so_far) if data else so_far
 
 
 def with_checksum(data: bytes) -> bytes:

@@ -2,12 +2,12 @@
 
 import json
 import struct
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from sepdask.io.output_arrays import crc32
 from sepdask.io.output_copy import COPY_GROUP, copied_documents
 from sepdask.io.output_formats import DEEPEST_NESTING, Documents, Format
 from sepdask.storage.places import Place, Url
@@ -56,7 +56,7 @@ class RecordedShards:
 
     def contradicts(self, number: int, content: bytes) -> bool:
         """Whether the shard is known to have been written with another ``content``."""
-        return self._entry(number) not in (None, _ENTRY.pack(len(content), zlib.crc32(content)))
+        return self._entry(number) not in (None, _ENTRY.pack(len(content), crc32(content)))
 
     def _entry(self, number: int) -> bytes | None:
         try:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sepdask.kernels.copies import copy_floats
 from sepdask.kernels.jit import helper, kernel
 from sepdask.kernels.rows import BLOCK, largest, padded_rows, read, sum_products, sum_rows, write
-from sepdask.kernels.copies import copy_floats
 from sepdask.kernels.vector import FLOAT_BYTES
 
 _CHUNK = 4 * BLOCK  # atoms whose correlations exist at one time

@@ -18,22 +18,22 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
 
 from sepdask.kernels.jit import LANES, TARGET, cache_folder
-from sepdask.kernels.vector import Emitter
+from sepdask.kernels.vector import Emitter, kernel_call
 
 _SYMBOL = "loop"
 _DIGEST_BYTES = 32
 
 
+@cache
 def address_of(emit: Callable[..., None], *variant: int) -> int:
     """Of the code for ``emit(emitter, *variant, *integers)``, a function of the integers."""
     with global_compiler_lock:
         return _engine(emit, variant).get_function_address(_SYMBOL)
 
 
-@intrinsic
+@kernel_call
 def call(_context: Any, address: Any, integers: Any) -> Any:
     """In a kernel, run the code at ``address`` on a tuple of integers."""
 

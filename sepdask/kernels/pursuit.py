@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sepdask.kernels.copies import copy_floats
 from sepdask.kernels.factors import Factors, Rows, best_atom, row_at, write_atom
 from sepdask.kernels.jit import helper, kernel
 from sepdask.kernels.rows import add_rows, dot, largest, multiply, read, write
-from sepdask.kernels.copies import copy_floats
 from sepdask.kernels.vector import FLOAT_BYTES
 
 BATCH = 32

@@ -1,12 +1,13 @@
-"""One filter sliding down rows, or along them. Both loops are unrolled for the filter's length.
+"""One filter sliding down rows, or along them. Both loops are compiled for the filter's length.
 
 Each makes SPAN outputs at a time, and adds a loaded vector to all of them that it reaches.
 Arguments are byte addresses, byte strides and counts. Lengths are rounded up, so buffers need
 slack.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from typing import NamedTuple
 
 from sepdask.kernels.jit import LANES
 from sepdask.kernels.native import address_of
@@ -20,8 +21,19 @@ ROW_STEP = SPAN * _VECTORS * LANES
 _WIDE_VECTORS = 0 if LANES == 16 else 3  # older CPUs take five cycles, and need more sums
 _SPARE_REGISTERS = 23 if LANES == 16 else 5
 _TAP_STRIDE = 8  # fixes the order of the sum along a row, so it must not follow the CPU
+_LONGEST_UNROLLED = 40  # taps; beyond, unrolling takes seconds and overflows the code cache
 
-_Order = Callable[[int, int], tuple[int, int]]
+_Address = Callable[[int, Value], Value]
+"""Of the input at an index, moved on by some rounds of a `_Run`."""
+
+
+class _Run(NamedTuple):
+    """Inputs in the order that they are added: ``index``, then ``step`` further for each round."""
+
+    index: int
+    outputs: range
+    rounds: int = 1
+    step: int = 0
 
 
 def compiled(n_down: int, n_along: int, is_summed: bool) -> tuple[int, int]:
@@ -44,7 +56,7 @@ def down_rows(
         weight = _weights(e, weights, n_taps, n_vectors)
         with e.loop(first, last, n_vectors * LANES) as start:
             row = partial(_row_at, e, e.at(source, start, FLOAT_BYTES), offsets)
-            sums = _slide(e, n_taps, n_vectors, weight, row, _by_row)
+            sums = _slide(e, n_taps, n_vectors, weight, row, _by_row(n_taps))
             for output, vectors in enumerate(sums):
                 for v, vector in enumerate(vectors):
                     e.store(vector, e.at(target, output, target_stride), e.at(start, v * LANES))
@@ -78,7 +90,7 @@ def along_rows(
             address = e.at(e.at(target, row, target_stride), start, FLOAT_BYTES)
             for line in range(0, (not is_summed) * n_vectors * SPAN * VECTOR_BYTES, LINE_BYTES):
                 e.prefetch(e.at(address, line))
-            sums = _slide(e, n_taps, n_vectors, weight, neighbour, _by_phase)
+            sums = _slide(e, n_taps, n_vectors, weight, neighbour, _by_phase(n_taps))
             factor = e.splat(share, pinned=True) if is_summed else None
             for output, vectors in enumerate(sums):
                 for v, vector in enumerate(vectors):
@@ -88,20 +100,38 @@ def along_rows(
                     e.store(vector, address, at)
 
 
-def _row_at(e: Emitter, column: Value, offsets: Value, index: int) -> Value:
-    return e.at(column, e.integer(offsets, index))
+def _row_at(e: Emitter, column: Value, offsets: Value, index: int, rounds: Value) -> Value:
+    return e.at(column, e.integer(offsets, e.at(index, rounds)))
 
 
-def _neighbour_at(e: Emitter, column: Value, phase_stride: Value, index: int) -> Value:
-    return e.at(e.at(column, index % SPAN, phase_stride), index // SPAN, FLOAT_BYTES)
+def _neighbour_at(e: Emitter, column: Value, stride: Value, index: int, rounds: Value) -> Value:
+    in_phase = e.at(index // SPAN, rounds, _TAP_STRIDE // SPAN)
+    return e.at(e.at(column, index % SPAN, stride), in_phase, FLOAT_BYTES)
 
 
-def _by_row(output: int, tap: int) -> tuple[int, int]:
-    return output + tap, 0
+def _reached(index: int, n_taps: int) -> range:
+    """The outputs that the input at ``index`` is a part of."""
+    return range(max(0, index - n_taps + 1), min(SPAN, index + 1))
 
 
-def _by_phase(output: int, tap: int) -> tuple[int, int]:
-    return output + tap % _TAP_STRIDE, tap // _TAP_STRIDE
+def _by_row(n_taps: int) -> list[_Run]:
+    runs = [_Run(index, _reached(index, n_taps)) for index in range(n_taps + SPAN - 1)]
+    if n_taps > _LONGEST_UNROLLED:
+        runs[SPAN - 1 : n_taps] = [_Run(SPAN - 1, range(SPAN), n_taps - SPAN + 1, 1)]
+    return runs
+
+
+def _by_phase(n_taps: int) -> list[_Run]:
+    runs = []
+    whole, rest = divmod(n_taps, _TAP_STRIDE)
+    for index in range(_TAP_STRIDE + SPAN - 1):
+        outputs = _reached(index, _TAP_STRIDE)
+        if n_taps > _LONGEST_UNROLLED:
+            runs.append(_Run(index, outputs, whole, _TAP_STRIDE))
+        else:
+            runs += [_Run(index + i * _TAP_STRIDE, outputs) for i in range(whole)]
+        runs.append(_Run(index + whole * _TAP_STRIDE, _reached(index, rest)))
+    return [run for run in runs if run.outputs]
 
 
 def _stretches(e: Emitter, length: Value, unit: int) -> Iterator[tuple[Value, Value, int]]:
@@ -114,10 +144,10 @@ def _stretches(e: Emitter, length: Value, unit: int) -> Iterator[tuple[Value, Va
     yield split, length, _VECTORS
 
 
-def _weights(e: Emitter, address: Value, n_taps: int, n_vectors: int) -> Callable[[int], Value]:
+def _weights(e: Emitter, address: Value, n_taps: int, n_vectors: int) -> Callable[[Value], Value]:
     """Each tap in every lane: loaded here, at its first use or at each, as registers allow."""
     weight = partial(e.splat, address, pinned=True)
-    if n_vectors == _WIDE_VECTORS:
+    if n_vectors == _WIDE_VECTORS or n_taps > _LONGEST_UNROLLED:
         return weight
     kept = cache(weight)
     for tap in range(n_taps if n_taps <= _SPARE_REGISTERS else 0):
@@ -129,25 +159,32 @@ def _slide(
     e: Emitter,
     n_taps: int,
     n_vectors: int,
-    weight: Callable[[int], Value],
-    address: Callable[[int], Value],
-    order: _Order,
+    weight: Callable[[Value], Value],
+    address: _Address,
+    runs: list[_Run],
 ) -> list[list[Value]]:
-    """``sum(weight(t) * address(output + t))`` for each output, with the products in ``order``."""
-    sums: list[list[Value]] = []
-    # A vector that is needed again later is loaded again, unless it can wait in a register.
-    can_wait = n_taps + _TAP_STRIDE <= _SPARE_REGISTERS
-    loaded: dict[Hashable, list[Value]] = {}
-    for step, output, tap in sorted(
-        (order(output, tap), output, tap) for output in range(SPAN) for tap in range(n_taps)
-    ):
-        if (key := output + tap if can_wait else step) not in loaded:
-            first = address(output + tap)
-            loaded[key] = [e.load(first, v * LANES, pinned=True) for v in range(n_vectors)]
-        if output == len(sums):
-            sums.append([e.accumulator(e.zero) for _ in range(n_vectors)])
-        factor = weight(tap)
-        for total, vector in zip(sums[output], loaded[key], strict=True):
+    """``sum(weight(t) * address(output + t))`` for each output, in the order of ``runs``."""
+    sums = [[e.accumulator(e.zero) for _ in range(n_vectors)] for _ in range(SPAN)]
+
+    def load(index: int, rounds: Value = 0) -> list[Value]:
+        first = address(index, rounds)
+        return [e.load(first, v * LANES, pinned=True) for v in range(n_vectors)]
+
+    def add(output: int, factor: Value, vectors: list[Value]) -> None:
+        for total, vector in zip(sums[output], vectors, strict=True):
             e.add_product(total, factor, vector)
             e.pin(total)
+
+    # A vector that is needed again later is loaded again, unless it can wait in a register.
+    loaded = cache(load) if n_taps + _TAP_STRIDE <= _SPARE_REGISTERS else load
+    for index, outputs, rounds, step in runs:
+        if rounds == 1:
+            vectors = loaded(index)
+            for output in outputs:
+                add(output, weight(index - output), vectors)
+            continue
+        with e.loop(0, rounds) as done:
+            vectors = load(index, done)
+            for output in outputs:
+                add(output, weight(e.at(index - output, done, step)), vectors)
     return [[e.total(total) for total in vectors] for vectors in sums]

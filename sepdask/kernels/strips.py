@@ -10,7 +10,7 @@ Rows are dealt into phases on their way in, and interleaved again on their way o
 bank has only the first pass, whose taps are then every offset in the filter, and no phases.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -241,7 +241,7 @@ def sweep_tile(
             for row in range(m.ring_depth if m.first else 0):
                 slots[row] = _slot(m, y + row)
             place = out + z * out_plane + y * out_row, out_output, out_row, streamed
-            tables = np.int64(offsets.ctypes.data), np.int64(slots.ctypes.data)
+            tables: Any = np.int64(offsets.ctypes.data), np.int64(slots.ctypes.data)
             strip = _Strip(y, min(SPAN, ny - y), nx, width, pitch, *place, *tables)
             for entering in range(z + sz - 1 if z else 0, z + sz):
                 _take_in(m, strip, feed, entering)

@@ -175,7 +175,12 @@ def _as_value(value: Value) -> Value:
     return _INT(value) if isinstance(value, int) else value
 
 
-@intrinsic
+def kernel_call(declare: Callable[..., Any]) -> Any:
+    """numba's ``intrinsic``. Kernels call the result without ``declare``'s first argument."""
+    return intrinsic(declare)
+
+
+@kernel_call
 def integer_at(_context: Any, _table: Any, _index: Any) -> Any:
     """`Emitter.integer`, for kernels."""
 
@@ -197,4 +202,4 @@ def emitted(emit: Callable[..., None]) -> Any:
 
     declare.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     declare.__name__ = emit.__name__
-    return intrinsic(declare)
+    return kernel_call(declare)

@@ -33,15 +33,18 @@ for size in [(21, 21), (4, 30), (13, 13, 13), (3, 2, 6)]:
     combined = sd.SeparableBank(bank.factors, rng.random((2, 5)))
     for form in bank, combined, sd.FilterBank(rng.random((2, *size))):
         digest.update(sd.convolve(image, form).tobytes())
+for dtype in np.uint8, np.uint16, np.float32:
+    model = sd.load(sys.argv[1].replace("mlp.model", "logistic.model"))
+    image = rng.uniform(0, 100, (model.n_channels, *(5, 9, 150)[-len(model.axes):]))
+    digest.update(model.predict_proba(image.astype(dtype), axes="c" + model.axes).tobytes())
 compiled = len(sweep_tile.stats.cache_misses)
 print(json.dumps({"lanes": jit.LANES, "digest": digest.hexdigest(), "compiled": compiled}))
 """
 
 ASSEMBLY = """
-import numba
-from sepdask.kernels.sums import along_row
-function = numba.njit("void(i8)")(lambda a: along_row(a, a, a, a, a))
-print(function.inspect_asm(function.signatures[0]))
+from sepdask.kernels.native import machine, optimised
+from sepdask.kernels.slides import along_rows
+print(machine().emit_assembly(optimised(along_rows, 21, False)))
 """
 
 
