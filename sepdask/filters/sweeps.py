@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sepdask.geometry import Grid, Region
+from sepdask.kernels.copies import STREAMS_WELL
 from sepdask.kernels.program import Program, tiles_of
 from sepdask.kernels.workspace import Workspace
 
@@ -33,7 +34,7 @@ class DirectConvolution:
                     out[:, *tile.slices],
                     mode=self.mode,
                     constant=self.constant,
-                    streamed=out.nbytes > _CACHE_BYTES,
+                    streamed=STREAMS_WELL and out.nbytes > _CACHE_BYTES,
                 )
 
         share(sweep, tiles, self.threads)

@@ -1,7 +1,10 @@
 """Copying runs of floats between byte addresses."""
 
-from sepdask.kernels.jit import LANES, helper
+from sepdask.kernels.jit import LANES, TARGET, helper
 from sepdask.kernels.vector import FLOAT_BYTES, LINE_BYTES, Emitter, Value, emitted
+
+STREAMS_WELL = TARGET[1].startswith("znver")
+"""AMD's cores go on computing while streamed stores drain. Intel's wait, and prefetch better."""
 
 _LINE = LINE_BYTES // FLOAT_BYTES
 

@@ -33,8 +33,8 @@ def _mixer(n_outputs: int, n_vectors: int) -> Any:
         biases = [e.splat(e.at(weights, n_taps, tap_stride), o) for o in range(n_outputs)]
         sums = [[e.accumulator(bias) for _ in range(n_vectors)] for bias in biases]
         for output in range(n_outputs):
-            for line in range(0, n_vectors * VECTOR_BYTES, LINE_BYTES):
-                e.prefetch(e.at(e.at(target, output, target_stride), line + LINE_BYTES // 2))
+            row = e.at(target, output, target_stride)
+            e.prefetch_lines(e.at(row, LINE_BYTES // 2), n_vectors * VECTOR_BYTES)
         with e.loop(0, n_taps) as tap:
             row = e.at(source, e.integer(offsets, tap))
             values = [e.load(row, v * LANES) for v in range(n_vectors)]
@@ -42,7 +42,7 @@ def _mixer(n_outputs: int, n_vectors: int) -> Any:
                 weight = e.splat(e.at(weights, tap, tap_stride), output)
                 for total, value in zip(sums[output], values, strict=True):
                     e.add_product(total, weight, value)
-        with e.builder.if_then(e.builder.icmp_signed("!=", rectify, rectify.type(0))):
+        with e.unless_zero(rectify):
             for total in (total for row_sums in sums for total in row_sums):
                 e.builder.store(e.at_least(e.total(total), e.zero), total)
         for output in range(n_outputs):

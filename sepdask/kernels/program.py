@@ -59,7 +59,8 @@ class Program:
         """The number of channels, and of filters for each."""
         if self.first is not None:
             return self.first.shape[::2]
-        return np.shape(self.down)[:2]
+        assert self.down is not None
+        return self.down.shape[:2]
 
     @property
     def widths(self) -> Shape:

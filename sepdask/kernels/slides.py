@@ -3,6 +3,9 @@
 Each makes SPAN outputs at a time, and adds a loaded vector to all of them that it reaches.
 Arguments are byte addresses, byte strides and counts. Lengths are rounded up, so buffers need
 slack.
+
+Each also fetches half as many floats as it makes from ``ahead``, unless that is 0. So between them
+they bring in the memory that a response will be written to, at an even pace.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +15,7 @@ from typing import NamedTuple
 from sepdask.kernels.jit import LANES
 from sepdask.kernels.native import address_of
 from sepdask.kernels.phases import SPAN
-from sepdask.kernels.vector import FLOAT_BYTES, LINE_BYTES, VECTOR_BYTES, Emitter, Value
+from sepdask.kernels.vector import FLOAT_BYTES, VECTOR_BYTES, Emitter, Value
 
 _VECTORS = 8 // SPAN  # eight sums keep two FMA units busy, if each takes four cycles
 ROW_STEP = SPAN * _VECTORS * LANES
@@ -28,9 +31,9 @@ _Address = Callable[[int, Value], Value]
 
 
 class _Run(NamedTuple):
-    """Inputs in the order that they are added: ``index``, then ``step`` further for each round."""
+    """Inputs in the order that they are added: ``first``, then ``step`` further for each round."""
 
-    index: int
+    first: int
     outputs: range
     rounds: int = 1
     step: int = 0
@@ -50,12 +53,18 @@ def down_rows(
     target: Value,
     target_stride: Value,
     length: Value,
+    ahead: Value,
+    ahead_stride: Value,
 ) -> None:
     """``target[r, i] = sum(weights[t] * source[offsets[r + t] + i])`` for SPAN rows."""
     for first, last, n_vectors in _stretches(e, length, LANES):
         weight = _weights(e, weights, n_taps, n_vectors)
         with e.loop(first, last, n_vectors * LANES) as start:
             row = partial(_row_at, e, e.at(source, start, FLOAT_BYTES), offsets)
+            with e.unless_zero(ahead):
+                for coming in range(SPAN // 2):
+                    at = e.at(e.at(ahead, coming, ahead_stride), start, FLOAT_BYTES)
+                    e.prefetch_lines(at, n_vectors * VECTOR_BYTES, far=True)
             sums = _slide(e, n_taps, n_vectors, weight, row, _by_row(n_taps))
             for output, vectors in enumerate(sums):
                 for v, vector in enumerate(vectors):
@@ -75,6 +84,7 @@ def along_rows(
     target_stride: Value,
     n_rows: Value,
     length: Value,
+    ahead: Value,
 ) -> None:
     """``target[r, i] = sum(weights[t] * source[r, i + t])``, on rows that are dealt into phases.
 
@@ -88,8 +98,13 @@ def along_rows(
             column = e.at(e.at(source, row, source_stride), in_phase, FLOAT_BYTES)
             neighbour = partial(_neighbour_at, e, column, phase_stride)
             address = e.at(e.at(target, row, target_stride), start, FLOAT_BYTES)
-            for line in range(0, (not is_summed) * n_vectors * SPAN * VECTOR_BYTES, LINE_BYTES):
-                e.prefetch(e.at(address, line))
+            step_bytes = n_vectors * SPAN * VECTOR_BYTES
+            if not is_summed:
+                e.prefetch_lines(address, step_bytes)
+                with e.unless_zero(ahead):
+                    e.prefetch_lines(
+                        e.at(ahead, start, FLOAT_BYTES // 2), step_bytes // 2, far=True
+                    )
             sums = _slide(e, n_taps, n_vectors, weight, neighbour, _by_phase(n_taps))
             factor = e.splat(share, pinned=True) if is_summed else None
             for output, vectors in enumerate(sums):

@@ -130,21 +130,24 @@ def _fill_ring(m: Layout, s: _Strip) -> None:
 
 
 @helper
-def _down_rows(m: Layout, s: _Strip, index: int) -> None:
+def _down_rows(m: Layout, s: _Strip, index: int, ahead: int) -> None:
     if m.first:
         source = m.ring + index * m.ring_filter
     else:
         source = m.planes + index // m.n_filters * m.planes_channel + s.y * m.row
     weights = m.down + index * m.size[1] * FLOAT_BYTES
-    call(m.down_code, (weights, source, s.slots, m.lines, m.row, SPAN * s.pitch))
+    length = SPAN * s.pitch
+    call(m.down_code, (weights, source, s.slots, m.lines, m.row, length, ahead, s.out_row))
 
 
 @helper
-def _along_rows(m: Layout, s: _Strip, index: int, row: int, n_rows: int, target: int) -> None:
+def _along_rows(
+    m: Layout, s: _Strip, index: int, row: int, n_rows: int, target: int, ahead: int
+) -> None:
     weights, source = m.along + index * m.size[2] * FLOAT_BYTES, m.lines + row * m.row
     phase, stride = s.pitch * FLOAT_BYTES, s.width * FLOAT_BYTES
     share = m.layers + index * FLOAT_BYTES
-    call(m.along_code, (weights, share, source, m.row, phase, target, stride, n_rows, s.nx))
+    call(m.along_code, (weights, share, source, m.row, phase, target, stride, n_rows, s.nx, ahead))
 
 
 @helper
@@ -186,9 +189,12 @@ def _write_row(m: Layout, s: _Strip, output: int, row: int, values: int) -> None
 def _stream_filter(m: Layout, s: _Strip, index: int) -> None:
     """Without layers a response leaves at once. Row by row, its writing overlaps the next sums."""
     _prepare_output(s, index)
-    _down_rows(m, s, index)
+    out = s.out + index * s.out_output
+    _down_rows(m, s, index, 0 if s.streamed else out)
     for row in range(s.n_rows):
-        _along_rows(m, s, index, row, 1, m.responses)
+        # The pass down has fetched the upper rows, which leaves half a row for each of these.
+        ahead = out + (SPAN + row) // 2 * s.out_row + row % 2 * s.nx * FLOAT_BYTES // 2
+        _along_rows(m, s, index, row, 1, m.responses, 0 if s.streamed else ahead)
         _write_row(m, s, index, row, m.responses)
 
 
@@ -205,8 +211,8 @@ def _sweep_strip(m: Layout, s: _Strip, widths: np.ndarray) -> None:
         fill_floats(m.layers + n_responses * FLOAT_BYTES, m.results, s.n_rows * s.width)
     for index in range(n_responses if m.down else 0):
         target = m.results if m.is_summed else m.responses + index * m.response_stride
-        _down_rows(m, s, index)
-        _along_rows(m, s, index, 0, s.n_rows, target)
+        _down_rows(m, s, index, 0)
+        _along_rows(m, s, index, 0, s.n_rows, target, 0)
     for row in range(0 if m.down else s.n_rows):
         target = m.responses + row * s.width * FLOAT_BYTES
         _first_pass(m, s, s.y + row, target, m.response_stride, s.nx)

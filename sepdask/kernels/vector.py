@@ -6,7 +6,7 @@ signed indices for wrap-around. Emitting the instructions avoids both.
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -71,8 +71,7 @@ class Emitter:
 
     def raise_flag(self, address: Value, lanes: Value) -> None:
         """Set the int64 at ``address`` to 1 if any of the integer ``lanes`` is not 0."""
-        bits = self.builder.bitcast(lanes, ir.IntType(32 * LANES))
-        with self.builder.if_then(self.builder.icmp_unsigned("!=", bits, bits.type(0))):
+        with self.unless_zero(self.builder.bitcast(lanes, ir.IntType(32 * LANES))):
             self.builder.store(_INT(1), self._pointer(address, _INT, 0))
 
     def stream(self, value: Value, address: Value, floats: Value = 0) -> None:
@@ -98,12 +97,19 @@ class Emitter:
     def at_most(self, value: Value, top: Value) -> Value:
         return self.builder.select(self.builder.fcmp_ordered("<", top, value), top, value)
 
-    def prefetch(self, address: Value, floats: Value = 0) -> None:
-        """Start to fetch a cache line. It never faults."""
+    def prefetch(self, address: Value, floats: Value = 0, *, far: bool = False) -> None:
+        """Start to fetch a cache line; if ``far``, only to the second level. It never faults."""
         pointer = self._pointer(address, _FLOAT, floats)
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])
+        self.builder.call(function, [pointer, _INT32(0), _INT32(2 if far else 3), _INT32(1)])
+
+    def prefetch_lines(self, address: Value, n_bytes: int, *, far: bool = False) -> None:
+        for line in range(0, n_bytes, LINE_BYTES):
+            self.prefetch(self.at(address, line), far=far)
+
+    def unless_zero(self, integer: Value) -> AbstractContextManager[None]:
+        return self.builder.if_then(self.builder.icmp_unsigned("!=", integer, integer.type(0)))
 
     def copy(self, source: Value, target: Value, floats: Value) -> None:
         to, start = (self._pointer(address, _FLOAT, 0) for address in (target, source))

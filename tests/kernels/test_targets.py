@@ -15,28 +15,30 @@ AVX2 = "+sse2,+sse4.2,+avx,+avx2,+fma"
 AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512dq,+avx512bw"
 
 RESULTS = """
-import hashlib, json, sys
+import dataclasses, hashlib, json, sys
 import numpy as np
 from sepdask.kernels import jit
 if len(sys.argv) > 2:
     jit.LANES = int(sys.argv[2])
 import sepdask as sd
 from sepdask.kernels.strips import sweep_tile
+from sepdask.models.dense import DenseClassifier
 
 rng, digest = np.random.default_rng(0), hashlib.sha256()
 digest.update(sd.load(sys.argv[1]).predict_proba(rng.uniform(0, 100, (2, 5, 9, 150))).tobytes())
 deep = sd.load(sys.argv[1].replace("mlp.model", "deep.model"))
 digest.update(deep.predict_proba(rng.uniform(0, 100, (2, 5, 9, 30))).tobytes())
-for size in [(21, 21), (4, 30), (13, 13, 13), (3, 2, 6)]:
+for size in [(21, 21), (4, 30), (13, 13, 13), (3, 2, 6), (45, 51)]:
     bank = sd.SeparableBank([rng.random((5, n)) - 0.5 for n in size])
     image = rng.random((3, 10, 290)[-len(size):])
     combined = sd.SeparableBank(bank.factors, rng.random((2, 5)))
     for form in bank, combined, sd.FilterBank(rng.random((2, *size))):
         digest.update(sd.convolve(image, form).tobytes())
+model = sd.load(sys.argv[1])
+one_sum = DenseClassifier((rng.normal(0, 0.1, (len(model.features), 1)),), (np.ones(1),))
+model = dataclasses.replace(model, classifier=one_sum, classes=(0, 1), class_names=(), background=0)
 for dtype in np.uint8, np.uint16, np.float32:
-    model = sd.load(sys.argv[1].replace("mlp.model", "logistic.model"))
-    image = rng.uniform(0, 100, (model.n_channels, *(5, 9, 150)[-len(model.axes):]))
-    digest.update(model.predict_proba(image.astype(dtype), axes="c" + model.axes).tobytes())
+    digest.update(model.predict_proba(rng.uniform(0, 100, (2, 5, 9, 150)).astype(dtype)).tobytes())
 compiled = len(sweep_tile.stats.cache_misses)
 print(json.dumps({"lanes": jit.LANES, "digest": digest.hexdigest(), "compiled": compiled}))
 """

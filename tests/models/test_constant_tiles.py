@@ -9,6 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import sepdask as sd
 from sepdask.geometry import Region
 from sepdask.kernels.constant import is_constant
+from sepdask.kernels.program import tiles_of
 from sepdask.kernels.workspace import Workspace
 from sepdask.models import denoiser
 from sepdask.models.constant_tiles import classify_varying
@@ -45,7 +46,8 @@ def model(request, make_model):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_constant_tiles_are_skipped_and_give_the_same_bits(model, masked, monkeypatch):
-    tile, rest = (128, (40,)) if model.axes == "yx" else (32, (6, 20))
+    rest = (40,) if model.axes == "yx" else (6, 20)
+    tile = tiles_of((2**20, *rest)).cell[0]
     data = np.stack([banded((4 * tile, *rest), tile) + c for c in range(len(model.channels))])
     region = Region.whole(data.shape[1:])
     keep = RNG.random(region.shape) > 0.3 if masked else None
