@@ -66,11 +66,18 @@ def train(
     ] = True,
     channel: Annotated[
         list[str] | None,
-        Option(metavar="C", help="A channel to use, by name or by index from 0. Repeat for more."),
+        Option(
+            metavar="C[,C...]",
+            help="The channels to use, by name or by index from 0. Use commas, or repeat the flag.",
+        ),
     ] = None,
     zero: Zero = None,
     background: Annotated[
-        int | None, Option(metavar="V", help="The background class; by default the lowest.")
+        int | None,
+        Option(
+            metavar="V",
+            help='The background class; by default one named "background" or "bg", or the lowest.',
+        ),
     ] = None,
     names: Annotated[
         str | None,

@@ -5,6 +5,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tifffile
 import zarr
@@ -101,3 +102,15 @@ def test_warnings_and_failures_are_plain_lines(run, monkeypatch, error, status, 
 
     monkeypatch.setattr("sepdask.jobs.evaluate.job.evaluate", fail)
     assert run("evaluate a --truth b") == (status, "", f"Warning: Look out.\n{line}\n")
+
+
+def test_train_takes_channels_with_commas_and_a_background_by_its_name(run, make_model):
+    make_model().save("bank")
+    colours = np.stack([tifffile.imread("image.tif") + c for c in range(4)])
+    tifffile.imwrite("colours.ome.tif", colours, metadata={"axes": "CZYX"})
+    status, out, err = run(
+        "train --image colours.ome.tif --labels labels.tif --bank bank --classifier logistic "
+        "--channel 0,2 --channel 3 --names 0=tissue,255=bg --out model --json"
+    )
+    assert status == 0, err
+    assert (json.loads(out)["channels"], json.loads(out)["background"]) == ([0, 2, 3], 255)

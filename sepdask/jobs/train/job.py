@@ -100,7 +100,7 @@ def train(
         What 0 means in the labels: "background", "unlabelled", or the background of
         "instances". Needed if there is more than one non-zero value.
     background
-        The class that is not wanted; by default the one named "background", or the lowest.
+        The class that is not wanted; by default one named "background" or "bg", or the lowest.
     names
         Names for the classes, by value or in their order. By default, those in the labels' files.
     offsets
