@@ -1,6 +1,5 @@
 """The ``convert`` command."""
 
-from dataclasses import asdict
 from typing import Annotated
 
 from typer import Option
@@ -8,7 +7,7 @@ from typer import Option
 import sepdask as sd
 from sepdask.cli.flag_groups import ImageFlags, JobFlags
 from sepdask.cli.options import Channel, Image, Json, RegionFlag, parse_channel
-from sepdask.cli.results import job_result, show
+from sepdask.cli.results import job_result, report_fields, show
 from sepdask.engine.stopping import stoppable
 
 
@@ -42,4 +41,4 @@ def convert(
         show(*job_result(report), as_json=as_json)
     else:
         line = f"Wrote {report.output}: {report.voxels:,} voxels in {report.seconds:.1f} s"
-        show(asdict(report), [line], as_json=as_json)
+        show(report_fields(report), [line], as_json=as_json)

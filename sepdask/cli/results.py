@@ -56,8 +56,11 @@ def job_result(report: "JobReport | Plan") -> tuple[dict[str, Any], list[str]]:
         lines.append("After the parts, run the command once without --part to complete the output.")
     own = own_attributes(report.output)
     provenance = {name: own.get(name) for name in ("version", "libraries", "job")}
-    rate = {"voxels_per_second": report.voxels_per_second}
-    return asdict(report) | rate | {"provenance": provenance}, lines
+    return report_fields(report) | {"provenance": provenance}, lines
+
+
+def report_fields(report: "JobReport") -> dict[str, Any]:
+    return asdict(report) | {"voxels_per_second": report.voxels_per_second}
 
 
 def own_attributes(output: Path | str) -> dict[str, Any]:

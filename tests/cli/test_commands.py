@@ -114,3 +114,11 @@ def test_train_takes_channels_with_commas_and_a_background_by_its_name(run, make
     )
     assert status == 0, err
     assert (json.loads(out)["channels"], json.loads(out)["background"]) == ([0, 2, 3], 255)
+
+
+def test_convert_reports_its_rate_for_either_format(run):
+    to_tiff, to_zarr = (
+        json.loads(run(f"convert image.tif --out o.ome.{end} --json")[1]) for end in ("tif", "zarr")
+    )
+    assert to_tiff.keys() == to_zarr.keys() - {"provenance"}
+    assert to_tiff["voxels_per_second"] == to_tiff["voxels"] / to_tiff["seconds"]
