@@ -15,6 +15,11 @@ def without_credentials(text: str) -> str:
     return _QUERY.sub(r"\1...", _USER.sub("", text))
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 core" and "2 cores"."""
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 class SepdaskError(Exception):
     """An expected failure, which the command line reports without a traceback."""
 

@@ -14,7 +14,7 @@ from sepdask.engine.probes import input_probes, output_probe
 from sepdask.engine.scheduler import reach
 from sepdask.engine.vetting import check_scheduler, vetted
 from sepdask.engine.waiting import worker_timeout
-from sepdask.errors import InputError, whole_number
+from sepdask.errors import InputError, counted, whole_number
 from sepdask.io.output_folder import OutputFolder
 from sepdask.io.source import Source
 
@@ -105,8 +105,9 @@ def _process_sizes(workers: int | None, memory: str | int | None) -> tuple[int, 
         count = whole_number("workers", workers)
     if total // count < LEAST_MEMORY:
         raise InputError(
-            f"{count} worker(s) need at least {format_bytes(LEAST_MEMORY)} each, but this process "
-            f"may use {format_bytes(total)} in all. Use fewer workers, or get more memory."
+            f"A worker needs at least {format_bytes(LEAST_MEMORY)}, but this process may use "
+            f"{format_bytes(total)} in all, for {counted(count, 'worker')}. "
+            "Use fewer workers, or get more memory."
         )
     return count, min(limit or total, total // count)
 

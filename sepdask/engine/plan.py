@@ -13,7 +13,7 @@ from sepdask.engine.rehearsal import rehearse
 from sepdask.engine.shapes import Request, choose_block, fitting_blocks
 from sepdask.engine.stages import Stage
 from sepdask.engine.workload import Workload
-from sepdask.errors import InputError
+from sepdask.errors import InputError, counted
 from sepdask.geometry import Grid, Shape
 from sepdask.io.output_formats import FORMATS
 
@@ -73,7 +73,7 @@ class Plan:
 
     def _rows(self) -> dict[str, str]:
         first, *later = self.block_counts.values()
-        more = f", then {sum(later):,} in {len(later)} later stage(s)" if later else ""
+        more = f", then {sum(later):,} in {counted(len(later), 'later stage')}" if later else ""
         files = f" in shards of {_box(self.shard)}"
         if not FORMATS[self.ome_version].has_shards:
             files = f", each a file, as OME-Zarr {self.ome_version} has no shards"
@@ -91,7 +91,7 @@ class Plan:
             at_once = min(self.threads, first)
             rows["time"] = (
                 f"{_duration(self.core_hours, 'core-')}, or {_duration(self.core_hours / at_once)} "
-                f"on {at_once} core(s); less where the image is masked or constant"
+                f"on {counted(at_once, 'core')}; less where the image is masked or constant"
             )
         return rows
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from sepdask.display import card
-from sepdask.errors import InputError, SepdaskWarning, whole_number
+from sepdask.errors import InputError, SepdaskWarning, counted, whole_number
 from sepdask.filters.archive import Archive, StrPath
 from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import coloured_mosaic
@@ -223,8 +223,8 @@ class Model:
         )
         if count != self.n_channels:
             raise InputError(
-                f"{name} has {count} channel(s), but the model was trained on images with "
-                f"{self.n_channels}. {remedy}"
+                f"{name} has {counted(count, 'channel')}, but the model was trained on images "
+                f"with {self.n_channels}. {remedy}"
             )
         if names is None or self.channel_names is None or count == 1:
             return
@@ -337,8 +337,9 @@ class Model:
         if len(shape) == 3 and self.n_channels == 1 and min(shape) > _MOST_COLOURS:
             return "zyx"
         raise InputError(
-            f"The model was trained on {self.axes} images with {self.n_channels} channel(s), and "
-            f"an array of shape {shape} is not clearly one. If it is, name its axes with axes=."
+            f"The model was trained on {self.axes} images with "
+            f"{counted(self.n_channels, 'channel')}, and an array of shape {shape} is not clearly "
+            "one. If it is, name its axes with axes=."
         )
 
 

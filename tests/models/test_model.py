@@ -75,9 +75,9 @@ def test_channels_are_found_first_or_last_and_picked(make_model):
 @pytest.mark.parametrize(
     ("shape", "axes", "cause"),
     [
-        ((8, 8), None, "1 channel"),
+        ((8, 8), None, "1 channel,"),
         ((3, 8, 3), None, "axes="),
-        ((2, 8, 8), "cyx", "2 channel"),
+        ((2, 8, 8), "cyx", "2 channels,"),
         ((3, 4, 8, 8), None, "axes="),
         ((3, 8, 8), "cyy", "one letter"),
     ],

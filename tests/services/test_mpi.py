@@ -46,5 +46,5 @@ def test_succeeds_with_the_fewest_ranks(study):
 def test_too_few_ranks_are_refused_once(study):
     run = mpirun(study, 2)
     assert run.returncode == 2
-    assert run.stderr.count("there are 2 rank(s)") == 1
+    assert run.stderr.count("the job has 2 ranks,") == 1
     assert not study.out.exists()

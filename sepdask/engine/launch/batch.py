@@ -27,7 +27,7 @@ from sepdask.engine.limits import Capacity
 from sepdask.engine.local import NO_DASHBOARD, SHORT_LOGS, UNWATCHED, WORKER_ENVIRONMENT
 from sepdask.engine.stopping import stoppable
 from sepdask.engine.waiting import wait_for_worker
-from sepdask.errors import InputError
+from sepdask.errors import InputError, counted
 
 _LONGEST_NOTICE = 600
 _ENVIRONMENT = WORKER_ENVIRONMENT | {
@@ -91,8 +91,8 @@ class BatchSpec(ClusterSpec):
             queue = Queue(SYSTEMS[self._kind], logs)
             opened.enter_context(Fleet(client, queue, script, self._jobs, self._walltime).kept())
             print(
-                f"Submitted {self._jobs} {self._kind} job(s), and waiting for the first. "
-                f"Their logs are in {logs}",
+                f"Submitted {counted(self._jobs, f'{self._kind} job')}, and waiting for a worker. "
+                f"The logs are in {logs}",
                 file=sys.stderr,
             )
             wait_for_worker(client)

@@ -13,7 +13,7 @@ from sepdask.engine.launch.spec import ClusterSpec, interface_problem, require
 from sepdask.engine.launch.table import Table
 from sepdask.engine.limits import Capacity
 from sepdask.engine.local import NEVER_PAUSE, NO_DASHBOARD, SHORT_LOGS, UNWATCHED
-from sepdask.errors import InputError, JobError
+from sepdask.errors import InputError, JobError, counted
 
 _OTHER_RANKS = 2
 _JOIN_SECONDS = 300
@@ -57,9 +57,10 @@ class MpiSpec(ClusterSpec):
     def _problem(self, world: Any) -> str | None:
         if world.size <= _OTHER_RANKS:
             return (
-                f"cluster.kind is 'mpi', but there are {world.size} rank(s), and it needs at least "
-                "3: a scheduler, the driver and a worker. Start it like: mpirun -n 8 sepdask run "
-                "JOB.toml. If you did, check that mpi4py was built for this mpirun's MPI."
+                f"cluster.kind is 'mpi', but the job has {counted(world.size, 'rank')}, and it "
+                "needs at least 3: a scheduler, the driver and a worker. Start it like: "
+                "mpirun -n 8 sepdask run JOB.toml. If you did, check that mpi4py was built for "
+                "this mpirun's MPI."
             )
         return interface_problem(self._interface)
 

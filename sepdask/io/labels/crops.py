@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import xarray as xr
 
-from sepdask.errors import InputError, whole_number
+from sepdask.errors import InputError, counted, whole_number
 from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.io.axes import MICROMETRES, standard_unit
 from sepdask.io.images import as_companion, find_labels, fitting_axes
@@ -101,8 +101,9 @@ def open_crop(
         start = _given_start(offset, image)
     if "t" not in start and found.n_frames != image.n_frames:
         raise InputError(
-            f"The labels ({found.name}) have {found.n_frames} frame(s), but {image.name} has "
-            f"{image.n_frames}. Give an offset that begins with the frame (offsets=, --offset)."
+            f"The labels ({found.name}) have {counted(found.n_frames, 'frame')}, but "
+            f"{image.name} has {image.n_frames}. Give an offset that begins with the frame "
+            "(offsets=, --offset)."
         )
     corner = tuple(start[axis] for axis in image.spatial_axes)
     crop = Crop(found, corner, start.get("t", 0), declared_names(found))

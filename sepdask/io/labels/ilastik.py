@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sepdask.errors import InputError, MissingInputError
+from sepdask.errors import InputError, MissingInputError, counted
 from sepdask.geometry import Region
 from sepdask.io.labels.crops import Crop, overlap
 from sepdask.io.readers.arrays import MemoryPixels, text_of
@@ -44,8 +44,9 @@ def open_project(item: Any, images: Sequence[Source]) -> list[list[Crop]]:
     used = lanes[int(chosen) : int(chosen) + 1] if chosen else lanes
     if len(used) != len(images):
         raise InputError(
-            f"{path} holds {listed}, but {item} is given for {len(images)} image(s). Give an "
-            f"image for each lane, in that order, or pick a lane for each, as in {path}/lane0."
+            f"{path} holds {listed}, but {item} is given for {counted(len(images), 'image')}. "
+            "Give an image for each lane, in that order, or pick a lane for each, as in "
+            f"{path}/lane0."
         )
     for lane, image in zip(used, images, strict=True):
         stems = {part.partition(".")[0] for part in PurePosixPath(image.name).parts}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sepdask.errors import InputError, one_of, whole_number
+from sepdask.errors import InputError, counted, one_of, whole_number
 from sepdask.io.labels.crops import Crop, Painting, open_crop
 from sepdask.io.labels.ilastik import is_project, open_project
 from sepdask.io.labels.traces import TRACE_UNITS, is_trace, open_trace
@@ -60,7 +60,7 @@ def open_labels(
     for image in images:
         if image.n_channels != first.n_channels:
             raise InputError(
-                f"{image.name} has {image.n_channels} channel(s), but {first.name} has "
+                f"{image.name} has {counted(image.n_channels, 'channel')}, but {first.name} has "
                 f"{first.n_channels}. One model takes images with the same channels."
             )
     if zero is None and all(is_project(item) for item, _ in items):
