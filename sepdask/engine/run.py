@@ -255,7 +255,7 @@ def _run_stage(
     unreadable: list[str] = []
     with (
         seeing_output(cluster(), folder),
-        progress(stage.name, left, show=show, unit="shards") as advance,
+        progress(stage.title or stage.name, left, show=show, unit="shards") as advance,
         closing(outcomes),
     ):
         for block, outcome in outcomes:

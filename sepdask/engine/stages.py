@@ -40,7 +40,8 @@ class Stage:
     ``compute`` runs on the workers. For each of a block's shards in turn, it yields one
     (C, *shard.shape) array for each of ``arrays``. A pyramid level names the stage that it
     reads (``source``), and its downsampling along each spatial axis (``factors``). A reduction
-    takes each frame as one block, and reads only what earlier stages packed.
+    takes each frame as one block, and reads only what earlier stages packed. ``name`` is stored
+    in the output. Progress shows ``title`` in its place, if there is one.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Stage:
     source: str | None = None
     factors: Shape | None = None
     is_reduction: bool = False
+    title: str | None = None
 
     @property
     def record(self) -> Record:

@@ -19,13 +19,16 @@ from sepdask.io.output_packs import PACKS_GROUP, PackArray
 from sepdask.io.source import Source
 from sepdask.jobs.objects.links import find_links
 from sepdask.jobs.objects.merging import Merge
-from sepdask.jobs.objects.pieces import Finder, Round
+from sepdask.jobs.objects.pieces import HOLES, OBJECTS, SEEDS, Finder, Round
 from sepdask.jobs.selection import Selection
 from sepdask.kernels.halving import first_object
 
 _MOST_NARROW_IDS = 2**32 - 1
 # A shard's copies and masks, and its runs at one for every eight voxels.
 _SHARD_BYTES = 8
+# For progress: what each round looks for, and what each of its steps does.
+_SOUGHT = {SEEDS: "candidate objects", HOLES: "holes", OBJECTS: "objects"}
+_STEPS = {"pieces": "Finding {}", "links": "Matching {} across shards", "merge": "Joining {}"}
 
 
 def id_dtype(shape: tuple[int, ...], min_size: int, classes_touch: bool) -> np.dtype:
@@ -78,23 +81,28 @@ class ObjectStages:
         )
         stages: list[Stage] = []
 
-        def add(name: str, work: Workload, compute: Any, *, is_reduction: bool = False) -> Packs:
+        def add(rule: Round, step: str, work: Workload, compute: Any) -> Packs:
+            name, title = f"{rule.name}_{step}", _STEPS[step].format(_SOUGHT[rule.name])
             array = PackArray.named(name, source.n_frames, source.spatial_shape, tiling)
-            stages.append(Stage(name, (array,), work, compute, is_reduction=is_reduction))
+            stages.append(
+                Stage(name, (array,), work, compute, is_reduction=step == "merge", title=title)
+            )
             return Packs(self.pyramid.folder, stages[-1].record)
 
         merges: tuple[Packs, ...] = ()
         for count, rule in enumerate(self.rounds, start=1):
             finder = Finder(self.selection, self.intensity, self.rounds[:count], merges)
-            pieces = add(f"{rule.name}_pieces", work, finder.describe)
-            links = add(
-                f"{rule.name}_links", on_packs, partial(find_links, pieces, rule.connectivity)
-            )
+            pieces = add(rule, "pieces", work, finder.describe)
+            links = add(rule, "links", on_packs, partial(find_links, pieces, rule.connectivity))
             merge = Merge(pieces, links, rule).compute
-            merges += (add(f"{rule.name}_merge", on_packs, merge, is_reduction=True),)
+            merges += (add(rule, "merge", on_packs, merge),)
         axes = source.axes.replace("c", "")
         ids = OutputArray("0", self.dtype, axes, source.n_frames, 1, source.spatial_shape, tiling)
         painter = Finder(self.selection, None, self.rounds, merges)
-        painting = Stage("objects", (ids,), work, partial(painter.paint, self.dtype))
+        painting = Stage(
+            "objects", (ids,), work, partial(painter.paint, self.dtype), title="Writing objects"
+        )
         groups = {"": image_attributes(ids, source, self.pyramid.steps, "objects"), PACKS_GROUP: {}}
-        return stages + self.pyramid.stages(painting, [[first_object]]), groups
+        _, *coarser = self.pyramid.stages(painting, [[first_object]])
+        levels = [replace(s, title=f"Writing pyramid level {n}") for n, s in enumerate(coarser, 1)]
+        return [*stages, painting, *levels], groups

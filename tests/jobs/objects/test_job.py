@@ -276,3 +276,20 @@ def test_the_command(capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["info", "out"])
     assert "p.npy" in capsys.readouterr().out
+
+
+def test_progress_is_in_plain_words_and_records_keep_their_names(capsys):
+    sd.label_objects(np.tile(SPECKS, (1, 700)), "out", fill_holes=True, progress=True)
+    lines = capsys.readouterr().err.splitlines()
+    assert list(dict.fromkeys(line.partition(":")[0] for line in lines))[:8] == [
+        "Finding holes",
+        "Matching holes across shards",
+        "Joining holes",
+        "Finding objects",
+        "Matching objects across shards",
+        "Joining objects",
+        "Writing objects",
+        "Writing pyramid level 1",
+    ]
+    stored = {path.name for path in Path("out/sepdask").glob("*/*")}
+    assert {"holes_pieces", "objects_links", "objects_merge", "objects", "level1"} <= stored
