@@ -93,7 +93,13 @@ class Sampler:
             return None
         return tuple(map(tuple, np.quantile(values, INTENSITY_QUANTILES, axis=1).T.tolist()))
 
-    def draw(self, features: Features, quotas: np.ndarray, judge: Classifier | None) -> Samples:
+    def draw(
+        self,
+        features: Features,
+        quotas: np.ndarray,
+        judge: Classifier | None,
+        label: str = "Computing features",
+    ) -> Samples:
         """About ``quotas[k]`` voxels of each class, or all it has; mostly those ``judge`` fails."""
         reader = FeatureReader(
             self.reader.labelling, self.reader.channels, self.classes, features, judge
@@ -105,7 +111,7 @@ class Sampler:
             hard = _HARD_SHARE * quotas / np.maximum(errors, 1e-6)
             even = np.where(even >= 1, even, (1 - _HARD_SHARE) * even)
         plan = _Plan(self.chances, even, hard, int(self._rng.integers(2**63)))
-        samples = Samples.joined(self.map("Computing features", _draw, reader, plan))
+        samples = Samples.joined(self.map(label, _draw, reader, plan))
         self._vary_brightness(samples.features, features)
         return samples
 

@@ -89,7 +89,7 @@ class _Fitter:
     ) -> None:
         self._sampler, self._features, self._seed = sampler, features, seed
         self._rng, self._n_classes = np.random.default_rng(seed), len(sampler.classes)
-        self._n_first, self._first = n_first, self._draw(n_first, None)
+        self._n_first, self._first = n_first, self._draw(n_first, None, "first")
         self._priors = self._first.class_totals
         self._whitening = Whitening.of(self._first.features, damped=damped)
         self._columns = [1] if self._n_classes == 2 else np.argsort(sampler.classes).tolist()
@@ -138,10 +138,11 @@ class _Fitter:
             return self._draw(count, judge)
         return self._first if count == self._n_first else self._draw(count, None)
 
-    def _draw(self, count: int, judge: Network | None) -> Samples:
+    def _draw(self, count: int, judge: Network | None, which: str = "second") -> Samples:
         quotas = np.full(self._n_classes, count / self._n_classes)
+        label = f"Computing features of a {which} sample"
         samples = self._sampler.draw(
-            self._features, quotas, None if judge is None else self._as_dense(judge)
+            self._features, quotas, None if judge is None else self._as_dense(judge), label
         )
         if len(np.unique(samples.targets)) < self._n_classes:
             raise InputError(f"{count} samples left a class without any. Ask for more samples.")

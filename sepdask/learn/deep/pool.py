@@ -72,7 +72,7 @@ class Pool:
 
 def gather_pool(sampler: Sampler, halo: Shape, cell: Shape, rng: np.random.Generator) -> Pool:
     """Of all the sampler's blocks, or of as many as fill about POOL_BYTES."""
-    surveys = sampler.map("Measuring the labels", _survey, sampler.reader, halo)
+    surveys = sampler.map("Surveying the labels for patches", _survey, sampler.reader, halo)
     sizes, counts = (np.array(column) for column in zip(*surveys, strict=True))
     most = len(sizes) * POOL_BYTES / sizes.sum()
     while sizes @ (chances := block_chances(counts, most)) > POOL_BYTES and most > 1:

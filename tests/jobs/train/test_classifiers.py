@@ -106,3 +106,11 @@ def test_shortcuts_for_non_separable_banks_equal_scipy(size):
     mixed = np.maximum(np.tensordot(layer.weights.T, expected, 1) + 1, 0)
     for tile, values in features.sweep(data, Region.whole(shape), layers=[layer]):
         np.testing.assert_allclose(values, mixed[:, *tile.slices], atol=1e-4)
+
+
+def test_progress_tells_the_two_samples_apart(capsys):
+    image, labels = blobs(0)
+    sd.train(image, labels == 1, bank=BANK, classifier="logistic", progress=True)
+    ended = [line.split(":")[0] for line in capsys.readouterr().err.splitlines() if "took" in line]
+    assert "Computing features of a second sample" in ended
+    assert len(ended) == len(set(ended))
