@@ -23,7 +23,7 @@ def demo(
     result = run_demo(folder.expanduser(), workers=workers, say=say)
     lines = [
         "Synthetic vessels, not seen in training:",
-        *score_lines(result.scores),
+        *score_lines(result.scores, rounded=True),
         f"Throughput: {throughput(result.voxels_per_second)} (workers: {result.workers})",
         f"Model:      {result.model}",
         f"Output:     {result.output}",

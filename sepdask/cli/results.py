@@ -27,12 +27,13 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def score_lines(scores: "Scores") -> list[str]:
-    lines = [f"{_score_line(scores)}  ({scores.voxels:,} voxels)", *_further_lines(scores)]
+def score_lines(scores: "Scores", *, rounded: bool = False) -> list[str]:
+    """Unless ``rounded``, a threshold has every digit, so that --threshold gives its F1 again."""
+    lines = [f"{_score_line(scores)}  ({scores.voxels:,} voxels)", *_further_lines(scores, rounded)]
     if len(scores.classes) > 1:
         for value, own in scores.classes.items():
             lines.append(f"  class {value}: {_score_line(own)}")
-            lines += [f"    {line}" for line in _further_lines(own)]
+            lines += [f"    {line}" for line in _further_lines(own, rounded)]
     information, rand_index = scores.variation_of_information, scores.rand_index
     return [*lines, f"Variation of information {information:.4f} bits  Rand index {rand_index:.4f}"]
 
@@ -79,11 +80,11 @@ def throughput(voxels_per_second: float) -> str:
     return f"{voxels_per_second / 1e6:.1f} million voxels a second"
 
 
-def _further_lines(scores: "Scores | ClassScores") -> list[str]:
+def _further_lines(scores: "Scores | ClassScores", rounded: bool) -> list[str]:
     lines = []
     if scores.pr_auc is not None:
-        # Every digit, so that --threshold gives this F1 again.
-        where = "" if scores.best_threshold is None else f" at threshold {scores.best_threshold!r}"
+        best, digits = scores.best_threshold, ".3f" if rounded else ""
+        where = "" if best is None else f" at threshold {best:{digits}}"
         lines.append(f"PR-AUC {scores.pr_auc:.4f}  best F1 {scores.best_f1:.4f}{where}")
     if scores.cl_dice is not None:
         lines.append(f"clDice {scores.cl_dice:.4f}")
