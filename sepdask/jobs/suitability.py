@@ -16,15 +16,15 @@ _MOST_SPACING_RATIO = 1.4
 
 def feeding_channels(model: Model, image: Source, channel: Any) -> tuple[int, ...]:
     """The image's channel for each one that the model reads. An unfit image is refused."""
-    model.check_axes(image.spatial_axes, image.name)
+    model.expected.check_axes(image.spatial_axes, image.name)
     if channel is None:
-        model.check_channels(image.n_channels, image.channel_names, image.name)
+        model.expected.check_channels(image.n_channels, image.channel_names, image.name)
         return model.channels
     chosen = channel_indices(image, channel)
     if len(chosen) != len(model.channels):
         raise InputError(
             f"channel names {len(chosen)} of the image's channels, but the model reads "
-            f"{model.describe_channels()}. Give one for each, in that order."
+            f"{model.expected.describe_channels()}. Give one for each, in that order."
         )
     return chosen
 

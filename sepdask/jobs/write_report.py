@@ -147,8 +147,8 @@ def _labelling(
         raise InputError("Scores need both images and labels (--image and --labels). Give both.")
     inputs = TrainingImages.open(images, masks, channel=None, **reading)
     for source in inputs.sources:
-        model.check_axes(source.spatial_axes, source.name)
-        model.check_channels(source.n_channels, source.channel_names, source.name)
+        model.expected.check_axes(source.spatial_axes, source.name)
+        model.expected.check_channels(source.n_channels, source.channel_names, source.name)
     labelling = open_labels(
         inputs, labels, **painting, axes=reading["axes"], level=reading["level"]
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,21 +12,21 @@ from typing import Any, Protocol
 import numpy as np
 
 from sepdask.display import card
-from sepdask.errors import InputError, SepdaskWarning, counted, whole_number
+from sepdask.errors import InputError, whole_number
 from sepdask.filters.archive import Archive, StrPath
 from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import coloured_mosaic
-from sepdask.geometry import Region, Shape, axis_letter
+from sepdask.geometry import Region, Shape
 from sepdask.kernels.pointwise import decide, to_bytes
 from sepdask.kernels.program import NUMERICS_VERSION
 from sepdask.models.decisions import Decision
 from sepdask.models.deep import DeepClassifier
 from sepdask.models.estimator import EstimatorClassifier
 from sepdask.models.features import Features
+from sepdask.models.inputs import ExpectedInput, channel_names_of
 from sepdask.overlap import Stencil, is_xarray, like, real_array
 
 MAX_CLASS_VALUE = 2**32 - 1
-_MOST_COLOURS = 4  # an unnamed axis that is no longer may hold colours, and not slices
 # Where `Model.intensities` are taken. Part of the file format, so never changed.
 INTENSITY_QUANTILES = (0.001, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 0.999)
 
@@ -144,6 +143,10 @@ class Model:
     def axes(self) -> str:
         return "zyx"[-len(self.features.halo) :]
 
+    @property
+    def expected(self) -> ExpectedInput:
+        return ExpectedInput(self.axes, self.n_channels, self.channels, self.channel_names)
+
     @cached_property
     def halo(self) -> Shape:
         if isinstance(self.classifier, DeepClassifier):
@@ -180,13 +183,13 @@ class Model:
         """
         data = real_array(array)
         dims = tuple(array.dims) if is_xarray(array) else ()
-        named = self._name_axes(data.shape, axes, dims)
+        named = self.expected.name_axes(data.shape, axes, dims)
         if "c" not in named:
             data, dims, named = data[None], ("c", *dims), "c" + named
         sizes = dict(zip(named, data.shape, strict=True))
-        self.check_axes("zyx" if "z" in named else "yx", "The array")
-        self.check_channels(
-            sizes["c"], _channel_names(array, dims[named.index("c") :]), "The array"
+        self.expected.check_axes("zyx" if "z" in named else "yx", "The array")
+        self.expected.check_channels(
+            sizes["c"], channel_names_of(array, dims[named.index("c") :]), "The array"
         )
         kept = named.replace("c", "")
         ordered = "".join(axis for axis in "tzyx" if axis in named)
@@ -204,45 +207,8 @@ class Model:
 
     def check_image(self, spatial_axes: str, n_channels: int, name: str) -> None:
         """Refuse an image that the model cannot read, by its axes and its number of channels."""
-        self.check_axes(spatial_axes, name)
-        self.check_channels(n_channels, None, name)
-
-    def check_axes(self, spatial_axes: str, name: str) -> None:
-        if len(spatial_axes) < len(self.axes):
-            raise InputError(
-                f"{name} has the spatial axes {spatial_axes}, but the model was trained on "
-                f"{self.axes}. Use a model trained on such images, or name the axes if they "
-                "were misread (axes=, --axes)."
-            )
-
-    def check_channels(self, count: int, names: Sequence[str] | None, name: str) -> None:
-        """For an image whose channels are taken to lie as they did in training."""
-        remedy = (
-            f"The model reads {self.describe_channels()}: choose the image's, in that order "
-            "(channel= of segment, --channel)."
-        )
-        if count != self.n_channels:
-            raise InputError(
-                f"{name} has {counted(count, 'channel')}, but the model was trained on images "
-                f"with {self.n_channels}. {remedy}"
-            )
-        if names is None or self.channel_names is None or count == 1:
-            return
-        found, known = (
-            [n.strip().casefold() for n in each] for each in (names, self.channel_names)
-        )
-        differing = [c for c in self.channels if found[c] != known[c]]
-        fact = f"{name} has the channels {list(names)}, but those in training were "
-        fact += f"{list(self.channel_names)}. {remedy}"
-        if any(known[c] in found or found[c] in known for c in differing):
-            raise InputError(fact)
-        if differing:
-            warnings.warn(f"{fact} Until then they go by position.", SepdaskWarning, stacklevel=4)
-
-    def describe_channels(self) -> str:
-        names = self.channel_names
-        listed = ", ".join(f"{c} ({names[c]})" if names else str(c) for c in self.channels)
-        return f"channel{'s' * (len(self.channels) > 1)} {listed}"
+        self.expected.check_axes(spatial_axes, name)
+        self.expected.check_channels(n_channels, None, name)
 
     def fingerprint(self) -> str:
         """Equal for two models exactly when their content and the numerics are."""
@@ -313,39 +279,3 @@ class Model:
             else:
                 out[1 - background][tile.slices] = scores[0]
                 np.subtract(np.float32(1), scores[0], out=out[background][tile.slices])
-
-    def _name_axes(self, shape: Shape, axes: str | None, dims: Sequence[Any]) -> str:
-        known = [axis_letter(dim) or "?" for dim in dims]
-        if axes is None and {*known} & {*"zyx"}:
-            missing = "z" if self.axes == "zyx" and "z" not in known else "c"
-            axes = "".join(known).replace("?", missing, 1)
-        if axes is not None:
-            named = str(axes).lower()
-            letters = set(named)
-            if not (len(letters) == len(named) == len(shape) and {*"yx"} <= letters <= {*"tczyx"}):
-                raise InputError(
-                    f"The axes {axes!r} do not describe an image of shape {shape}. Give one "
-                    "letter of tczyx for each axis, with y and x among them."
-                )
-            return named
-        if len(shape) == len(self.axes):
-            return self.axes
-        if len(shape) == len(self.axes) + 1:
-            first, last = shape[0] == self.n_channels, shape[-1] == self.n_channels
-            if first != last:
-                return "c" + self.axes if first else self.axes + "c"
-        if len(shape) == 3 and self.n_channels == 1 and min(shape) > _MOST_COLOURS:
-            return "zyx"
-        raise InputError(
-            f"The model was trained on {self.axes} images with "
-            f"{counted(self.n_channels, 'channel')}, and an array of shape {shape} is not clearly "
-            "one. If it is, name its axes with axes=."
-        )
-
-
-def _channel_names(array: Any, dims: Sequence[Any]) -> list[str] | None:
-    """The text along the first of a DataArray's ``dims``, if it has any."""
-    if not (is_xarray(array) and dims[0] in array.coords):
-        return None
-    names = np.atleast_1d(array.coords[dims[0]]).tolist()
-    return names if all(isinstance(name, str) for name in names) else None
