@@ -31,7 +31,7 @@ ZARR2_COMPRESSOR = {
     "shuffle": blosc.BITSHUFFLE,
     "blocksize": 0,
 }
-_ABSENT = 2**64 - 1
+ABSENT = 2**64 - 1  # in a shard's index
 _INDEX_ROW = struct.Struct("<QQ")
 _CHECKSUM = 4  # bytes
 
@@ -153,7 +153,7 @@ class OutputArray:
             whole = np.empty((self.n_channels, *self.tiling.chunk), self.dtype.newbyteorder("<"))
             return [piece] if (piece := _compressed(values, whole)) else []
         cells = Grid(self.tiling.shard, self.tiling.chunk)
-        index = np.full((self.n_channels, len(cells), 2), _ABSENT, "<u8")
+        index = np.full((self.n_channels, len(cells), 2), ABSENT, "<u8")
         chunk = np.empty(self.tiling.chunk, self.dtype.newbyteorder("<"))
         pieces: list[bytes] = []
         offset = 0
@@ -224,7 +224,7 @@ class OutputArray:
             row = row * count + i
         rows_to_end = self.n_channels * math.prod(per_shard) - row
         offset, size = _INDEX_ROW.unpack_from(file, -_CHECKSUM - rows_to_end * _INDEX_ROW.size)
-        if offset == _ABSENT:
+        if offset == ABSENT:
             return None
         stored = memoryview(file)[offset : offset + size - _CHECKSUM]
         return self._decompressed(stored).reshape(self.tiling.chunk)

@@ -9,7 +9,8 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.files import cell_part, cells_in, damaged, paste
-from sepdask.io.zarr_chunks import ABSENT, ChunkFiles
+from sepdask.io.output_arrays import ABSENT
+from sepdask.io.zarr_chunks import ChunkFiles
 from sepdask.storage.places import Url
 from sepdask.storage.ranges import Span, concurrently, read_ranges
 

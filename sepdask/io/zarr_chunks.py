@@ -20,12 +20,11 @@ from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.files import cell_part, cells_in, damaged, paste
-from sepdask.io.output_arrays import ZARR2_COMPRESSOR
+from sepdask.io.output_arrays import ABSENT, ZARR2_COMPRESSOR
 from sepdask.io.output_formats import OME_04, OME_05
 from sepdask.io.own_shards import RecordedShards
 from sepdask.storage.places import Place
 
-ABSENT = 2**64 - 1  # in a shard's index
 _BLOSC_HEADER = 16
 _Decoder = Callable[[Any], Any]
 
