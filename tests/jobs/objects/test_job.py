@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.engine.cluster import connect
+from sepdask.engine.inventory import take_inventory
+from sepdask.io.output_folder import OutputFolder
 from sepdask.jobs.objects import stages, table
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/objects_v1"
@@ -291,5 +293,5 @@ def test_progress_is_in_plain_words_and_records_keep_their_names(capsys):
         "Writing objects",
         "Writing pyramid level 1",
     ]
-    stored = {path.name for path in Path("out/sepdask").glob("*/*")}
+    stored = {record.stage for record in take_inventory(OutputFolder.at("out")).records}
     assert {"holes_pieces", "objects_links", "objects_merge", "objects", "level1"} <= stored
