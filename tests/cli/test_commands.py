@@ -1,10 +1,12 @@
 import json
+import re
 import shlex
 import subprocess
 import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tifffile
 import zarr
@@ -13,6 +15,7 @@ from sklearn.metrics import f1_score
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.errors import JobError, StoppedError
+from sepdask.jobs.demo import DemoResult
 from sepdask.jobs.phantom import vessel_phantom
 
 TRAIN = "train --image image.tif --labels labels.tif --filters 4 --size 5 --rank 4"
@@ -101,3 +104,32 @@ def test_warnings_and_failures_are_plain_lines(run, monkeypatch, error, status, 
 
     monkeypatch.setattr("sepdask.jobs.evaluate.job.evaluate", fail)
     assert run("evaluate a --truth b") == (status, "", f"Warning: Look out.\n{line}\n")
+
+
+def test_train_takes_channels_with_commas_and_a_background_by_its_name(run, make_model):
+    make_model().save("bank")
+    colours = np.stack([tifffile.imread("image.tif") + c for c in range(4)])
+    tifffile.imwrite("colours.ome.tif", colours, metadata={"axes": "CZYX"})
+    status, out, err = run(
+        "train --image colours.ome.tif --labels labels.tif --bank bank --classifier logistic "
+        "--channel 0,2 --channel 3 --names 0=tissue,255=bg --out model --json"
+    )
+    assert status == 0, err
+    assert (json.loads(out)["channels"], json.loads(out)["background"]) == ([0, 2, 3], 255)
+
+
+def test_convert_reports_its_rate_for_either_format(run):
+    to_tiff, to_zarr = (
+        json.loads(run(f"convert image.tif --out o.ome.{end} --json")[1]) for end in ("tif", "zarr")
+    )
+    assert to_tiff.keys() == to_zarr.keys() - {"provenance"}
+    assert to_tiff["voxels_per_second"] == to_tiff["voxels"] / to_tiff["seconds"]
+
+
+def test_the_demo_rounds_its_threshold_only_for_people(run, monkeypatch):
+    truth = tifffile.imread("labels.tif") > 0
+    scores = sd.evaluate(0.7 * np.random.default_rng(0).random(truth.shape) + 0.3 * truth, truth)
+    result = DemoResult(scores, 1e6, 1, Path("model"), Path("out"), Path("picture"))
+    monkeypatch.setattr("sepdask.jobs.demo.run_demo", lambda *_, **__: result)
+    assert re.search(r"at threshold 0\.\d{3}\n", run("demo")[1])
+    assert json.loads(run("demo --json")[1])["scores"]["best_threshold"] == scores.best_threshold

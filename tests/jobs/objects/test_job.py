@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.engine.cluster import connect
+from sepdask.engine.inventory import take_inventory
+from sepdask.io.output_folder import OutputFolder
 from sepdask.jobs.objects import stages, table
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/objects_v1"
@@ -276,3 +278,20 @@ def test_the_command(capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["info", "out"])
     assert "p.npy" in capsys.readouterr().out
+
+
+def test_progress_is_in_plain_words_and_records_keep_their_names(capsys):
+    sd.label_objects(np.tile(SPECKS, (1, 700)), "out", fill_holes=True, progress=True)
+    lines = capsys.readouterr().err.splitlines()
+    assert list(dict.fromkeys(line.partition(":")[0] for line in lines))[:8] == [
+        "Finding holes",
+        "Matching holes across shards",
+        "Joining holes",
+        "Finding objects",
+        "Matching objects across shards",
+        "Joining objects",
+        "Writing objects",
+        "Writing pyramid level 1",
+    ]
+    stored = {record.stage for record in take_inventory(OutputFolder.at("out")).records}
+    assert {"holes_pieces", "objects_links", "objects_merge", "objects", "level1"} <= stored
