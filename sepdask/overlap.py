@@ -137,13 +137,12 @@ def _at_least(chunks: Shape, minimum: int) -> Shape:
 
 
 def is_dask(array: Any) -> bool:
-    module = sys.modules.get("dask.array")  # whoever holds one has imported it already
-    return module is not None and isinstance(array, module.Array)
+    # Importing it takes a second, and whoever holds such an array has done so already.
+    return isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def is_xarray(array: Any) -> bool:
-    module = sys.modules.get("xarray")
-    return module is not None and isinstance(array, module.DataArray)
+    return isinstance(array, getattr(sys.modules.get("xarray"), "DataArray", ()))
 
 
 def real_array(array: Any) -> Any:

@@ -1,6 +1,9 @@
 """The command line. Commands import their jobs when they run, so that help is quick."""
 
+import atexit
+import gc
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,10 +13,13 @@ from sepdask.cli.results import printable
 from sepdask.errors import InputError, SepdaskError, StoppedError
 
 _FAILED, _REFUSED, _RESUMABLE = 1, 2, 75
+_START_SECONDS = 3
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command, and exit with its status."""
+    if arguments is None:  # the process is ours
+        _spare_the_collector()
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -25,6 +31,15 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             print(*map(printable, f"Error: {error}".split("\n")), sep="\n", file=sys.stderr)
             sys.exit(_REFUSED if isinstance(error, InputError) else _FAILED)
     sys.exit(0)
+
+
+def _spare_the_collector() -> None:
+    """It would search the libraries for garbage as they load, and at exit, for a second in all."""
+    gc.disable()
+    resume = threading.Timer(_START_SECONDS, gc.enable)
+    resume.daemon = True
+    resume.start()
+    atexit.register(gc.freeze)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.fft
+import scipy  # which loads its fft at first use
 
 from sepdask.filters.sweeps import DirectConvolution, share
 from sepdask.geometry import Grid, Region, Shape

@@ -7,11 +7,9 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
-import xarray as xr
 import zarr
 
 from sepdask.errors import InputError, whole_number
@@ -23,7 +21,11 @@ from sepdask.io.readers.pictures import PicturePixels, PictureSlice, read_pictur
 from sepdask.io.readers.slices import SlicePixels, read_slices
 from sepdask.io.source import Source, Stored, stored_of
 from sepdask.io.zarr_images import read_zarr_node
+from sepdask.overlap import is_dask, is_xarray
 from sepdask.storage.access import store_of
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 SEGMENTATION = "/labels/segmentation"
 
@@ -134,9 +136,9 @@ def find_image(item: Any, level: int | None) -> Source | Stored:
         level = whole_number("level", level, minimum=0)
     if isinstance(item, Source):
         return item
-    if isinstance(item, xr.DataArray):
+    if is_xarray(item):
         return unmodified_source(item) or read_xarray(item)
-    if isinstance(item, np.ndarray | da.Array):
+    if isinstance(item, np.ndarray) or is_dask(item):
         return read_array(item)
     if isinstance(item, zarr.Array | zarr.Group):
         return read_zarr_node(item, level)

@@ -1,21 +1,31 @@
-"""A Source as a lazy xarray array, and the way back."""
+"""A Source as a lazy xarray array, and the way back.
+
+xarray and dask.array take over a second to import, which a job on files need not spend.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import dask.array as da
 import numpy as np
-import xarray as xr
 from dask.base import tokenize
 
 from sepdask.geometry import Region, Shape
 from sepdask.io.source import Source
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _CHUNK_VOXELS = 2**23
 _ENCODING_KEY = "sepdask_source"
 
 
 def to_xarray(source: Source) -> xr.DataArray:
+    import dask.array as da
+    import xarray as xr
+
     chunk = dict(zip(source.spatial_axes, grouped_chunks([source], _CHUNK_VOXELS), strict=True))
     chunk |= {"t": 1, "c": source.n_channels}
     data = da.from_array(
@@ -33,6 +43,8 @@ def to_xarray(source: Source) -> xr.DataArray:
 
 def unmodified_source(array: xr.DataArray) -> Source | None:
     """The Source that ``array`` was made from, if values, axes and coordinates are still its."""
+    import xarray as xr
+
     source, dask_name = array.encoding.get(_ENCODING_KEY, (None, None))
     if source is None or array.chunks is None or array.data.name != dask_name:
         return None
@@ -41,6 +53,8 @@ def unmodified_source(array: xr.DataArray) -> Source | None:
 
 
 def _coordinates(source: Source) -> dict[str, xr.Variable]:
+    import xarray as xr
+
     return {
         axis: xr.Variable(
             axis,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, takewhile
 
-import xarray as xr
+import numpy as np
 import zarr
 
 from sepdask.geometry import axis_letter
@@ -37,7 +37,7 @@ def with_sibling_coordinates(stored: Stored, parent: zarr.Group) -> Stored:
         if isinstance(array, zarr.Array) and array.shape == (stored.pixels.shape[position],):
             check_metadata_size(f"The coordinate {name} of {stored.name}", 8 * array.size)
             unit = str(array.attrs.get("units")).partition(" since ")[0]
-            coordinates[position] = xr.DataArray(array[...], attrs={"units": unit})
+            coordinates[position] = np.asarray(array[...]), unit
     if not coordinates:
         return stored
     return replace(with_coordinates(stored, coordinates), known_as=stored)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.ndimage import maximum_filter
 
 from sepdask.engine.stages import Block
 from sepdask.engine.workload import Rehearsal, Workload
@@ -114,7 +113,10 @@ class Segmenter:
             bad |= ~np.isfinite(channel[context.slices])
         if not bad.any():
             return keep
-        near = maximum_filter(bad, [2 * reach + 1 for reach in self.halo], mode="constant")
+        from scipy.ndimage import maximum_filter  # slow to import, and seldom needed
+
+        size = [2 * reach + 1 for reach in self.halo]
+        near = maximum_filter(bad, size, mode="constant")
         clean = ~near[region.relative_to(context).slices]
         return clean if keep is None else clean & keep
 

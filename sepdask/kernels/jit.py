@@ -29,7 +29,7 @@ LANES = _lanes(TARGET[2].split(","))
 def _source_digest(path: Path) -> str:
     """A digest of a kernel module and of the kernel modules that it imports."""
     source = path.read_text(encoding="utf-8")
-    imported = re.findall(r"^from sepdask\.kernels\.(\w+) import", source, re.MULTILINE)
+    imported = re.findall(r"^from sepdask\.kernels(?:\.| import )(\w+)", source, re.MULTILINE)
     parts = [source, *(_source_digest(Path(__file__).with_name(f"{n}.py")) for n in imported)]
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 

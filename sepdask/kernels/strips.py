@@ -219,7 +219,7 @@ def _sweep_strip(m: Layout, s: _Strip, widths: np.ndarray) -> None:
     if has_layers and not m.is_summed:
         _dense_layers(m, widths, s.n_rows * s.width)
     for output in range(widths[-1]):
-        _prepare_output(s, output + 1)
+        _prepare_output(s, output)
         values = (m.results if has_layers else m.responses) + output * m.response_stride
         for row in range(s.n_rows):
             _write_row(m, s, output, row, values + row * s.width * FLOAT_BYTES)

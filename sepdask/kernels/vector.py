@@ -35,7 +35,7 @@ class _PinnedLoad(ir.LoadInstr):
 
 
 class Emitter:
-    """Writes vector instructions into the function that numba is compiling."""
+    """Writes vector instructions into the function that is being compiled."""
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder

@@ -29,7 +29,7 @@ class Workspace:
         is_separable = program.down is not None
         row = _odd_lines(nx + sx - 1)
         depth = round_up(SPAN + sy - 1, RING_ROWS)
-        n_rows = round_up(ny, SPAN) - SPAN + depth + 2  # `deal` overruns into the next rows
+        n_rows = round_up(ny, SPAN) - SPAN + depth + 2  # `deal` and `mix` overrun their rows
         planes = _floats(n_channels, sz, n_rows | 1, row)
 
         has_ring = is_separable and program.first is not None
@@ -121,7 +121,7 @@ def _first_offsets(program: Program, strides: Shape) -> np.ndarray:
 
 
 def _floats(*shape: int) -> np.ndarray:
-    """Zeros that start on a cache line, with slack for the last step to overrun."""
+    """Zeros that start on a cache line, with slack for that and for the last step to overrun."""
     count = math.prod(shape)
     memory = np.zeros(count + 3 * ROW_STEP, np.float32)
     skip = -memory.ctypes.data // FLOAT_BYTES % _LINE

@@ -14,7 +14,7 @@ from sepdask.filters.banks import SeparableBank
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.pointwise import to_probabilities
 from sepdask.kernels.stack_program import Stack, StackWorkspace, StageShape
-from sepdask.models.features import Features
+from sepdask.models.features import Features, wanted_tiles
 from sepdask.models.limits import MAX_REACH, MAX_SCRATCH, MAX_STAGES, MAX_WIDTH
 
 # Wide enough to share the halo's cost, and narrow enough for the slabs to stay in cache.
@@ -134,14 +134,12 @@ class DeepClassifier:
         stack, tiles = self.stack(features), _even_tiles(region.shape)
         workspace = StackWorkspace(stack, tiles.cell)
         self.pack(features, stack, workspace.parameters)
-        for tile in tiles:
-            wanted = None if keep is None else keep[tile.slices]
-            if wanted is None or wanted.any():
-                image = workspace.image(tile.shape)
-                features.fill(data, tile.shifted(region.start), stack.halo, wanted, image)
-                values = workspace.run(tile.shape)
-                to_probabilities(values.reshape(len(values), -1))
-                yield tile, values
+        for tile, wanted in wanted_tiles(tiles, keep):
+            image = workspace.image(tile.shape)
+            features.fill(data, tile.shifted(region.start), stack.halo, wanted, image)
+            values = workspace.run(tile.shape)
+            to_probabilities(values.reshape(len(values), -1))
+            yield tile, values
 
     def pack(self, features: Features, stack: Stack, numbers: np.ndarray) -> None:
         """Write the bank and the stages as ``stack`` lays them out."""

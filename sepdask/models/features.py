@@ -116,7 +116,7 @@ class Features:
         workspace = Workspace(program, tiles.cell)
         buffer = np.empty(n_outputs * tiles[0].size, np.float32)
         scaling = self.normalisation.scaling
-        for tile, wanted in _wanted(tiles, keep):
+        for tile, wanted in wanted_tiles(tiles, keep):
             values = buffer[: n_outputs * tile.size].reshape(n_outputs, *tile.shape)
             context = program.context(tile.shifted(region.start))
             if not workspace.run(data, context, values, scaling=scaling):
@@ -135,7 +135,7 @@ class Features:
         # Non-separable filters are too slow to run everywhere for the sake of a few voxels.
         program = program_for(self.banks)
         taps = np.asarray(program.first)[:, :-1]
-        for tile, wanted in _wanted(tiles_of(region.shape, n_planes=len(data)), keep):
+        for tile, wanted in wanted_tiles(tiles_of(region.shape, n_planes=len(data)), keep):
             context = program.context(tile.shifted(region.start))
             padded = np.empty((len(data), *context.shape), np.float32)
             self._fill(data, context, program.size, wanted, padded)
@@ -185,7 +185,9 @@ class Features:
         return cls(Normalisation(stored.arrays["offset"], stored.arrays["scale"]), tuple(banks))
 
 
-def _wanted(tiles: Grid, keep: np.ndarray | None) -> Iterator[tuple[Region, np.ndarray | None]]:
+def wanted_tiles(
+    tiles: Grid, keep: np.ndarray | None
+) -> Iterator[tuple[Region, np.ndarray | None]]:
     """Each tile with something to keep, and its part of ``keep``."""
     for tile in tiles:
         wanted = None if keep is None else keep[tile.slices]

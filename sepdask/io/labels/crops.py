@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-import xarray as xr
 
 from sepdask.errors import InputError, counted, whole_number
 from sepdask.geometry import Region, Shape, axis_letter
@@ -16,6 +15,7 @@ from sepdask.io.axes import MICROMETRES, standard_unit
 from sepdask.io.images import as_companion, find_labels, fitting_axes
 from sepdask.io.labels.stores import declared_names, stored_boxes
 from sepdask.io.source import Source
+from sepdask.overlap import is_xarray
 
 _MOST_MISALIGNMENT = 0.1  # voxels
 
@@ -194,7 +194,7 @@ def _positions(crop: Source, item: Any) -> dict[str, _Position]:
         if axis and i in stored.origin:
             step = stored.scale.get(i, 1.0) if stored.pixels.shape[i] > 1 else None
             positions[axis] = _Position(stored.origin[i], step, stored.units.get(i))
-    for name, values in item.coords.items() if isinstance(item, xr.DataArray) else ():
+    for name, values in item.coords.items() if is_xarray(item) else ():
         if (axis := axis_letter(name)) and values.size == 1 and values.dtype.kind in "uif":
             unit = standard_unit(values.attrs.get("units"))
             positions[axis] = _Position(float(values.item()), None, unit)

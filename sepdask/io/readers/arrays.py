@@ -1,18 +1,23 @@
 """Reader for NumPy, dask and xarray arrays."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
-import xarray as xr
 
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.io.axes import standard_unit
 from sepdask.io.source import Stored
+from sepdask.overlap import is_dask
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import xarray as xr
 
 
 class MemoryPixels:
@@ -49,8 +54,8 @@ class DaskPixels:
         return {"dask_name": self.array.name}
 
 
-def read_array(array: np.ndarray | da.Array) -> Stored:
-    if isinstance(array, da.Array):
+def read_array(array: Any) -> Stored:
+    if is_dask(array):
         return Stored(DaskPixels(array), "the dask array")
     if isinstance(array, np.ma.MaskedArray):
         raise InputError("A masked array was given. Pass array.filled(0), and its mask separately.")
@@ -61,21 +66,22 @@ def read_xarray(array: xr.DataArray) -> Stored:
     """Axes come from the dimensions' names, spacing and origin from even coordinates."""
     names = [str(dim) for dim in array.dims]
     stored = Stored(read_array(array.data).pixels, "the xarray array", None, names)
-    coordinates = {i: array.coords[dim] for i, dim in enumerate(array.dims) if dim in array.coords}
+    given = {i: array.coords[dim] for i, dim in enumerate(array.dims) if dim in array.coords}
+    coordinates = {i: (found.to_numpy(), found.attrs.get("units")) for i, found in given.items()}
     return with_coordinates(stored, coordinates)
 
 
-def with_coordinates(stored: Stored, coordinates: Mapping[int, xr.DataArray]) -> Stored:
-    """``coordinates`` are by position among the axes, which ``stored`` names."""
+def with_coordinates(stored: Stored, coordinates: Mapping[int, tuple[np.ndarray, Any]]) -> Stored:
+    """``coordinates`` are values and a unit, by position among the axes, which ``stored`` names."""
     scale, origin, units, channels = {}, {}, {}, None
-    for position, coordinate in coordinates.items():
+    for position, (coordinate, named_unit) in coordinates.items():
         letter = axis_letter((stored.axis_names or ())[position])
         if letter == "c":
             if coordinate.dtype.kind in "OSUT":
-                channels = [text_of(name) for name in coordinate.to_numpy()]
+                channels = [text_of(name) for name in coordinate]
         elif letter and (step := _even_step(coordinate)) is not None:
             scale[position], origin[position] = step, float(coordinate[0])
-            if unit := standard_unit(coordinate.attrs.get("units")):
+            if unit := standard_unit(named_unit):
                 units[position] = unit
     return replace(stored, scale=scale, origin=origin, units=units, channel_names=channels)
 
@@ -84,9 +90,9 @@ def text_of(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _even_step(coordinate: xr.DataArray) -> float | None:
+def _even_step(coordinate: np.ndarray) -> float | None:
     if coordinate.dtype.kind not in "uif" or coordinate.size < 2:
         return None
-    steps = np.diff(coordinate.to_numpy().astype(np.float64))
+    steps = np.diff(coordinate.astype(np.float64))
     step = float(f"{steps.mean():.12g}")  # 0.33, not 0.33000000000000007
     return step if step > 0 and np.allclose(steps, step, rtol=1e-3, atol=0) else None
