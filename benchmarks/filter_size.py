@@ -66,7 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--picture", type=Path, default=Path("filter_size.png"))
     options = parser.parse_args()
-    print(f"{hardware()}; {options.threads} thread(s), best of {options.rounds}")
+    print(f"{hardware()}; threads: {options.threads}; best of {options.rounds}")
     figure = Figure(figsize=(11, 8), layout="constrained")
     for (shape, sizes), panels in zip(CASES, figure.subplots(2, 2).T, strict=True):
         rows = {size: measure(shape, size, options.rounds, options.threads) for size in sizes}
