@@ -73,7 +73,7 @@ def main():
         requests = context.Value("l")
         server = context.Process(target=serve, args=(listener, folder, options.delay, requests))
         server.start()
-        print(f"{hardware()}; {options.workers} worker(s); {options.planes} x 1024 x 1024\n")
+        print(f"{hardware()}; workers: {options.workers}; {options.planes} x 1024 x 1024\n")
         print(f"| model | local, Mvoxel/s | {1000 * options.delay:g} ms away | requests | ratio |")
         print("|---|---|---|---|---|")
         try:
