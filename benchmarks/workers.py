@@ -45,11 +45,8 @@ def main() -> None:
                 raise SystemExit(f"The job was not the one intended: {report}")
             return time.perf_counter() - started, time.process_time() - before
 
-        sd.segment(
-            np.zeros((16, 64, 64), "uint16") + np.arange(64, dtype="uint16"),
-            model,
-            folder / "compiled",
-        )
+        corner = zarr.open_array(folder / "in.zarr", mode="r")[:16, :64, :64]
+        sd.segment(corner, model, folder / "compiled")
         clients, cold = {}, {}
         for count in COUNTS:
             clients[count], start = timed(lambda n=count: opened.enter_context(connect(workers=n)))
