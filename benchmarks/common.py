@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from sepdask import Model, SeparableBank
-from sepdask.kernels.jit import LANES
-from sepdask.kernels.stack_program import Stack
-from sepdask.learn.deep.design import DESIGNS, starting_numbers
-from sepdask.models.deep import unpack
-from sepdask.models.dense import DenseClassifier
+from sepdask.kernels.codegen.jit import LANES
+from sepdask.kernels.network.stack_program import Stack
+from sepdask.learn.network.design import DESIGNS, starting_numbers
+from sepdask.models.classifiers.deep import unpack
+from sepdask.models.classifiers.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation
 
 

@@ -8,7 +8,7 @@ import zarr
 import sepdask as sd
 from benchmarks.common import random_model
 from sepdask.geometry import Grid
-from sepdask.jobs.phantom import vessel_phantom
+from sepdask.jobs.demo.phantom import vessel_phantom
 
 CHUNK = (64, 64, 64)
 LZ4 = zarr.codecs.BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sepdask._version import __version__
 
 if TYPE_CHECKING:
-    from sepdask.engine.plan import Plan
+    from sepdask.engine.planning.plan import Plan
     from sepdask.errors import InputError, SepdaskError, SepdaskWarning, StoppedError
     from sepdask.filters.approximation import approximate
     from sepdask.filters.banks import FilterBank, SeparableBank
@@ -17,24 +17,28 @@ if TYPE_CHECKING:
     from sepdask.filters.designed import flux_bank, gabor_bank, gaussian_bank
     from sepdask.filters.flux import oriented_flux
     from sepdask.filters.transformer import BankTransformer
-    from sepdask.io.images import open_image
+    from sepdask.io.image.opening import open_image
     from sepdask.jobs.convert.job import convert
     from sepdask.jobs.denoise.job import denoise
     from sepdask.jobs.evaluate.job import evaluate
+    from sepdask.jobs.evaluate.quality import psnr, ssim
     from sepdask.jobs.features import write_features
-    from sepdask.jobs.learn_dictionary import learn_dictionary
-    from sepdask.jobs.learn_filters import learn_filters
-    from sepdask.jobs.objects.job import label_objects
-    from sepdask.jobs.quality import psnr, ssim
-    from sepdask.jobs.segment import segment
-    from sepdask.jobs.separate_network import separate_network
-    from sepdask.jobs.threshold import threshold
+    from sepdask.jobs.inspect.verify import verify
+    from sepdask.jobs.inspect.write_report import write_report
+    from sepdask.jobs.measure.objects.job import label_objects
+    from sepdask.jobs.measure.tubes.job import measure_tubes
+    from sepdask.jobs.segment.job import segment
+    from sepdask.jobs.segment.threshold import threshold
     from sepdask.jobs.train.job import train
-    from sepdask.jobs.tubes.job import measure_tubes
-    from sepdask.jobs.verify import verify
-    from sepdask.jobs.write_report import write_report
+    from sepdask.jobs.train.learn_dictionary import learn_dictionary
+    from sepdask.jobs.train.learn_filters import learn_filters
+    from sepdask.jobs.train.separate_network import separate_network
     from sepdask.learn.dictionary.similarity import dictionary_similarity
-    from sepdask.models.dictionaries import Dictionary, KroneckerDictionary, RankOneDictionary
+    from sepdask.models.denoising.dictionaries import (
+        Dictionary,
+        KroneckerDictionary,
+        RankOneDictionary,
+    )
     from sepdask.models.loading import load
     from sepdask.models.model import Model
     from sepdask.report.banks import plot_bank, plot_error_by_rank
@@ -88,13 +92,13 @@ __all__ = [
 # Imported on first use, so that the command line starts without numba, dask or zarr.
 _HOMES = {
     "BankTransformer": "filters.transformer",
-    "Dictionary": "models.dictionaries",
+    "Dictionary": "models.denoising.dictionaries",
     "FilterBank": "filters.banks",
     "InputError": "errors",
-    "KroneckerDictionary": "models.dictionaries",
+    "KroneckerDictionary": "models.denoising.dictionaries",
     "Model": "models.model",
-    "Plan": "engine.plan",
-    "RankOneDictionary": "models.dictionaries",
+    "Plan": "engine.planning.plan",
+    "RankOneDictionary": "models.denoising.dictionaries",
     "SeparableBank": "filters.banks",
     "SepdaskError": "errors",
     "SepdaskWarning": "errors",
@@ -109,25 +113,25 @@ _HOMES = {
     "flux_bank": "filters.designed",
     "gabor_bank": "filters.designed",
     "gaussian_bank": "filters.designed",
-    "label_objects": "jobs.objects.job",
-    "learn_dictionary": "jobs.learn_dictionary",
-    "learn_filters": "jobs.learn_filters",
+    "label_objects": "jobs.measure.objects.job",
+    "learn_dictionary": "jobs.train.learn_dictionary",
+    "learn_filters": "jobs.train.learn_filters",
     "load": "models.loading",
-    "measure_tubes": "jobs.tubes.job",
-    "open_image": "io.images",
+    "measure_tubes": "jobs.measure.tubes.job",
+    "open_image": "io.image.opening",
     "oriented_flux": "filters.flux",
     "plot_bank": "report.banks",
     "plot_curves": "report.curves",
     "plot_error_by_rank": "report.banks",
-    "psnr": "jobs.quality",
-    "segment": "jobs.segment",
-    "separate_network": "jobs.separate_network",
-    "ssim": "jobs.quality",
-    "threshold": "jobs.threshold",
+    "psnr": "jobs.evaluate.quality",
+    "segment": "jobs.segment.job",
+    "separate_network": "jobs.train.separate_network",
+    "ssim": "jobs.evaluate.quality",
+    "threshold": "jobs.segment.threshold",
     "train": "jobs.train.job",
-    "verify": "jobs.verify",
+    "verify": "jobs.inspect.verify",
     "write_features": "jobs.features",
-    "write_report": "jobs.write_report",
+    "write_report": "jobs.inspect.write_report",
 }
 
 

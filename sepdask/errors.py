@@ -78,7 +78,7 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> str:
     raise InputError(f"{name} is {value!r}, but must be one of {', '.join(choices)}.{hint}")
 
 
-def yes_or_no(name: str, value: object) -> bool:
+def check_bool(name: str, value: object) -> bool:
     """Return the argument ``value`` as a bool, or refuse it: "no" would count as true."""
     if not isinstance(value, bool) and getattr(value, "dtype", None) != "bool":
         raise InputError(f"{name} is {value!r}, but must be True or False.")

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sepdask import Model, SeparableBank
-from sepdask.models.dense import DenseClassifier
+from sepdask.cli import main
+from sepdask.models.classifiers.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation
 
 # Left to their defaults, cloud libraries look for credentials at a metadata address.
@@ -58,3 +59,15 @@ def make_model():
         )
 
     return make
+
+
+@pytest.fixture
+def run(capsys):
+    """Run a command of these words; give its status, stdout and stderr."""
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, words)))
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

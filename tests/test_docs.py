@@ -16,8 +16,8 @@ from scipy import ndimage
 
 import sepdask as sd
 from sepdask.cli import app, main
-from sepdask.jobs import training_inputs
-from sepdask.jobs.phantom import vessel_phantom
+from sepdask.jobs.demo.phantom import vessel_phantom
+from sepdask.jobs.train import inputs as training_inputs
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("deploy/**/*.md")]
@@ -133,7 +133,12 @@ def test_source_files_and_benchmarks_that_are_named_exist():
     for page in PAGES:
         named = re.findall(r"`(\w+/[\w/]+\.py)(?:::(\w+))?`", read(page))
         named += [
-            (f"benchmarks/{m}.py", "") for m in re.findall(r"-m benchmarks\.([a-z_]+)", read(page))
+            (
+                module.replace(".", "/")
+                + ("" if (ROOT / module.replace(".", "/")).is_dir() else ".py"),
+                "",
+            )
+            for module in re.findall(r"-m (benchmarks(?:\.[a-z_]+)+)", read(page))
         ]
         for path, name in named:
             files = [base / path for base in (ROOT, ROOT / "sepdask") if (base / path).exists()]

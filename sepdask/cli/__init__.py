@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sepdask.cli.commands import app
-from sepdask.cli.results import printable
+from sepdask.display import printable
 from sepdask.errors import InputError, SepdaskError, StoppedError
 
 _FAILED, _REFUSED, _RESUMABLE = 1, 2, 75

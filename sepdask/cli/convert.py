@@ -8,7 +8,7 @@ import sepdask as sd
 from sepdask.cli.flag_groups import ImageFlags, JobFlags
 from sepdask.cli.options import Channel, Image, Json, RegionFlag, parse_channel
 from sepdask.cli.results import job_result, report_fields, show
-from sepdask.engine.stopping import stoppable
+from sepdask.cluster.stopping import stoppable
 
 
 def convert(

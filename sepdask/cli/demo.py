@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Argument
 
 from sepdask.cli.options import Json, Workers
-from sepdask.cli.results import say, score_lines, show, throughput
+from sepdask.cli.results import score_lines, show, throughput
+from sepdask.display import say
 
 
 def demo(
@@ -18,7 +19,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Train on synthetic vessels, segment others, and save a picture."""
-    from sepdask.jobs.demo import run_demo
+    from sepdask.jobs.demo.job import run_demo
 
     result = run_demo(folder.expanduser(), workers=workers, say=say)
     lines = [

@@ -17,8 +17,9 @@ from sepdask.cli.options import (
     parse_size,
 )
 from sepdask.cli.report import ReportFile, check_report_file, report_on_job
-from sepdask.cli.results import job_result, own_attributes, show
-from sepdask.engine.stopping import stoppable
+from sepdask.cli.results import job_result, show
+from sepdask.cluster.stopping import stoppable
+from sepdask.engine.worker import own_attributes
 
 
 def denoise(

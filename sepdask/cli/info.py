@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from typer import Argument
 
 from sepdask.cli.options import Axes, Json
-from sepdask.cli.results import printable, show
+from sepdask.cli.results import show
+from sepdask.display import printable
 
 
 def info(
@@ -16,7 +17,7 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Describe an image, an output (finished or not) or a saved model."""
-    from sepdask.jobs.info import info as describe
+    from sepdask.jobs.inspect.info import info as describe
 
     fields = describe(source, axes=axes)
     rows = [f"{name + ':':<12}{value}" for name, value in _rows(fields).items() if value]

@@ -7,8 +7,9 @@ from typer import Argument, Option
 import sepdask as sd
 from sepdask.cli.flag_groups import ImageFlags, JobFlags
 from sepdask.cli.options import Channel, Json, Out, parse_channel, parse_numbers
-from sepdask.cli.results import job_result, printable, show
-from sepdask.engine.stopping import stoppable
+from sepdask.cli.results import job_result, show
+from sepdask.cluster.stopping import stoppable
+from sepdask.display import printable
 
 Segmentation = Annotated[
     str, Argument(metavar="SEGMENTATION", help="An output of 'sepdask segment', or a label image.")
@@ -97,7 +98,7 @@ def tubes(
         )
     fields, lines = job_result(report)
     if fields.get("total") is not None:
-        lines += [f"{name.capitalize()}: {text}" for name, text in report.findings().items()]
+        lines += [f"{name.capitalize()}: {text}" for name, text in report.estimates().items()]
         if report.regions and not report.table:
             lines.append(f"For each of {len(report.regions):,} regions, add --table or --json.")
         lines += _table_line(report.table)

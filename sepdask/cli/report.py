@@ -16,7 +16,8 @@ from sepdask.cli.options import (
     Zero,
     parse_offset,
 )
-from sepdask.cli.results import say, show
+from sepdask.cli.results import show
+from sepdask.display import say
 
 if TYPE_CHECKING:
     from sepdask.engine.run import JobReport

@@ -1,30 +1,18 @@
 """What the commands print."""
 
 import json
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sepdask.engine.plan import Plan
+    from sepdask.engine.planning.plan import Plan
     from sepdask.engine.run import JobReport
     from sepdask.jobs.evaluate.metrics import ClassScores, Scores
 
 
 def show(fields: Mapping[str, Any], lines: Iterable[str], *, as_json: bool) -> None:
     print(json.dumps(fields, default=str) if as_json else "\n".join(lines))
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, so that text from a file cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def say(message: str) -> None:
-    """Progress goes to stderr, so that stdout is only the result."""
-    print(message, file=sys.stderr, flush=True)
 
 
 def score_lines(scores: "Scores", *, rounded: bool = False) -> list[str]:
@@ -40,7 +28,8 @@ def score_lines(scores: "Scores", *, rounded: bool = False) -> list[str]:
 
 def job_result(report: "JobReport | Plan") -> tuple[dict[str, Any], list[str]]:
     """The fields and the lines to show for a job that wrote an output, or for a dry run."""
-    from sepdask.engine.plan import Plan
+    from sepdask.engine.planning.plan import Plan
+    from sepdask.engine.worker import own_attributes
 
     if isinstance(report, Plan):
         return asdict(report), [str(report)]
@@ -62,16 +51,6 @@ def job_result(report: "JobReport | Plan") -> tuple[dict[str, Any], list[str]]:
 
 def report_fields(report: "JobReport") -> dict[str, Any]:
     return asdict(report) | {"voxels_per_second": report.voxels_per_second}
-
-
-def own_attributes(output: Path | str) -> dict[str, Any]:
-    """What an output says of itself, finished or not."""
-    from sepdask.engine.task import on_output
-    from sepdask.io.output_folder import OutputFolder
-    from sepdask.io.output_formats import attributes_at
-
-    folder = OutputFolder.at(output)
-    return on_output(folder, lambda: attributes_at("", folder.read_json))["sepdask"]
 
 
 def throughput(voxels_per_second: float) -> str:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from sepdask.cli.options import Json
-from sepdask.cli.results import printable, show
-from sepdask.engine.stopping import interrupting
+from sepdask.cli.results import show
+from sepdask.cluster.stopping import interrupting
+from sepdask.display import printable
 from sepdask.errors import StoppedError, without_credentials
 
 if TYPE_CHECKING:
-    from sepdask.cli.job_files.batch import Outcome, Task
+    from sepdask.batch.runner import StepResult, Task
 
 _STATES = ("done", "new", "unfinished", "finished", "waiting", "failed")
 
@@ -49,9 +50,9 @@ def run(
 
 def _run(
     path: Path, signals: list[signal.Signals], *, dry_run: bool, part: str | None
-) -> list["Outcome"]:
-    from sepdask.cli.job_files.batch import Batch
-    from sepdask.cli.job_files.reading import read_job_file
+) -> list["StepResult"]:
+    from sepdask.batch.reading import read_job_file
+    from sepdask.batch.runner import Batch
     from sepdask.engine.parts import Part
 
     if part is not None:
@@ -61,7 +62,7 @@ def _run(
         return Batch(job, opened, signals, dry_run, part).run()
 
 
-def _fields(outcomes: list["Outcome"]) -> dict[str, Any]:
+def _fields(outcomes: list["StepResult"]) -> dict[str, Any]:
     counts = Counter(outcome.state for outcome in outcomes)
     inputs = [
         {
@@ -85,7 +86,7 @@ def _task_fields(task: "Task") -> dict[str, Any]:
     }
 
 
-def _lines(outcomes: list["Outcome"], dry_run: bool, part: str | None) -> Iterator[str]:
+def _lines(outcomes: list["StepResult"], dry_run: bool, part: str | None) -> Iterator[str]:
     """Failures come last, and a real run only counts what it found finished."""
     for outcome in sorted(outcomes, key=lambda outcome: outcome.state == "failed"):
         if dry_run or outcome.state != "finished":
@@ -101,7 +102,7 @@ def _lines(outcomes: list["Outcome"], dry_run: bool, part: str | None) -> Iterat
         yield "After the parts, run the job once without --part to complete it."
 
 
-def _described(outcome: "Outcome") -> Iterator[str]:
+def _described(outcome: "StepResult") -> Iterator[str]:
     yield f"{outcome.state:<10} {outcome.input}"
     if outcome.error is not None:
         yield from (f"  {line}" for line in outcome.error.split("\n"))

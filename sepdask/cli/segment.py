@@ -9,7 +9,7 @@ from sepdask.cli.flag_groups import ImageFlags, JobFlags
 from sepdask.cli.options import Channel, Image, Json, Out, RegionFlag, parse_channel
 from sepdask.cli.report import ReportFile, check_report_file, report_on_job
 from sepdask.cli.results import job_result, show
-from sepdask.engine.stopping import stoppable
+from sepdask.cluster.stopping import stoppable
 
 
 def segment(

@@ -8,7 +8,7 @@ import sepdask as sd
 from sepdask.cli.flag_groups import JobFlags
 from sepdask.cli.options import Json, Out
 from sepdask.cli.results import job_result, show
-from sepdask.engine.stopping import stoppable
+from sepdask.cluster.stopping import stoppable
 
 
 def threshold(

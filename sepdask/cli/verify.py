@@ -8,12 +8,13 @@ from typer import Argument, Exit, Option
 
 import sepdask as sd
 from sepdask.cli.options import Json, Memory, Scheduler, Workers
-from sepdask.cli.results import printable, show
+from sepdask.cli.results import show
+from sepdask.display import printable
 
 if TYPE_CHECKING:
-    from sepdask.jobs.verify import Verification
+    from sepdask.jobs.inspect.verify import Verification
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 def verify(
@@ -47,9 +48,9 @@ def _verdict(found: "Verification") -> list[str]:
     if not found.files_damaged:
         return [*lines, "What is there is whole. Run its job again to finish it."]
     lines.append(f"{found.output} is DAMAGED:")
-    lines += [f"  {key}: {problem}" for key, problem in islice(found.damage.items(), _MOST_SHOWN)]
-    if found.files_damaged > _MOST_SHOWN:
-        lines.append(f"  and {found.files_damaged - _MOST_SHOWN:,} more files")
+    lines += [f"  {key}: {problem}" for key, problem in islice(found.damage.items(), _MAX_SHOWN)]
+    if found.files_damaged > _MAX_SHOWN:
+        lines.append(f"  and {found.files_damaged - _MAX_SHOWN:,} more files")
     if not found.repairable:
         remedy = (
             "It cannot be repaired, as its metadata has no intact copy. "

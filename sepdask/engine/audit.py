@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.mapping import map_unordered
+from sepdask.cluster.executor import map_unordered
 from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import JobError
 from sepdask.geometry import Region
-from sepdask.io.files import cells_in
-from sepdask.io.output_arrays import crc32
-from sepdask.io.output_folder import OutputFolder
+from sepdask.io.output.arrays import crc32
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.readers.files import cells_in
 from sepdask.storage.retries import with_retries
 from sepdask.storage.stores import is_refusal
 
@@ -41,8 +41,8 @@ def audit(
     step = min(max(_TASK_BYTES // _shard_bytes(record), 1), _TASK_SHARDS)
     numbers = range(len(record.shards))
     batches = (numbers[start : start + step] for start in numbers[::step])
-    for batch, findings in map_unordered(client, _check_shards, batches, folder, record):
-        yield from findings
+    for batch, estimates in map_unordered(client, _check_shards, batches, folder, record):
+        yield from estimates
         advance(len(batch))
 
 
@@ -59,7 +59,7 @@ def _check_shards(numbers: range, folder: OutputFolder, record: Record) -> list[
         return [Finding(number, key, problem) for key, problem in problems if problem]
 
     checked = folder.each(check, numbers, lambda _: _shard_bytes(record))
-    return [finding for findings in checked for finding in findings]
+    return [finding for estimates in checked for finding in estimates]
 
 
 def _shard_bytes(record: Record) -> int:

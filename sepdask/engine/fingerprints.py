@@ -4,14 +4,14 @@ import hashlib
 from typing import Any
 
 from sepdask.errors import without_credentials
-from sepdask.io.dependencies import stored_behind
-from sepdask.io.output import VERSIONS
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.source import Source
-from sepdask.io.versions import chunk_versions
+from sepdask.io.image.dependencies import stored_behind
+from sepdask.io.image.image import Image
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.state import VERSIONS
+from sepdask.io.readers.zarr.versions import chunk_versions
 
 
-def input_fingerprint(source: Source, role: str, folder: OutputFolder) -> dict[str, Any]:
+def input_fingerprint(source: Image, role: str, folder: OutputFolder) -> dict[str, Any]:
     """The fingerprint of an input, which is refused if the output could harm it."""
     behind = stored_behind(source)
     for stored in (source.stored, *behind):

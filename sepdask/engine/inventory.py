@@ -9,10 +9,10 @@ from typing import Any
 
 from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import InputError
-from sepdask.io.output import FORMAT_VERSION, mark_unfinished
-from sepdask.io.output_copy import COPY_GROUP, canonical, copied_documents
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.output_formats import FORMATS, Documents, Format
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.formats import FORMATS, Documents, Format
+from sepdask.io.output.metadata_copy import COPY_GROUP, canonical, copied_documents
+from sepdask.io.output.state import FORMAT_VERSION, mark_unfinished
 from sepdask.storage.retries import with_retries
 
 # Runs that finish one output together each write these, and may differ in them.

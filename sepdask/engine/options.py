@@ -8,10 +8,10 @@ from typing import Any
 
 from distributed import Client
 
-from sepdask.engine.cluster import check_cluster, connect
+from sepdask.cluster.connect import check_cluster, connect
 from sepdask.engine.parts import Part
-from sepdask.errors import InputError, yes_or_no
-from sepdask.io.source import Source
+from sepdask.errors import InputError, check_bool
+from sepdask.io.image.image import Image
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,18 @@ class RunOptions:
         cls, *, overwrite: bool, dry_run: bool, part: str | None, progress: bool, **cluster: Any
     ) -> "RunOptions":
         check_cluster(**cluster)
-        if yes_or_no("overwrite", overwrite) and part is not None:
+        if check_bool("overwrite", overwrite) and part is not None:
             raise InputError(
                 "part and overwrite were given together, so each part would erase the others' "
                 "work. Remove the old output first, or choose another."
             )
         share = None if part is None else Part.parse(part)
-        return cls(overwrite, yes_or_no("dry_run", dry_run), share, progress, cluster)
+        return cls(overwrite, check_bool("dry_run", dry_run), share, progress, cluster)
 
 
 @contextmanager
 def on_demand(
-    options: RunOptions, inputs: Sequence[Source | None]
+    options: RunOptions, inputs: Sequence[Image | None]
 ) -> Iterator[Callable[[], Client]]:
     """Yield a function that gives the client, and starts the cluster if this is its first call."""
     with ExitStack() as opened:

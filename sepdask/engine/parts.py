@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sepdask.engine.stages import Block
+from sepdask.engine.job import Block
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Shape
-from sepdask.io.output_arrays import ShardGrid
+from sepdask.io.output.arrays import ShardGrid
 
 
 @dataclass(frozen=True)

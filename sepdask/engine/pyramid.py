@@ -8,16 +8,16 @@ from functools import partial
 
 import numpy as np
 
+from sepdask.engine.job import Block, Stage
+from sepdask.engine.planning.memory import MemoryModel
 from sepdask.engine.record import Record
-from sepdask.engine.stages import Block, Stage
-from sepdask.engine.task import checked_file, on_output
-from sepdask.engine.workload import Workload
+from sepdask.engine.worker import checked_file, on_output
 from sepdask.geometry import Grid, Region, Shape, round_up
-from sepdask.io.output_arrays import OutputArray
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.output_ome import stored_level_count
-from sepdask.io.source import Source
-from sepdask.kernels.halving import Rule
+from sepdask.io.image.image import Image
+from sepdask.io.output.arrays import OutputArray
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.ome import stored_level_count
+from sepdask.kernels.downsample import Rule
 from sepdask.storage.access import store_of
 from sepdask.storage.ranges import FETCH_MEMORY
 
@@ -33,7 +33,7 @@ class Pyramid:
     steps: tuple[Shape, ...]
 
     @classmethod
-    def of(cls, image: Source, folder: OutputFolder, *, overwrite: bool) -> "Pyramid":
+    def of(cls, image: Image, folder: OutputFolder, *, overwrite: bool) -> "Pyramid":
         """An output that is resumed keeps the number of levels that it was begun with."""
         begun_with = None if overwrite else stored_level_count(folder)
         shape = image.spatial_shape
@@ -77,11 +77,11 @@ def _coarser(array: OutputArray, level: int, factors: Shape) -> OutputArray:
     return replace(array, path=path, spatial_shape=shape, tiling=tiling)
 
 
-def _work(arrays: Sequence[OutputArray], folder: OutputFolder) -> Workload:
+def _work(arrays: Sequence[OutputArray], folder: OutputFolder) -> MemoryModel:
     """No block is held: only a shard of results, and a file of the finer level."""
     first = arrays[0]
     voxel_bytes = [array.n_channels * array.dtype.itemsize for array in arrays]
-    return Workload(
+    return MemoryModel(
         shape=first.spatial_shape,
         n_frames=first.n_frames,
         input_chunk=first.tiling.shard,

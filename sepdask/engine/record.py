@@ -17,19 +17,19 @@ import numpy as np
 
 from sepdask.errors import InputError
 from sepdask.geometry import Shape
-from sepdask.io.output_arrays import (
+from sepdask.io.output.arrays import (
     CHECKED_BYTES,
     OutputArray,
     ShardGrid,
-    Tiling,
+    ShardLayout,
     array_metadata,
     crc32,
     with_checksum,
     zarr2_metadata,
 )
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.output_formats import Documents, Format
-from sepdask.io.output_packs import PACKS_GROUP, PackArray
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.formats import Documents, Format
+from sepdask.io.output.packs import PACKS_GROUP, PackArray
 
 RECORDS_GROUP = "sepdask"
 
@@ -165,7 +165,7 @@ def _stored_array(path: str, form: Format, read: Callable[[str], Any]) -> Output
         sizes.get("t", 1),
         sizes.get("c", 1),
         tuple(document["shape"][first:]),
-        Tiling(tuple(chunk[first:]), tuple(shard[first:]), form),
+        ShardLayout(tuple(chunk[first:]), tuple(shard[first:]), form),
     )
 
 

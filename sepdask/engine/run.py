@@ -10,35 +10,35 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
+from sepdask.cluster.connect import is_elsewhere, planned_capacity, seeing_output
+from sepdask.cluster.executor import map_unordered
+from sepdask.cluster.probes import place_probe
+from sepdask.cluster.progress import progress
+from sepdask.cluster.stopping import stoppable
+from sepdask.cluster.worker_checks import check_workers
 from sepdask.display import card
-from sepdask.engine.cluster import is_elsewhere, planned_capacity, seeing_output
-from sepdask.engine.enquiry import Enquiry
-from sepdask.engine.mapping import map_unordered
+from sepdask.engine.estimates import EstimatedJob
+from sepdask.engine.job import Job, Stage
 from sepdask.engine.options import RunOptions, on_demand
 from sepdask.engine.parts import WHOLE, shards_by_block, unfinished_blocks
-from sepdask.engine.plan import Plan, make_plan
-from sepdask.engine.probes import place_probe
-from sepdask.engine.progress import progress
+from sepdask.engine.planning.layout import LayoutOptions, choose_block, choose_tiling
+from sepdask.engine.planning.plan import Plan, make_plan
 from sepdask.engine.record import RECORDS_GROUP
-from sepdask.engine.shapes import Request, choose_block, choose_tiling
-from sepdask.engine.stages import Job, Stage
-from sepdask.engine.stopping import stoppable
-from sepdask.engine.task import on_output, run_block
-from sepdask.engine.vetting import check_workers
+from sepdask.engine.worker import on_output, run_block
 from sepdask.errors import JobError, OutputExistsError
 from sepdask.geometry import Shape
-from sepdask.io.output import (
-    Layout,
-    Stamp,
+from sepdask.io.output.arrays import ShardLayout
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.state import (
+    OutputMetadata,
+    OutputState,
     create_output,
     find_resumable,
     holds_output,
     mark_complete,
 )
-from sepdask.io.output_arrays import Tiling
-from sepdask.io.output_folder import OutputFolder
 
-_MOST_CHUNKS_NAMED = 10
+_MAX_CHUNKS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -84,18 +84,20 @@ class _Output:
     """A job laid out in a folder, where it may not exist yet."""
 
     folder: OutputFolder
-    stamp: Stamp
+    stamp: OutputState
     stages: Sequence[Stage]
     groups: dict[str, dict[str, Any]]
 
     @classmethod
-    def new(cls, job: Job, folder: OutputFolder, request: Request) -> "_Output":
-        stamp = Stamp(job.fingerprint, choose_tiling(job.work, request), complete=False)
+    def new(cls, job: Job, folder: OutputFolder, request: LayoutOptions) -> "_Output":
+        stamp = OutputState(job.fingerprint, choose_tiling(job.work, request), complete=False)
         return cls._built(job, folder, stamp)
 
     @classmethod
-    def existing(cls, job: Job | Enquiry, folder: OutputFolder, request: Request) -> "_Output":
-        job = job.recall(folder) if isinstance(job, Enquiry) else job
+    def existing(
+        cls, job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions
+    ) -> "_Output":
+        job = job.recall(folder) if isinstance(job, EstimatedJob) else job
         stamp = find_resumable(folder, job.fingerprint)
         if stamp is None:
             raise JobError(f"The output {folder} was removed just now. Run the job again.")
@@ -103,16 +105,16 @@ class _Output:
         return cls._built(job, folder, stamp)
 
     @classmethod
-    def _built(cls, job: Job, folder: OutputFolder, stamp: Stamp) -> "_Output":
+    def _built(cls, job: Job, folder: OutputFolder, stamp: OutputState) -> "_Output":
         stages, groups = job.build(stamp.tiling)
         return cls(folder, stamp, [stage.with_file_buffer() for stage in stages], groups)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> OutputMetadata:
         arrays = [array.documents() for stage in self.stages for array in stage.arrays]
         arrays += [stage.record.documents() for stage in self.stages]
         documents = {key: document for array in arrays for key, document in array.items()}
-        return Layout(self.groups | {RECORDS_GROUP: {}}, documents)
+        return OutputMetadata(self.groups | {RECORDS_GROUP: {}}, documents)
 
 
 @dataclass
@@ -124,7 +126,7 @@ class _Tally:
 
 
 def run_job(
-    job: Job | Enquiry, folder: OutputFolder, request: Request, options: RunOptions
+    job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, options: RunOptions
 ) -> JobReport | Plan:
     """Plan a job; then create or resume its output, and finish that or one part of it."""
     started = time.perf_counter()
@@ -153,21 +155,23 @@ def run_job(
 
 
 def lay_out(
-    job: Enquiry, folder: OutputFolder, request: Request, *, overwrite: bool
-) -> tuple[Stamp, Sequence[Stage]]:
+    job: EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, overwrite: bool
+) -> tuple[OutputState, Sequence[Stage]]:
     """What `run_job` would begin with, or its refusal. Writes nothing."""
     output = _open(job, folder, request, resuming=holds_output(folder) and not overwrite)
     return output.stamp, output.stages
 
 
-def _open(job: Job | Enquiry, folder: OutputFolder, request: Request, *, resuming: bool) -> _Output:
+def _open(
+    job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, resuming: bool
+) -> _Output:
     if resuming:
         return _Output.existing(job, folder, request)
     folder.check_creatable()
-    return _Output.new(job.sketch() if isinstance(job, Enquiry) else job, folder, request)
+    return _Output.new(job.sketch() if isinstance(job, EstimatedJob) else job, folder, request)
 
 
-def _refuse_other_tiling(folder: OutputFolder, stored: Tiling, request: Request) -> None:
+def _refuse_other_tiling(folder: OutputFolder, stored: ShardLayout, request: LayoutOptions) -> None:
     if request.ome_version not in (None, version := stored.form.ome_version):
         raise OutputExistsError(
             f"{folder} is OME-Zarr {version}, which cannot change to {request.ome_version}. "
@@ -182,7 +186,7 @@ def _refuse_other_tiling(folder: OutputFolder, stored: Tiling, request: Request)
             )
 
 
-def _plan(output: _Output, request: Request, options: RunOptions) -> Plan:
+def _plan(output: _Output, request: LayoutOptions, options: RunOptions) -> Plan:
     capacity = planned_capacity(**options.cluster)
     if options.part is not None:  # blocks must be small enough to keep every part's cores busy
         capacity = replace(capacity, threads=capacity.threads * options.part.count)
@@ -190,9 +194,9 @@ def _plan(output: _Output, request: Request, options: RunOptions) -> Plan:
 
 
 def _create(
-    job: Job | Enquiry,
+    job: Job | EstimatedJob,
     output: _Output,
-    request: Request,
+    request: LayoutOptions,
     options: RunOptions,
     cluster: Callable[[], Client],
 ) -> _Output:
@@ -201,7 +205,7 @@ def _create(
     if is_elsewhere(**options.cluster):
         with place_probe(output.folder) as probe:
             check_workers(cluster(), [probe])
-    if isinstance(job, Enquiry):
+    if isinstance(job, EstimatedJob):
         output = _Output.new(job.settle(cluster), output.folder, request)
     if create_output(output.folder, output.stamp, output.layout, overwrite=options.overwrite):
         return output
@@ -209,7 +213,7 @@ def _create(
 
 
 def _finish(
-    output: _Output, request: Request, options: RunOptions, cluster: Callable[[], Client]
+    output: _Output, request: LayoutOptions, options: RunOptions, cluster: Callable[[], Client]
 ) -> list[_Tally]:
     stages = output.stages if options.part is None else output.stages[:1]
     plan = None if output.stamp.complete else _plan(output, request, options)
@@ -261,7 +265,7 @@ def _run_stage(
         for block, outcome in outcomes:
             tally.computed += bool(outcome.stored)
             tally.voxels += sum(block.shards[number].size for number in outcome.stored)
-            unreadable = sorted({*unreadable, *outcome.unreadable})[: _MOST_CHUNKS_NAMED + 1]
+            unreadable = sorted({*unreadable, *outcome.unreadable})[: _MAX_CHUNKS_NAMED + 1]
             advance(len(block.shards) - len(outcome.unreadable))
     if left := read_record()[1]:
         raise JobError(_why_unfinished(folder, left, unreadable))
@@ -273,7 +277,7 @@ def _why_unfinished(folder: OutputFolder, left: int, unreadable: list[str]) -> s
             f"The workers finished, but {left} shards are not recorded in {folder}. "
             "Check that all machines share that folder, and run the job again."
         )
-    lines = unreadable[:_MOST_CHUNKS_NAMED] + ["And more."] * (len(unreadable) > _MOST_CHUNKS_NAMED)
+    lines = unreadable[:_MAX_CHUNKS_NAMED] + ["And more."] * (len(unreadable) > _MAX_CHUNKS_NAMED)
     remedy = (
         "The rest is kept. Once the input can be read, run the job again. If you had to replace "
         "a file, the input may count as changed, and the job then needs --overwrite."

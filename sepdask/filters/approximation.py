@@ -21,7 +21,7 @@ METHODS = (*SEARCHES, "svd")
 
 # Directions of the basis that are weaker than this would need weights that float32 cannot apply.
 _WEAKEST_DIRECTION = 1e-3
-_LEAST_TOLERANCE = 1e-3  # the searches drop about this much before they start
+_MIN_TOLERANCE = 1e-3  # the searches drop about this much before they start
 
 
 def approximate(
@@ -159,10 +159,10 @@ def _least_rank(
     filters: np.ndarray, at_rank: Callable[[int], SeparableBank], tolerance: object
 ) -> SeparableBank:
     """Double the rank until the error is within ``tolerance``, then bisect."""
-    if not isinstance(tolerance, Real) or not _LEAST_TOLERANCE <= float(tolerance) < 1:
+    if not isinstance(tolerance, Real) or not _MIN_TOLERANCE <= float(tolerance) < 1:
         raise InputError(
             f"tolerance is {tolerance!r}, but must be a relative error of at least "
-            f"{_LEAST_TOLERANCE} and below 1. For 5%, give 0.05."
+            f"{_MIN_TOLERANCE} and below 1. For 5%, give 0.05."
         )
     allowed, most = float(tolerance), _always_enough(filters.shape)
     too_few = max(int((error_floors(filters) > allowed).sum()) - 1, 0)

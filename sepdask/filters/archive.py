@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, MissingInputError, OutputExistsError
-from sepdask.storage.local import drafted
-from sepdask.storage.places import Place, Url, locate
+from sepdask.storage.local import atomic_write
+from sepdask.storage.locations import Location, Url, locate
 from sepdask.storage.retries import StoreError
 
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ class Archive:
         if not target.parent.is_dir():
             raise InputError(f"Cannot save to {target}: create the folder {target.parent} first.")
         _refuse_foreign(target)
-        with drafted(target) as draft:
+        with atomic_write(target) as draft:
             draft.write_bytes(self.to_bytes())
 
 
@@ -98,7 +98,7 @@ def check_url_for_saving(target: Url) -> None:
                 raise InputError(f"Cannot save to {target}: its bucket does not exist.")
 
 
-def _refuse_foreign(target: Place) -> None:
+def _refuse_foreign(target: Location) -> None:
     if target.exists() and not may_be_replaced(target):
         raise OutputExistsError(
             f"{target} exists and is not a sepdask file, so it is never replaced. "
@@ -106,7 +106,7 @@ def _refuse_foreign(target: Place) -> None:
         )
 
 
-def located(path: StrPath) -> Place:
+def located(path: StrPath) -> Location:
     place = locate(path)
     if isinstance(place, Path) and re.match(r"(?!file:)\w{2,}://", os.fspath(path)):
         raise InputError(f"{path} must be a path, or begin with s3://, gs://, az:// or https://.")
@@ -121,7 +121,7 @@ def _store_errors(what: str) -> Iterator[None]:
         raise InputError(f"{what}: {error.strerror}.") from None
 
 
-def may_be_replaced(path: Place) -> bool:
+def may_be_replaced(path: Location) -> bool:
     """Whether it is empty or one of ours, even cut short: our zip starts with meta.json."""
     with path.open("rb") as file:
         start = file.read(39)
@@ -181,7 +181,7 @@ def _download(url: Url) -> io.BytesIO | None:
     return None
 
 
-def _read(content: Path | io.BytesIO, source: Place) -> Archive:
+def _read(content: Path | io.BytesIO, source: Location) -> Archive:
     with zipfile.ZipFile(content) as file:
         _check_size("It unpacks to", sum(member.file_size for member in file.infolist()), MAX_BYTES)
         _check_size("Its description has", file.getinfo("meta.json").file_size, MAX_META_BYTES)

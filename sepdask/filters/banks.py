@@ -12,7 +12,7 @@ from sepdask.display import card
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, StrPath, frozen_array
 from sepdask.filters.low_rank import outer_products
-from sepdask.filters.mosaic import MOST_SHOWN, coloured_mosaic
+from sepdask.filters.mosaic import MAX_SHOWN, coloured_mosaic
 from sepdask.geometry import Shape
 
 
@@ -157,14 +157,14 @@ def one_slice_deep(bank: Bank) -> Bank:
 def first_filters(bank: Bank) -> np.ndarray:
     """As many full filters as a picture shows. All of a separable bank's may not fit in memory."""
     if isinstance(bank, FilterBank):
-        return bank.filters[:MOST_SHOWN]
+        return bank.filters[:MAX_SHOWN]
     if bank.weights is None:
-        return full_filters(SeparableBank([factor[:MOST_SHOWN] for factor in bank.factors]))
-    return full_filters(SeparableBank(bank.factors, bank.weights[:MOST_SHOWN]))
+        return full_filters(SeparableBank([factor[:MAX_SHOWN] for factor in bank.factors]))
+    return full_filters(SeparableBank(bank.factors, bank.weights[:MAX_SHOWN]))
 
 
 def _card(bank: Bank) -> str:
-    rows = {"shown": f"the first {MOST_SHOWN}"} if len(bank) > MOST_SHOWN else {}
+    rows = {"shown": f"the first {MAX_SHOWN}"} if len(bank) > MAX_SHOWN else {}
     return card(repr(bank).strip("<>"), rows, coloured_mosaic(first_filters(bank)))
 
 

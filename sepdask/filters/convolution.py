@@ -15,7 +15,7 @@ from sepdask.filters.fourier import FourierConvolution
 from sepdask.filters.sweeps import DirectConvolution
 from sepdask.geometry import axis_letter
 from sepdask.kernels.borders import parse_mode
-from sepdask.kernels.program import Layer, Program
+from sepdask.kernels.separable.program import Layer, Program
 from sepdask.overlap import Stencil, is_dask, is_xarray, like, real_array
 
 METHODS = ("direct", "fft")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sepdask.errors import InputError, yes_or_no
+from sepdask.errors import InputError, check_bool
 from sepdask.filters.banks import FilterBank
 from sepdask.filters.convolution import direct_convolution, filtered_axes_last
 from sepdask.filters.designed import derivative_axes, flux_bank
@@ -43,7 +43,7 @@ def oriented_flux(
             )
         voxel_size = (1.0,) * ndim
     bank = flux_bank(radii, voxel_size, sigma=sigma)
-    bank = FilterBank(-bank.filters) if yes_or_no("dark", dark) else bank
+    bank = FilterBank(-bank.filters) if check_bool("dark", dark) else bank
     order = filtered_axes_last(dims, data.shape, bank.ndim)
     matrices = FourierConvolution(bank.filters, direct_convolution(bank, "reflect", 0, threads))
     stencil = Stencil("oriented_flux", _Tubularity(matrices), tuple(n // 2 for n in bank.size), 1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_MOST_SWEEPS = 200
+_MAX_SWEEPS = 200
 _SETTLED = 1e-9
 
 
@@ -63,7 +63,7 @@ def _refined(filters: np.ndarray, factors: list[np.ndarray]) -> list[np.ndarray]
         return [filters.copy()]
     unfoldings = [_unfolded(filters, axis) for axis in range(1, filters.ndim)]
     scales = np.zeros((len(filters), 1))
-    for _ in range(_MOST_SWEEPS):
+    for _ in range(_MAX_SWEEPS):
         before = scales
         for axis, rows in enumerate(unfoldings):
             others = outer_products(factors[:axis] + factors[axis + 1 :])

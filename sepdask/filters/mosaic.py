@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-MOST_SHOWN = 128
+MAX_SHOWN = 128
 _BLUE_WHITE_RED = np.array([[0.02, 0.25, 0.55], [0.97, 0.97, 0.97], [0.65, 0.05, 0.15]])
 _BETWEEN = 0.33
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from sepdask.geometry import Grid, Region
-from sepdask.kernels.copies import STREAMS_WELL
-from sepdask.kernels.program import Program, tiles_of
-from sepdask.kernels.workspace import Workspace
+from sepdask.kernels.codegen.copies import STREAMS_WELL
+from sepdask.kernels.separable.program import Program, tiles_of
+from sepdask.kernels.separable.workspace import Workspace
 
 _CACHE_BYTES = 2**23  # a larger result would not stay in the caches anyway
 

@@ -10,30 +10,30 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.enquiry import Enquiry, Findings
+from sepdask.engine.estimates import EstimatedJob, Estimates
 from sepdask.engine.fingerprints import input_fingerprint
+from sepdask.engine.job import Block, Job, Stage
 from sepdask.engine.options import RunOptions
+from sepdask.engine.output_region import OutputRegion
+from sepdask.engine.planning.layout import LayoutOptions, ShapeLike
+from sepdask.engine.planning.memory import MemoryModel, TimingSample
 from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import run_job
-from sepdask.engine.shapes import Request, ShapeLike
-from sepdask.engine.stages import Block, Job, Stage
-from sepdask.engine.workload import Rehearsal, Workload
 from sepdask.errors import InputError
 from sepdask.filters.banks import Bank
 from sepdask.filters.convolution import check_bank, direct_convolution
 from sepdask.geometry import Region, Shape
-from sepdask.io.images import as_source
-from sepdask.io.output_arrays import OutputArray, Tiling
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.output_ome import image_attributes
-from sepdask.io.source import Source
-from sepdask.io.views import channel_indices, cropped, with_channels
-from sepdask.jobs.channel_display import plain_windows, sampled_windows, with_display
+from sepdask.io.image.image import Image
+from sepdask.io.image.opening import as_image
+from sepdask.io.image.views import channel_indices, cropped, with_channels
+from sepdask.io.output.arrays import OutputArray, ShardLayout
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.ome import image_attributes
+from sepdask.jobs.convert.channel_display import plain_windows, sampled_windows, with_display
 from sepdask.jobs.convert.copying import SHARD_BYTES
-from sepdask.jobs.preview import Preview
-from sepdask.jobs.suitability import feeding_channels, warn_of_spacing
-from sepdask.kernels.halving import mean
-from sepdask.kernels.program import NUMERICS_VERSION
+from sepdask.jobs.segment.suitability import feeding_channels, warn_of_spacing
+from sepdask.kernels.downsample import mean
+from sepdask.kernels.separable.program import NUMERICS_VERSION
 from sepdask.models.features import Features, Normalisation
 from sepdask.models.loading import load
 from sepdask.models.model import Model
@@ -99,13 +99,13 @@ def write_features(
     folder.refuse_overlap("image", image)
     folder.refuse_overlap("bank", bank)
     loaded = load_bank_or_model(bank)
-    whole = as_source(image, axes=axes, level=level, voxel_size=voxel_size)
+    whole = as_image(image, axes=axes, level=level, voxel_size=voxel_size)
     channels, features = _features_for(whole, loaded, channel)
     if isinstance(loaded, Model):
         warn_of_spacing(loaded, whole)
     source = with_channels(whole, channels)
-    filtering = _Filtering(source, Preview.of(source, region), features)
-    request = Request.parse(
+    filtering = _Filtering(source, OutputRegion.of(source, region), features)
+    request = LayoutOptions.parse(
         source.spatial_axes, filtering.preview.box.shape, chunk, shard, block, ome_version
     )
     names = _response_names(whole, channels, len(features.banks[0]))
@@ -118,11 +118,11 @@ def write_features(
     }
     pyramid = Pyramid.of(filtering.field, folder, overwrite=overwrite)
 
-    def define(windows: Findings) -> Job:
+    def define(windows: Estimates) -> Job:
         return Job(asked, filtering.work, partial(filtering.build, pyramid, names, windows))
 
     guess = partial(plain_windows, len(features))
-    enquiry = Enquiry(asked, guess, lambda _: filtering.windows(), define, (source,))
+    enquiry = EstimatedJob(asked, guess, lambda _: filtering.windows(), define, (source,))
     return run_job(enquiry, folder, request, options)
 
 
@@ -134,7 +134,7 @@ def load_bank_or_model(bank: Any) -> Bank | Model:
 
 
 def _features_for(
-    image: Source, bank: Bank | Model, channel: Any
+    image: Image, bank: Bank | Model, channel: Any
 ) -> tuple[tuple[int, ...], Features]:
     """The channels to read, and what to apply to them."""
     if isinstance(bank, Model):
@@ -151,7 +151,7 @@ def _features_for(
     return channels, features
 
 
-def _response_names(image: Source, channels: Sequence[int], n_filters: int) -> list[str]:
+def _response_names(image: Image, channels: Sequence[int], n_filters: int) -> list[str]:
     known = image.channel_names or [f"channel {c}" for c in range(image.n_channels)]
     prefixes = [f"{known[c]} " for c in channels] if image.n_channels > 1 else [""]
     return [f"{prefix}filter {j}" for prefix in prefixes for j in range(n_filters)]
@@ -161,12 +161,12 @@ def _response_names(image: Source, channels: Sequence[int], n_filters: int) -> l
 class _Filtering:
     """The output covers a box of ``image``, and takes its context from around that."""
 
-    image: Source
-    preview: Preview
+    image: Image
+    preview: OutputRegion
     features: Features
 
     @property
-    def field(self) -> Source:
+    def field(self) -> Image:
         return cropped(self.image, self.preview.box)
 
     @property
@@ -174,12 +174,12 @@ class _Filtering:
         return (0, *self.features.halo)[-len(self.image.spatial_shape) :]
 
     @property
-    def work(self) -> Workload:
-        def compute_on(sample: Source) -> Any:
-            return replace(self, image=sample, preview=Preview.of(sample)).compute
+    def work(self) -> MemoryModel:
+        def compute_on(sample: Image) -> Any:
+            return replace(self, image=sample, preview=OutputRegion.of(sample)).compute
 
-        work = Workload.of(
-            Rehearsal(self.image, compute_on),
+        work = MemoryModel.of(
+            TimingSample(self.image, compute_on),
             None,
             self.features,
             channels=range(self.image.n_channels),
@@ -190,7 +190,7 @@ class _Filtering:
         return self.preview.share_of(replace(work, read_bytes=held, shard_bytes=SHARD_BYTES))
 
     def build(
-        self, pyramid: Pyramid, names: Sequence[str], windows: Findings, tiling: Tiling
+        self, pyramid: Pyramid, names: Sequence[str], windows: Estimates, tiling: ShardLayout
     ) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         field, count = self.field, len(self.features)
         axes = "t" * ("t" in field.axes) + "c" + field.spatial_axes
@@ -200,7 +200,7 @@ class _Filtering:
         stages = pyramid.stages(first, [[mean] * count])
         return stages, {"": with_display(root, names, windows, ("FFFFFF",))}
 
-    def windows(self) -> Findings:
+    def windows(self) -> Estimates:
         def middle_of(frame: int, cell: Region) -> np.ndarray:
             shape = np.minimum(cell.shape, _SAMPLE_SIDE[len(cell.shape)])
             corner = (cell.start + (cell.shape - shape) // 2).tolist()

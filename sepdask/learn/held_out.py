@@ -9,23 +9,23 @@ from typing import NamedTuple
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.mapping import map_unordered
+from sepdask.cluster.executor import map_unordered
 from sepdask.geometry import Region, Shape
-from sepdask.learn.census import Census
 from sepdask.learn.classifiers.fitting import fit_classifier
-from sepdask.learn.labels import Labelling, Place
-from sepdask.learn.sampler import Sampler
+from sepdask.learn.sampling.label_index import LabelIndex
+from sepdask.learn.sampling.labels import LabelBlock, Labelling
+from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.features import NotFiniteError
 from sepdask.models.model import Model
 
 N_FOLDS = 3
 # Others have settings that a model does not keep, or take too long.
 REFITTED = ("mlp", "logistic", "forest")
-MOST_BLOCKS = 1024
-_FEWEST_VOXELS = 10  # of each class, to fit to
+MAX_BLOCKS = 1024
+_MIN_VOXELS = 10  # of each class, to fit to
 
 # For each block and axis: (classes, length), the labelled voxels at each index along that axis.
-Profiles = dict[Place, list[np.ndarray]]
+Profiles = dict[LabelBlock, list[np.ndarray]]
 
 
 class Agreement(NamedTuple):
@@ -58,7 +58,7 @@ class Slab:
     axis: int
     spans: dict[Shape, tuple[int, int]]
 
-    def holds(self, labelling: Labelling, place: Place, gap: int) -> np.ndarray:
+    def holds(self, labelling: Labelling, place: LabelBlock, gap: int) -> np.ndarray:
         """For each index of a block along the axis, whether it is within ``gap`` of the slab."""
         start, stop = self.spans[labelling.examples[place.example].image.spatial_shape]
         region = labelling.region(place)
@@ -73,19 +73,19 @@ class _Fold(Labelling):
     slab: Slab
     gap: int | None
 
-    def read(self, place: Place) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, place: LabelBlock) -> tuple[np.ndarray, np.ndarray]:
         values, counts = super().read(place)
         shape = [-1 if axis == self.slab.axis else 1 for axis in range(values.ndim)]
         return values, counts & self._kept(place).reshape(shape)
 
-    def census(self, profiles: Profiles, classes: tuple[int, ...]) -> Census:
+    def census(self, profiles: Profiles, classes: tuple[int, ...]) -> LabelIndex:
         axis = self.slab.axis
         counts = {p: along[axis][:, self._kept(p)].sum(axis=1) for p, along in profiles.items()}
         places = [place for place in counts if counts[place].any()]
         table = np.array([counts[place] for place in places]).reshape(-1, len(classes))
-        return Census(classes, places, table)
+        return LabelIndex(classes, places, table)
 
-    def _kept(self, place: Place) -> np.ndarray:
+    def _kept(self, place: LabelBlock) -> np.ndarray:
         near = self.slab.holds(self, place, self.gap or 0)
         return near if self.gap is None else ~near
 
@@ -96,10 +96,10 @@ def gap_for(model: Model) -> int:
 
 
 def take_profiles(
-    client: Client, labelling: Labelling, census: Census, classes: tuple[int, ...], seed: int
+    client: Client, labelling: Labelling, census: LabelIndex, classes: tuple[int, ...], seed: int
 ) -> Profiles:
-    """Of the labelled blocks, or of MOST_BLOCKS of them at random."""
-    chosen = np.random.default_rng(seed).permutation(len(census.places))[:MOST_BLOCKS]
+    """Of the labelled blocks, or of MAX_BLOCKS of them at random."""
+    chosen = np.random.default_rng(seed).permutation(len(census.places))[:MAX_BLOCKS]
     places = sorted(census.places[i] for i in chosen)
     found = dict(map_unordered(client, _profile, places, labelling, classes))
     return {place: found[place] for place in places}
@@ -113,7 +113,7 @@ def choose_slabs(labelling: Labelling, profiles: Profiles, model: Model) -> list
         slabs = _even_slabs(labelling, profiles, axis, 1 / np.maximum(totals, 1))
         folds = (_Fold(**vars(labelling), slab=slab, gap=gap_for(model)) for slab in slabs)
         left = np.array([f.census(profiles, model.classes).counts.sum(axis=0) for f in folds])
-        if left.min() >= _FEWEST_VOXELS and (share := (left / totals).min()) > best_share:
+        if left.min() >= _MIN_VOXELS and (share := (left / totals).min()) > best_share:
             best, best_share = slabs, share
     return best
 
@@ -146,7 +146,9 @@ def refit_and_score(
         yield score(client, inside, inside.census(profiles, model.classes).places, refitted)
 
 
-def score(client: Client, labelling: Labelling, places: Sequence[Place], model: Model) -> Confusion:
+def score(
+    client: Client, labelling: Labelling, places: Sequence[LabelBlock], model: Model
+) -> Confusion:
     counts = np.zeros((len(model.classes),) * 2, np.int64)
     for _, part in map_unordered(client, _confusion, places, labelling, model):
         counts += part
@@ -154,7 +156,7 @@ def score(client: Client, labelling: Labelling, places: Sequence[Place], model: 
 
 
 def predict(
-    model: Model, labelling: Labelling, place: Place, region: Region, keep: np.ndarray
+    model: Model, labelling: Labelling, place: LabelBlock, region: Region, keep: np.ndarray
 ) -> np.ndarray:
     """The classes in ``region`` of the place's image, where ``keep`` is true."""
     image = labelling.examples[place.example].image
@@ -186,7 +188,7 @@ def _even_slabs(
     ]
 
 
-def _profile(place: Place, labelling: Labelling, classes: tuple[int, ...]) -> list[np.ndarray]:
+def _profile(place: LabelBlock, labelling: Labelling, classes: tuple[int, ...]) -> list[np.ndarray]:
     values, counts = labelling.read(place)
     which = np.searchsorted(classes, values[counts])
     return [
@@ -195,7 +197,7 @@ def _profile(place: Place, labelling: Labelling, classes: tuple[int, ...]) -> li
     ]
 
 
-def _confusion(place: Place, labelling: Labelling, model: Model) -> np.ndarray:
+def _confusion(place: LabelBlock, labelling: Labelling, model: Model) -> np.ndarray:
     values, counts = labelling.read(place)
     found = predict(model, labelling, place, labelling.region(place), counts)
     labelled, predicted = (np.searchsorted(model.classes, v[counts]) for v in (values, found))

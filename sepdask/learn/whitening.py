@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sepdask.errors import InputError
-from sepdask.models.projection import Projection
+from sepdask.models.classifiers.projection import Projection
 
 _DAMPING, _HIGHEST_DAMPED_FLOOR = 10, 1e-2
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from sepdask.geometry import Region
 from sepdask.kernels.constant import is_constant
-from sepdask.kernels.program import tiles_of
+from sepdask.kernels.separable.program import tiles_of
 from sepdask.models.features import NotFiniteError
 from sepdask.models.model import Model
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from sepdask.errors import InputError
 from sepdask.geometry import Region
-from sepdask.kernels.pointwise import decide, to_bytes
-from sepdask.kernels.program import tiles_of
+from sepdask.kernels.classify.pointwise import decide, to_bytes
+from sepdask.kernels.separable.program import tiles_of
 
 _TINY = np.float32(1e-30)
 

@@ -20,9 +20,9 @@ from sepdask.filters.banks import (
 from sepdask.filters.convolution import check_bank, program_for
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.borders import fold, gather
-from sepdask.kernels.feeding import read_box
-from sepdask.kernels.program import Layer, tiles_of
-from sepdask.kernels.workspace import Workspace
+from sepdask.kernels.separable.load_rows import read_box
+from sepdask.kernels.separable.program import Layer, tiles_of
+from sepdask.kernels.separable.workspace import Workspace
 
 _WINDOWS_AT_ONCE = 1024
 

@@ -11,7 +11,7 @@ from sepdask.errors import InputError, SepdaskWarning, counted
 from sepdask.geometry import Shape, axis_letter
 from sepdask.overlap import is_xarray
 
-_MOST_COLOURS = 4  # an unnamed axis that is no longer may hold colours, and not slices
+_MAX_COLOURS = 4  # an unnamed axis that is no longer may hold colours, and not slices
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ExpectedInput:
             first, last = shape[0] == self.n_channels, shape[-1] == self.n_channels
             if first != last:
                 return "c" + self.axes if first else self.axes + "c"
-        if len(shape) == 3 and self.n_channels == 1 and min(shape) > _MOST_COLOURS:
+        if len(shape) == 3 and self.n_channels == 1 and min(shape) > _MAX_COLOURS:
             return "zyx"
         raise InputError(
             f"The model was trained on {self.axes} images with "

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, LimitError, StrPath, open_archive
 from sepdask.filters.banks import Bank, bank_from_archive
-from sepdask.models.deep import DeepClassifier
-from sepdask.models.dense import DenseClassifier
-from sepdask.models.dictionaries import AnyDictionary, dictionary_from_archive
+from sepdask.models.classifiers.deep import DeepClassifier
+from sepdask.models.classifiers.dense import DenseClassifier
+from sepdask.models.classifiers.forest import ForestClassifier
+from sepdask.models.denoising.dictionaries import AnyDictionary, dictionary_from_archive
 from sepdask.models.features import Features
-from sepdask.models.forest import ForestClassifier
 from sepdask.models.limits import MAX_CLASSES, check_bank_limits
 from sepdask.models.model import Classifier, Model
 

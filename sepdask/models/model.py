@@ -17,11 +17,11 @@ from sepdask.filters.archive import Archive, StrPath
 from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import coloured_mosaic
 from sepdask.geometry import Region, Shape
-from sepdask.kernels.pointwise import decide, to_bytes
-from sepdask.kernels.program import NUMERICS_VERSION
+from sepdask.kernels.classify.pointwise import decide, to_bytes
+from sepdask.kernels.separable.program import NUMERICS_VERSION
+from sepdask.models.classifiers.deep import DeepClassifier
+from sepdask.models.classifiers.estimator import EstimatorClassifier
 from sepdask.models.decisions import Decision
-from sepdask.models.deep import DeepClassifier
-from sepdask.models.estimator import EstimatorClassifier
 from sepdask.models.features import Features
 from sepdask.models.inputs import ExpectedInput, channel_names_of
 from sepdask.overlap import Stencil, is_xarray, like, real_array

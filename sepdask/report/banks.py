@@ -12,9 +12,9 @@ from sepdask.errors import InputError, one_of, whole_number
 from sepdask.filters.approximation import SEARCHES, approximate, error_floors
 from sepdask.filters.banks import Bank, SeparableBank, full_filters
 from sepdask.filters.mosaic import mosaic
-from sepdask.models.dictionaries import AnyDictionary
+from sepdask.models.denoising.dictionaries import AnyDictionary
 
-_MOST_ATOMS = 4096
+_MAX_ATOMS = 4096
 _COLOURS = colormaps["RdBu_r"].with_extremes(bad="#555555")
 
 
@@ -29,9 +29,9 @@ def plot_bank(
     """
     noun = "filter"
     if isinstance(bank, AnyDictionary):
-        if len(bank) > _MOST_ATOMS:
+        if len(bank) > _MAX_ATOMS:
             raise InputError(
-                f"The dictionary has {len(bank)} atoms, but at most {_MOST_ATOMS} can be drawn. "
+                f"The dictionary has {len(bank)} atoms, but at most {_MAX_ATOMS} can be drawn. "
                 "Pass an array of some of them."
             )
         bank, noun = bank.atoms, "atom"

@@ -9,16 +9,16 @@ from typing import Any
 from sepdask.engine.inventory import take_inventory
 from sepdask.errors import InputError
 from sepdask.geometry import Region
-from sepdask.io.images import as_source
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.source import Source
+from sepdask.io.image.image import Image
+from sepdask.io.image.opening import as_image
+from sepdask.io.output.folder import OutputFolder
 from sepdask.report.output_pictures import Input
 
 _REMEDY = "Give it with images= (--image) to see the result over it."
 
 
 def find_input(
-    own: Mapping[str, Any], result: Source, given: Any, axes: str | None, level: int | None
+    own: Mapping[str, Any], result: Image, given: Any, axes: str | None, level: int | None
 ) -> Input | str:
     """The ``given`` image, or the recorded one if it is unchanged; or else why there is none."""
     job = _first_job(own["job"])
@@ -29,7 +29,7 @@ def find_input(
         views, pixels = views | pixels, pixels["of"]
     positions = recorded.get("axes", {})
     if given is not None:
-        source = as_source(given, axes=axes, level=level)
+        source = as_image(given, axes=axes, level=level)
     elif not recorded.get("location") or job["kind"] not in ("segment", "denoise"):
         return f"The output does not name a file as its image. {_REMEDY}"
     elif "://" in recorded["location"]:  # an output must not make its reader contact a server
@@ -64,12 +64,12 @@ def _first_job(job: Mapping[str, Any]) -> Mapping[str, Any]:
     return job
 
 
-def _unchanged(location: str, positions: Mapping[str, int], pixels: Any) -> Source | None:
+def _unchanged(location: str, positions: Mapping[str, int], pixels: Any) -> Image | None:
     letters = "".join(sorted(positions, key=positions.__getitem__))
     for axes in (letters, None):  # a z of one plane is stored, but has no letter
         with suppress(InputError):  # also how the readers say that there are no more levels
             for level in count():
-                source = as_source(location, axes=axes, level=level)
+                source = as_image(location, axes=axes, level=level)
                 if json.loads(json.dumps(source.stored.pixels.fingerprint())) == pixels:
                     return source
     return None

@@ -10,11 +10,11 @@ from scipy.ndimage import maximum_filter
 
 from sepdask.errors import InputError
 from sepdask.filters.banks import first_filters
-from sepdask.filters.mosaic import MOST_SHOWN, coloured_mosaic
+from sepdask.filters.mosaic import MAX_SHOWN, coloured_mosaic
 from sepdask.geometry import Region
 from sepdask.learn import held_out as folds
-from sepdask.learn.census import take_census
-from sepdask.learn.labels import Labelling, Place
+from sepdask.learn.sampling.label_index import take_census
+from sepdask.learn.sampling.labels import LabelBlock, Labelling
 from sepdask.models.model import Model
 from sepdask.report import panels
 from sepdask.report.panels import Legend, Panel, Row
@@ -117,7 +117,7 @@ class Assessment:
             "with fewer labels, on other parts of the same images."
         )
 
-    def _best_planes(self, profiles: folds.Profiles) -> list[tuple[Place, int | None]]:
+    def _best_planes(self, profiles: folds.Profiles) -> list[tuple[LabelBlock, int | None]]:
         """Blocks, with a plane of each in 3D; rare classes count most, and images take turns."""
         weights = 1 / np.maximum(sum(along[0].sum(axis=1) for along in profiles.values()), 1)
         is_flat = self.model.axes == "yx"
@@ -129,7 +129,7 @@ class Assessment:
             )
             if value
         }
-        chosen: list[tuple[Place, int | None]] = []
+        chosen: list[tuple[LabelBlock, int | None]] = []
         while worth and len(chosen) < _OVERLAYS:
             chosen.append(best := max(worth, key=worth.__getitem__))
             del worth[best]
@@ -139,7 +139,7 @@ class Assessment:
                     worth[place, z] *= 0.01 if is_near else 0.3
         return chosen
 
-    def _overlay(self, place: Place, z: int | None) -> Row:
+    def _overlay(self, place: LabelBlock, z: int | None) -> Row:
         model, legend = self.model, _legend(self.model)
         image, block = self.labelling.examples[place.example].image, self.labelling.region(place)
         values, counts = self.labelling.read(place)
@@ -158,7 +158,7 @@ class Assessment:
         inside = plane.relative_to(outer).slices
         keep = ~reach[inside]
         found = folds.predict(model, self.labelling, place, plane, keep).reshape(values.shape)
-        planes = [channel[inside].reshape(values.shape) for channel in data[: panels.MOST_CHANNELS]]
+        planes = [channel[inside].reshape(values.shape) for channel in data[: panels.MAX_CHANNELS]]
         picture, name = panels.merged(planes, model.channels[: len(planes)])
         is_sparse = self.labelling.zero == "unlabelled"
         colours = legend.colours(legend.classes if is_sparse else legend.objects)
@@ -186,8 +186,8 @@ def _bank_panels(model: Model) -> list[Panel]:
     for bank in model.features.banks:
         filters = first_filters(bank)
         caption = f"{repr(bank).strip('<>')}. Red is positive and blue negative."
-        if len(bank) > MOST_SHOWN:
-            caption += f" The first {MOST_SHOWN} are shown."
+        if len(bank) > MAX_SHOWN:
+            caption += f" The first {MAX_SHOWN} are shown."
         if bank.ndim == 3:
             caption += " Each is shown by the yx, zx and zy planes through its peak, downwards."
         if filters.tobytes() not in found and (pixels := coloured_mosaic(filters)) is not None:

@@ -15,17 +15,17 @@ from sepdask.engine.inventory import Inventory
 from sepdask.engine.run import JobReport
 from sepdask.errors import InputError
 from sepdask.geometry import Region
-from sepdask.io.images import SEGMENTATION
-from sepdask.io.output_arrays import ShardGrid
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.source import Source
-from sepdask.io.zarr_images import read_zarr
+from sepdask.io.image.image import Image
+from sepdask.io.image.opening import SEGMENTATION
+from sepdask.io.output.arrays import ShardGrid
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.readers.zarr.images import read_zarr
 from sepdask.report import output_pictures as pictures
 from sepdask.report import panels
 from sepdask.report.job_input import find_input
 from sepdask.report.output_pictures import Input
 from sepdask.report.panels import Legend, Row
-from sepdask.report.sample import Piece, Sample
+from sepdask.report.sample import Piece, ReportSample
 
 _LONGEST_VALUE = 400
 
@@ -55,7 +55,7 @@ def output_content(
         result,
         record.shards,
         done[record.stage],
-        Sample.of(record.arrays[0], done[record.stage], seed),
+        ReportSample.of(record.arrays[0], done[record.stage], seed),
         found if isinstance(found, Input) else None,
     )
     content: dict[str, Any] = {
@@ -71,7 +71,7 @@ def output_content(
         "run": run and run.description(),
         "provenance": _provenance(folder, own, result, done),
     }
-    channels = range(min(result.n_channels, panels.MOST_CHANNELS))
+    channels = range(min(result.n_channels, panels.MAX_CHANNELS))
     if finished:
         content["overview"] = [pictures.overview(levels[-1], legend, c) for c in channels]
     else:
@@ -92,10 +92,10 @@ def output_content(
 class _Finest:
     """The level at full resolution, of whose ``shards`` those that are ``done`` can be read."""
 
-    result: Source
+    result: Image
     shards: ShardGrid
     done: np.ndarray
-    sample: Sample
+    sample: ReportSample
     image: Input | None
 
     def classes(self, legend: Legend, is_masked: bool) -> tuple[float, dict[str, Any]]:
@@ -143,14 +143,14 @@ class _Finest:
         )
 
 
-def _levels(location: str) -> Iterator[Source]:
-    yield Source(read_zarr(location, 0, unfinished=True))
+def _levels(location: str) -> Iterator[Image]:
+    yield Image(read_zarr(location, 0, unfinished=True))
     with suppress(InputError):  # which is how the reader says that there are no more
         for level in count(1):
-            yield Source(read_zarr(location, level, unfinished=True))
+            yield Image(read_zarr(location, level, unfinished=True))
 
 
-def _telling_pieces(sample: Sample, objects: np.ndarray) -> Iterator[tuple[str, Piece]]:
+def _telling_pieces(sample: ReportSample, objects: np.ndarray) -> Iterator[tuple[str, Piece]]:
     """The fullest, a middling one, and the emptiest with any, where false objects show."""
     density = objects.sum(axis=1) / [box.size for _, box in sample.pieces]
     order = np.argsort(density, kind="stable").tolist()
@@ -168,14 +168,14 @@ def _fullest(present: np.ndarray) -> np.ndarray:
     return centre
 
 
-def _contrast(result: Source, piece: Piece, channel: int) -> float:
+def _contrast(result: Image, piece: Piece, channel: int) -> float:
     values = result.read(piece[1], channels=[channel], frame=piece[0])
     low, high = panels.limits_of(values.ravel()[::7])
     return (high - low) * math.sqrt(piece[1].size)
 
 
 def _provenance(
-    folder: OutputFolder, own: Mapping[str, Any], result: Source, done: Mapping[str, np.ndarray]
+    folder: OutputFolder, own: Mapping[str, Any], result: Image, done: Mapping[str, np.ndarray]
 ) -> dict[str, str]:
     rows = {
         "output": str(folder),

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from sepdask.geometry import Region, Shape
-from sepdask.io.source import Source
+from sepdask.io.image.image import Image
 from sepdask.report import panels
-from sepdask.report.panels import MOST_CHANNELS, Legend, Panel, Row
+from sepdask.report.panels import MAX_CHANNELS, Legend, Panel, Row
 
 # As large as the coarsest level of a pyramid can be.
 _OVERVIEW = {2: (1024, 1024), 3: (256, 256, 256)}
@@ -19,7 +19,7 @@ _OVERVIEW = {2: (1024, 1024), 3: (256, 256, 256)}
 class Input:
     """The image that a job read. The output begins at its voxel ``offset``."""
 
-    source: Source
+    source: Image
     offset: Shape
     channels: Sequence[int]
 
@@ -28,7 +28,7 @@ class Input:
         return panels.read_plane(self.source, place, frame, self.channels[channel])
 
 
-def overview(coarse: Source, legend: Legend | None, channel: int) -> Row:
+def overview(coarse: Image, legend: Legend | None, channel: int) -> Row:
     """Projections of a level, or of its middle if it is too large."""
     shape, axes, spacing = coarse.spatial_shape, coarse.spatial_axes, panels.spacing_of(coarse)
     box = panels.box_around([n // 2 for n in shape], _OVERVIEW[len(shape)], Region.whole(shape))
@@ -57,12 +57,12 @@ def overview(coarse: Source, legend: Legend | None, channel: int) -> Row:
 
 
 def classes_close_up(
-    labels: Source, plane: Region, frame: int, legend: Legend, image: Input | None
+    labels: Image, plane: Region, frame: int, legend: Legend, image: Input | None
 ) -> list[Panel]:
     classes, colours = panels.read_plane(labels, plane, frame), legend.colours(legend.objects)
     pictures = {}
     if image:
-        shown = image.channels[:MOST_CHANNELS]
+        shown = image.channels[:MAX_CHANNELS]
         picture, caption = panels.merged(
             [image.plane(plane, frame, c) for c in range(len(shown))], shown
         )
@@ -72,7 +72,7 @@ def classes_close_up(
 
 
 def values_close_up(
-    result: Source, plane: Region, frame: int, channel: int, image: Input | None
+    result: Image, plane: Region, frame: int, channel: int, image: Input | None
 ) -> list[Panel]:
     after = panels.read_plane(result, plane, frame, channel)
     pictures = {"result": panels.grey(after)}

@@ -8,7 +8,7 @@ from typing import Any
 
 from sepdask._version import __version__
 from sepdask.errors import InputError, OutputExistsError
-from sepdask.storage.local import drafted, is_writable_folder
+from sepdask.storage.local import atomic_write, is_writable_folder
 
 _BEGINNING = "<!DOCTYPE html>\n<!-- sepdask report -->\n"
 
@@ -47,7 +47,7 @@ def write_page(path: Path, template: str, content: dict[str, Any]) -> None:
     templates.filters |= {"count": "{:,}".format, "score": _score, "share": _share}
     written = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
     page = templates.get_template(template).render(content, version=__version__, written=written)
-    with drafted(path) as draft:
+    with atomic_write(path) as draft:
         # A file's name may hold bytes that are not text.
         draft.write_bytes((_BEGINNING + page).encode(errors="replace"))
 

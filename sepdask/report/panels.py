@@ -8,14 +8,14 @@ import numpy as np
 
 from sepdask.display import png_uri
 from sepdask.geometry import Region, Shape
-from sepdask.io.source import Source
+from sepdask.io.image.image import Image
 
 # Okabe and Ito's colours, which people with any colour vision tell apart.
 _PALETTE = ("e69f00", "56b4e9", "009e73", "cc79a7", "f0e442", "d55e00", "0072b2")
 _BACKGROUND = "7b6fd0"
-MOST_CHANNELS = 4
+MAX_CHANNELS = 4
 _SIDE = 256
-_MOST_STRETCH = 8
+_MAX_STRETCH = 8
 
 Colours = Mapping[int, np.ndarray]
 
@@ -114,17 +114,17 @@ def box_around(centre: Sequence[int], shape: Shape, within: Region) -> Region:
     return Region(tuple(start.tolist()), tuple((start + sizes).tolist()))
 
 
-def read_plane(source: Source, plane: Region, frame: int, channel: int = 0) -> np.ndarray:
+def read_plane(source: Image, plane: Region, frame: int, channel: int = 0) -> np.ndarray:
     return source.read(plane, channels=[channel], frame=frame).reshape(plane.shape[-2:])
 
 
-def spacing_of(source: Source) -> list[float]:
+def spacing_of(source: Image) -> list[float]:
     """For drawing: to scale, unless one axis would dwarf the others."""
     steps = np.abs([source.scale.get(axis) or 1.0 for axis in source.spatial_axes])
-    return np.minimum(steps / steps.min(), _MOST_STRETCH).tolist()
+    return np.minimum(steps / steps.min(), _MAX_STRETCH).tolist()
 
 
-def place_of(source: Source, region: Region, frame: int) -> str:
+def place_of(source: Image, region: Region, frame: int) -> str:
     spans = zip(source.spatial_axes, region.start, region.stop, strict=True)
     words = [f"{axis} {a}" if b == a + 1 else f"{axis} {a}:{b}" for axis, a, b in spans]
     return ", ".join([f"t {frame}", *words] if source.n_frames > 1 else words)

@@ -5,25 +5,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from sepdask.geometry import Grid, Region, round_up
-from sepdask.io.output_arrays import OutputArray
-from sepdask.io.source import Source
+from sepdask.io.image.image import Image
+from sepdask.io.output.arrays import OutputArray
 
-MOST_VOXELS = 2**27
-_MOST_PIECES = 2048
+MAX_VOXELS = 2**27
+_MAX_PIECES = 2048
 _PIECE = {2: 512, 3: 64}
 
 Piece = tuple[int, Region]  # a frame, and a box in it
 
 
 @dataclass(frozen=True)
-class Sample:
+class ReportSample:
     """``pieces`` are drawn evenly, without repeats, and are the share ``coverage`` of all."""
 
     pieces: list[Piece]
     coverage: float
 
     @classmethod
-    def of(cls, array: OutputArray, done: np.ndarray, seed: int) -> "Sample":
+    def of(cls, array: OutputArray, done: np.ndarray, seed: int) -> "ReportSample":
         shards, finished = array.shards, np.flatnonzero(done)
         whole = tuple(map(min, array.tiling.shard, array.spatial_shape))
         side = _PIECE[len(whole)]
@@ -31,7 +31,7 @@ class Sample:
         piece = tuple(min(round_up(side, chunk), 2 * side) for chunk in array.tiling.chunk)
         cells = Grid(whole, piece)
         slots = len(finished) * len(cells)
-        wanted = min(slots, MOST_VOXELS // cells[0].size, _MOST_PIECES)
+        wanted = min(slots, MAX_VOXELS // cells[0].size, _MAX_PIECES)
         pieces = []
         for slot in sorted(np.random.default_rng(seed).choice(slots, wanted, replace=False)):
             number, cell = divmod(int(slot), len(cells))
@@ -47,7 +47,7 @@ class Sample:
     def is_everything(self) -> bool:
         return self.coverage == 1
 
-    def class_counts(self, labels: Source, values: list[int]) -> np.ndarray:
+    def class_counts(self, labels: Image, values: list[int]) -> np.ndarray:
         """(pieces, values)"""
         boxes = (labels.read(box, frame=frame) for frame, box in self.pieces)
         counts = [[np.count_nonzero(box == value) for value in values] for box in boxes]

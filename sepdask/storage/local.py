@@ -12,7 +12,7 @@ def is_writable_folder(path: Path) -> bool:
 
 
 @contextmanager
-def drafted(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield where to write what then replaces ``path`` in one step. A failure leaves no trace."""
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 from sepdask.errors import InputError
 from sepdask.storage.access import WRITABLE
-from sepdask.storage.places import Url, locate
+from sepdask.storage.locations import Url, locate
 
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 WILDCARD = re.compile(r"[*?]|\[.+\]")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from sepdask.storage.places import Place, Url
+from sepdask.storage.locations import Location, Url
 from sepdask.storage.stores import AT_ONCE
 
 Item = TypeVar("Item")
@@ -23,7 +23,7 @@ LONGEST_REQUEST = 4 * 2**20
 
 
 class Span(NamedTuple):
-    place: Place
+    place: Location
     start: int
     stop: int
 

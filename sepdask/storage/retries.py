@@ -48,14 +48,14 @@ def with_retries(action: Callable[[], Result], *, patient: bool = False) -> Resu
         try:
             return action()
         except Exception as error:
-            if not may_pass(error) or time.monotonic() - started > _LONGEST[patient]:
+            if not is_transient(error) or time.monotonic() - started > _LONGEST[patient]:
                 raise
         # Unevenly, so that workers that failed together do not come back together.
         time.sleep(pause * random.SystemRandom().uniform(0.75, 1.25))
     return action()
 
 
-def may_pass(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """A full disk, denied permission and damaged data do not."""
     if error is None or isinstance(error, StoreError):
         return False
@@ -63,7 +63,7 @@ def may_pass(error: BaseException | None) -> bool:
         getattr(error, "errno", None) in _PASSING_ERRNOS
         or getattr(error, "status", None) in PASSING_STATUSES
         or is_kind(error, LOST_CONNECTIONS | {"ClientPayloadError"})
-        or may_pass(error.__cause__)
+        or is_transient(error.__cause__)
     )
 
 

@@ -15,7 +15,7 @@ from sepdask.storage.retries import (
     PASSING_STATUSES,
     StoreError,
     is_kind,
-    may_pass,
+    is_transient,
     with_retries,
 )
 
@@ -59,7 +59,7 @@ def request(url: str, access: Access, action: Callable[[Any], Result]) -> Result
     except (FileNotFoundError, InputError):
         raise
     except OSError as error:
-        if may_pass(error):
+        if is_transient(error):
             _answered.discard(server)
         raise StoreError(error.errno, error.strerror) from None
     _answered.add(server)
@@ -139,5 +139,5 @@ def _translated(error: Exception) -> OSError:
         return OSError(UNREACHABLE, f"the server does not answer ({reason}); check its address")
     # Others are bodies that were cut short, for which each library has its own type.
     is_answer = isinstance(error, OSError | ValueError | TypeError) or status is not None
-    passes = status in PASSING_STATUSES or may_pass(error) or not is_answer
+    passes = status in PASSING_STATUSES or is_transient(error) or not is_answer
     return OSError(errno.EIO if passes else errno.EINVAL, reason)

@@ -15,8 +15,8 @@ from sklearn.metrics import f1_score
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.errors import JobError, StoppedError
-from sepdask.jobs.demo import DemoResult
-from sepdask.jobs.phantom import vessel_phantom
+from sepdask.jobs.demo.job import DemoResult
+from sepdask.jobs.demo.phantom import vessel_phantom
 
 TRAIN = "train --image image.tif --labels labels.tif --filters 4 --size 5 --rank 4"
 
@@ -130,6 +130,6 @@ def test_the_demo_rounds_its_threshold_only_for_people(run, monkeypatch):
     truth = tifffile.imread("labels.tif") > 0
     scores = sd.evaluate(0.7 * np.random.default_rng(0).random(truth.shape) + 0.3 * truth, truth)
     result = DemoResult(scores, 1e6, 1, Path("model"), Path("out"), Path("picture"))
-    monkeypatch.setattr("sepdask.jobs.demo.run_demo", lambda *_, **__: result)
+    monkeypatch.setattr("sepdask.jobs.demo.job.run_demo", lambda *_, **__: result)
     assert re.search(r"at threshold 0\.\d{3}\n", run("demo")[1])
     assert json.loads(run("demo --json")[1])["scores"]["best_threshold"] == scores.best_threshold

@@ -11,8 +11,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from sepdask.cli.job_files.reading import read_job_file
-from sepdask.engine.launch.spec import SchedulerSpec
+from sepdask.batch.reading import read_job_file
+from sepdask.cluster.launch.spec import SchedulerSpec
 
 ROOT = Path(__file__).parents[2]
 KUBERNETES = "1.31"  # the first in which podFailurePolicy is stable

@@ -21,10 +21,10 @@ import sepdask as sd
 from sepdask.engine import pyramid
 from sepdask.engine.pyramid import Pyramid
 from sepdask.errors import JobError
-from sepdask.io.images import as_source
-from sepdask.io.output_folder import OutputFolder
-from sepdask.kernels import halving
-from sepdask.models.dictionaries import KroneckerDictionary
+from sepdask.io.image.opening import as_image
+from sepdask.io.output.folder import OutputFolder
+from sepdask.kernels import downsample as halving
+from sepdask.models.denoising.dictionaries import KroneckerDictionary
 
 LABELS = "labels/segmentation"
 HAAR = KroneckerDictionary([[[1, 1], [1, -1]]] * 2)
@@ -115,7 +115,7 @@ def test_objects_beat_the_background_which_beats_the_outside(classes, background
 )
 def test_a_coarse_axis_waits(shape, voxel, steps):
     image = spaced(np.broadcast_to(0, shape), **dict(zip("zyx", voxel, strict=True)))
-    found = Pyramid.of(as_source(image), OutputFolder.at("out"), overwrite=False)
+    found = Pyramid.of(as_image(image), OutputFolder.at("out"), overwrite=False)
     assert list(found.steps) == steps
 
 

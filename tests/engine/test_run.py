@@ -25,12 +25,12 @@ from distributed import Status, get_worker
 
 import sepdask as sd
 from sepdask.cli import main
-from sepdask.engine.cluster import connect
+from sepdask.cluster.connect import connect
 from sepdask.errors import JobError, without_credentials
-from sepdask.io.local_folder import LocalFolder
-from sepdask.jobs import suitability
+from sepdask.io.output.local_folder import LocalFolder
 from sepdask.jobs.denoise import settings as denoise_settings
-from sepdask.models.dictionaries import KroneckerDictionary
+from sepdask.jobs.segment import suitability
+from sepdask.models.denoising.dictionaries import KroneckerDictionary
 from sepdask.storage import retries
 
 # Long enough for a second level, and so for a later stage.
@@ -305,7 +305,7 @@ def test_a_block_is_run_again_if_its_worker_is_closing(segment, monkeypatch):
     )
     workers = [closing]
     monkeypatch.setattr(
-        "sepdask.engine.task.get_worker", lambda: workers.pop() if workers else get_worker()
+        "sepdask.engine.worker.get_worker", lambda: workers.pop() if workers else get_worker()
     )
     segment(block=IMAGE.shape)
     assert not workers
@@ -324,7 +324,7 @@ def test_a_signal_while_intensities_are_sampled_stops_the_job(segment, monkeypat
 @pytest.mark.parametrize(
     ("stop", "busy"),
     [
-        (signal.SIGTERM, "sepdask.models.denoiser.Denoiser.fill"),
+        (signal.SIGTERM, "sepdask.models.denoising.denoiser.Denoiser.fill"),
         (signal.SIGINT, "sepdask.learn.dictionary.partitions.SummedRounds.improve"),
     ],
 )

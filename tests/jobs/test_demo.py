@@ -4,8 +4,8 @@ from PIL import Image
 from sklearn.metrics import precision_recall_curve
 
 from sepdask.errors import OutputExistsError
-from sepdask.jobs import demo
-from sepdask.jobs.phantom import vessel_phantom
+from sepdask.jobs.demo import job as demo
+from sepdask.jobs.demo.phantom import vessel_phantom
 
 
 def test_the_phantom_is_seeded_and_defeats_a_threshold():

@@ -9,13 +9,13 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import sepdask as sd
 from sepdask.geometry import Region
 from sepdask.kernels.constant import is_constant
-from sepdask.kernels.program import tiles_of
-from sepdask.kernels.workspace import Workspace
-from sepdask.models import denoiser
+from sepdask.kernels.separable.program import tiles_of
+from sepdask.kernels.separable.workspace import Workspace
+from sepdask.models.classifiers.estimator import EstimatorClassifier
+from sepdask.models.classifiers.projection import Projection
 from sepdask.models.constant_tiles import classify_varying
-from sepdask.models.estimator import EstimatorClassifier
+from sepdask.models.denoising import denoiser
 from sepdask.models.features import NotFiniteError
-from sepdask.models.projection import Projection
 
 FILES = Path(__file__).parents[1] / "fixtures" / "files_v1"
 RNG = np.random.default_rng(0)

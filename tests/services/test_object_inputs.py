@@ -17,9 +17,9 @@ from PIL import Image
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.geometry import Region
-from sepdask.io.images import as_source
-from sepdask.io.output_folder import OutputFolder
-from sepdask.jobs.info import info
+from sepdask.io.image.opening import as_image
+from sepdask.io.output.folder import OutputFolder
+from sepdask.jobs.inspect.info import info
 from sepdask.storage import retries
 from sepdask.storage.access import configured
 from sepdask.storage.patterns import glob_urls
@@ -119,7 +119,7 @@ def proxy(minio, fault):
 
 
 def read(location):
-    return as_source(location).read(Region((7, 30), (290, 511)))[0]
+    return as_image(location).read(Region((7, 30), (290, 511)))[0]
 
 
 def assert_same(output, expected):
@@ -153,7 +153,7 @@ def test_a_wide_stack_is_read_by_rows(s3, bucket, tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", stack, byteorder=">", metadata={"axes": "ZYX"})
     s3.pipe(f"{bucket}/a.tif", (tmp_path / "a.tif").read_bytes())
     region = Region((1, 50, 9), (4, 333, 600))
-    found = as_source(f"{bucket}/a.tif").read(region)[0]
+    found = as_image(f"{bucket}/a.tif").read(region)[0]
     np.testing.assert_array_equal(found, stack[region.slices])
 
 
@@ -229,7 +229,7 @@ def test_what_is_lost_is_told_from_what_is_empty(inputs, s3):
         s3.pipe(f"{inputs}/sharded.zarr/c/0/1", content)
         with pytest.raises(sd.InputError, match="c/0/1 is damaged"):
             read(f"{inputs}/sharded.zarr")
-    opened = [as_source(f"{inputs}/{name}") for name in LAYOUTS]
+    opened = [as_image(f"{inputs}/{name}") for name in LAYOUTS]
     s3.rm(inputs, recursive=True)
     for source in opened:
         with pytest.raises(sd.InputError, match="has gone"):
@@ -256,7 +256,7 @@ def test_settings_travel_and_secrets_do_not(public, minio, monkeypatch, hasty):
         read(f"{public}/sharded.zarr")
     with configured(anonymous=[public]):
         sent = pickle.dumps(
-            (as_source(f"{public}/sharded.zarr"), OutputFolder.at(f"{public}/plain"))
+            (as_image(f"{public}/sharded.zarr"), OutputFolder.at(f"{public}/plain"))
         )
         assert not OutputFolder.at(f"{public}-private/out").url.access.anonymous
     assert b"hunter2" not in sent
@@ -286,6 +286,6 @@ def test_containers_and_slices_at_a_url(tmp_path, s3, bucket):
     s3.pipe({f"{bucket}/{path.relative_to(tmp_path)}": path.read_bytes() for path in files})
     box = Region((1, 40, 60), (3, 140, 300))
     for name in ("a.npy", "a.h5/in/raw", "a.zip", "a.zip/a.zarr", "slices", "slices/*.tif"):
-        source = pickle.loads(pickle.dumps(as_source(f"{bucket}/{name}")))
+        source = pickle.loads(pickle.dumps(as_image(f"{bucket}/{name}")))
         np.testing.assert_array_equal(source.read(box)[0], stack[box.slices], err_msg=name)
         assert info(f"{bucket}/{name}")["shape"] == list(stack.shape)

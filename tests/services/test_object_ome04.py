@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import sepdask as sd
-from sepdask.io.object_folder import ObjectFolder
-from sepdask.jobs.info import info
+from sepdask.io.output.object_folder import ObjectFolder
+from sepdask.jobs.inspect.info import info
 
 IMAGE = np.random.default_rng(0).integers(0, 100, (30, 520), np.uint8)
 OLD = {"ome_version": "0.4", "chunk": 256}

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import sepdask as sd
-from sepdask.engine.cluster import connect
-from sepdask.io.object_folder import ObjectFolder
-from sepdask.jobs.info import info
+from sepdask.cluster.connect import connect
+from sepdask.io.output.object_folder import ObjectFolder
+from sepdask.jobs.inspect.info import info
 
 IMAGE = np.random.default_rng(0).integers(0, 100, (300, 520), np.uint8)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sepdask as sd
-from sepdask.io.object_folder import ObjectFolder
+from sepdask.io.output.object_folder import ObjectFolder
 
 FRAMES = np.random.default_rng(0).integers(1, 100, (2, 6, 8), np.uint8)
 

@@ -127,7 +127,7 @@ def site(tmp_path_factory):
 # One process tries them all, as starting Python takes longer than being refused.
 KNOCK = """
 import json, os, socket, ssl, sys, dask
-from sepdask.engine.cluster import connect
+from sepdask.cluster.connect import connect
 from sepdask.errors import InputError
 
 for scheduler, settings in json.loads(sys.argv[1]):

@@ -11,16 +11,16 @@ import numpy as np
 
 from sepdask.errors import InputError, counted, whole_number
 from sepdask.geometry import Region, Shape, axis_letter
-from sepdask.io.axes import MICROMETRES, standard_unit
-from sepdask.io.images import as_companion, find_labels, fitting_axes
+from sepdask.io.image.axes import MICROMETRES, standard_unit
+from sepdask.io.image.image import Image
+from sepdask.io.image.opening import find_labels, fitting_axes, open_aligned
 from sepdask.io.labels.stores import declared_names, stored_boxes
-from sepdask.io.source import Source
 from sepdask.overlap import is_xarray
 
-_MOST_MISALIGNMENT = 0.1  # voxels
+_MAX_MISALIGNMENT = 0.1  # voxels
 
 
-class Painting(Protocol):
+class LabelSource(Protocol):
     """Labels for some or all of an image, in the image's own indices."""
 
     @property
@@ -40,7 +40,7 @@ class Painting(Protocol):
 class Crop:
     """A label image whose first voxel is at ``start``. A 2D one may lie in a slice of a stack."""
 
-    source: Source
+    source: Image
     start: Shape
     first_frame: int = 0
     names: Mapping[int, str] = field(default_factory=dict)
@@ -81,7 +81,7 @@ def overlap(a: Region, b: Region) -> Region | None:
 
 
 def open_crop(
-    item: Any, image: Source, declared: Source, offset: Any, *, axes: str | None, level: int | None
+    item: Any, image: Image, declared: Image, offset: Any, *, axes: str | None, level: int | None
 ) -> Crop:
     """``declared`` is ``image`` before any voxel size was given for it."""
     if level and _has_voxels_of(_opened(item, axes, None), declared):
@@ -117,15 +117,15 @@ def open_crop(
     return crop
 
 
-def _opened(item: Any, axes: str | None, level: int | None) -> Source:
+def _opened(item: Any, axes: str | None, level: int | None) -> Image:
     found = find_labels(item, level)
-    if isinstance(found, Source):
+    if isinstance(found, Image):
         return found
     flat = axes and axes.replace("z", "")
-    return Source(found, axes=fitting_axes(found, axes) or fitting_axes(found, flat))
+    return Image(found, axes=fitting_axes(found, axes) or fitting_axes(found, flat))
 
 
-def _has_voxels_of(crop: Source, image: Source) -> bool:
+def _has_voxels_of(crop: Image, image: Image) -> bool:
     """Whether it declares the image's spacing, and is small enough to lie in it."""
 
     def is_like(axis: str) -> bool:
@@ -138,9 +138,9 @@ def _has_voxels_of(crop: Source, image: Source) -> bool:
     return all(is_like(axis) for axis in crop.spatial_axes if crop.sizes[axis] > 1)
 
 
-def _whole(item: Any, image: Source, axes: str | None, level: int | None) -> Crop:
+def _whole(item: Any, image: Image, axes: str | None, level: int | None) -> Crop:
     try:
-        source = as_companion(item, image, "labels", axes=axes, level=level)
+        source = open_aligned(item, image, "labels", axes=axes, level=level)
     except InputError as error:
         if not str(error).startswith("The shape of"):
             raise
@@ -150,7 +150,7 @@ def _whole(item: Any, image: Source, axes: str | None, level: int | None) -> Cro
     return Crop(source, (0,) * len(image.spatial_shape), names=declared_names(source))
 
 
-def _check_layout(crop: Source, image: Source, axes: str | None) -> None:
+def _check_layout(crop: Image, image: Image, axes: str | None) -> None:
     if crop.n_channels != 1 or len(crop.spatial_axes) > len(image.spatial_axes):
         raise InputError(
             f"The labels ({crop.name}) are {crop.sizes}, but must have one channel, and no more "
@@ -165,7 +165,7 @@ def _check_layout(crop: Source, image: Source, axes: str | None) -> None:
         )
 
 
-def _given_start(offset: Any, image: Source) -> dict[str, int]:
+def _given_start(offset: Any, image: Image) -> dict[str, int]:
     axes = image.spatial_axes
     numbers = list(offset) if np.ndim(offset) == 1 else []
     if len(numbers) not in (len(axes), len(axes) + ("t" in image.axes)):
@@ -186,7 +186,7 @@ class _Position:
     unit: str | None
 
 
-def _positions(crop: Source, item: Any) -> dict[str, _Position]:
+def _positions(crop: Image, item: Any) -> dict[str, _Position]:
     """By axis, including those that were dropped for having one voxel."""
     stored, positions = crop.stored, {}
     letters = {i: axis_letter(name) for i, name in enumerate(stored.axis_names or ())}
@@ -202,7 +202,7 @@ def _positions(crop: Source, item: Any) -> dict[str, _Position]:
 
 
 def _start_from_coordinates(
-    crop: Source, positions: Mapping[str, _Position], readings: Sequence[Source]
+    crop: Image, positions: Mapping[str, _Position], readings: Sequence[Image]
 ) -> dict[str, int]:
     """By the first reading of the image's coordinates on whose grid the crop lies."""
     image = readings[0]
@@ -220,11 +220,11 @@ def _start_from_coordinates(
     )
 
 
-def _index(position: _Position, length: int, image: Source, axis: str) -> int | None:
+def _index(position: _Position, length: int, image: Image, axis: str) -> int | None:
     own, theirs = MICROMETRES.get(position.unit or ""), MICROMETRES.get(image.units.get(axis, ""))
     factor = own / theirs if own and theirs else 1.0
     step = image.scale.get(axis) or 1.0
     first = (position.origin * factor - image.origin.get(axis, 0.0)) / step
     drift = 0.0 if position.step is None else (position.step * factor / step - 1) * length
-    on_grid = np.isfinite(first) and abs(first - round(first)) + abs(drift) <= _MOST_MISALIGNMENT
+    on_grid = np.isfinite(first) and abs(first - round(first)) + abs(drift) <= _MAX_MISALIGNMENT
     return round(first) if on_grid else None

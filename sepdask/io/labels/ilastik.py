@@ -14,13 +14,13 @@ import numpy as np
 
 from sepdask.errors import InputError, MissingInputError, counted
 from sepdask.geometry import Region
+from sepdask.io.image.image import Image, RawImage
 from sepdask.io.labels.crops import Crop, overlap
-from sepdask.io.readers.arrays import MemoryPixels, text_of
-from sepdask.io.source import Source, Stored
-from sepdask.storage.places import locate
+from sepdask.io.readers.arrays import MemoryReader, text_of
+from sepdask.storage.locations import locate
 
 _PROJECT = re.compile(r"(.*\.ilp)(?:/lane(\d+))?", re.IGNORECASE)
-_MOST_VOXELS = 2**31
+_MAX_VOXELS = 2**31
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class _Lane:
 
     nickname: str
     sizes: dict[str, int]
-    blocks: list[tuple[dict[str, int], Source]]  # each with its start by axis
+    blocks: list[tuple[dict[str, int], Image]]  # each with its start by axis
 
 
 def is_project(item: Any) -> bool:
     return isinstance(item, str | os.PathLike) and bool(_PROJECT.fullmatch(os.fspath(item)))
 
 
-def open_project(item: Any, images: Sequence[Source]) -> list[list[Crop]]:
+def open_project(item: Any, images: Sequence[Image]) -> list[list[Crop]]:
     """The strokes on each image: the project's lanes in order, or that of ``x.ilp/lane2``."""
     path, chosen = _PROJECT.findall(os.fspath(item))[0]
     lanes, names = _read(path)
@@ -58,7 +58,7 @@ def open_project(item: Any, images: Sequence[Source]) -> list[list[Crop]]:
     return [_placed(lane, image, names, path) for lane, image in zip(used, images, strict=True)]
 
 
-def _placed(lane: _Lane, image: Source, names: dict[int, str], path: str) -> list[Crop]:
+def _placed(lane: _Lane, image: Image, names: dict[int, str], path: str) -> list[Crop]:
     fits = all(lane.sizes.get(axis, 1) == image.sizes.get(axis, 1) for axis in "tzyx")
     fits, crops = fits or not lane.sizes, []
     for start, block in lane.blocks:
@@ -105,10 +105,8 @@ def _read(path: str) -> tuple[list[_Lane], dict[int, str]]:
 def _lane(raw: Any, blocks: Any, path: str) -> _Lane:
     axes = _axes(raw["axistags"][()]) if "axistags" in raw else text_of(raw["axisorder"][()])
     sizes = dict(zip(axes, raw["shape"][()].tolist(), strict=True)) if "shape" in raw else {}
-    if sum(block.size for block in blocks.values()) > _MOST_VOXELS:
-        raise InputError(
-            f"The strokes in {path} span more than {_MOST_VOXELS:,} voxels, the limit."
-        )
+    if sum(block.size for block in blocks.values()) > _MAX_VOXELS:
+        raise InputError(f"The strokes in {path} span more than {_MAX_VOXELS:,} voxels, the limit.")
     placed = []
     for block in blocks.values():
         own = _axes(block.attrs["axistags"]) if "axistags" in block.attrs else axes
@@ -116,7 +114,7 @@ def _lane(raw: Any, blocks: Any, path: str) -> _Lane:
         start, values = dict(zip(own, map(int, starts), strict=True)), block[()]
         if "z" in own and start["z"] == 0 and values.shape[own.index("z")] == 1:
             values, own = np.squeeze(values, own.index("z")), own.replace("z", "")
-        placed.append((start, Source(Stored(MemoryPixels(values), path), axes=own)))
+        placed.append((start, Image(RawImage(MemoryReader(values), path), axes=own)))
     return _Lane(text_of(raw["nickname"][()]), sizes, placed)
 
 

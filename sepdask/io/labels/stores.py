@@ -10,15 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from sepdask.geometry import Grid, Region
-from sepdask.io.source import Source
-from sepdask.io.zarr_pixels import ZarrPixels
-from sepdask.storage.places import Place
+from sepdask.io.image.image import Image
+from sepdask.io.readers.zarr.reader import ZarrReader
+from sepdask.storage.locations import Location
 
 _CHUNK_KEY = re.compile(r"(?:c[./])?(\d+(?:[./]\d+)*)")
 _NAME_KEYS = ("name", "label-name", "class")  # the specification leaves the key to the writer
 
 
-def declared_names(labels: Source) -> dict[int, str]:
+def declared_names(labels: Image) -> dict[int, str]:
     """The names in an OME label image's ``properties``."""
     folder = _folder(labels)
     if folder is None or not labels.scale:
@@ -37,10 +37,10 @@ def declared_names(labels: Source) -> dict[int, str]:
     return {}
 
 
-def stored_boxes(labels: Source) -> list[tuple[int, Region]] | None:
+def stored_boxes(labels: Image) -> list[tuple[int, Region]] | None:
     """The frame and box of each chunk file, if it is known that all else is 0."""
     pixels, folder = labels.stored.pixels, _folder(labels)
-    if not isinstance(pixels, ZarrPixels) or folder is None or pixels.array.fill_value:
+    if not isinstance(pixels, ZarrReader) or folder is None or pixels.array.fill_value:
         return None
     # In our own output a missing file may be a lost one, which only reading it would tell.
     if labels.stored.provenance is not None:
@@ -64,12 +64,12 @@ def stored_boxes(labels: Source) -> list[tuple[int, Region]] | None:
     return boxes
 
 
-def _folder(labels: Source) -> Place | None:
+def _folder(labels: Image) -> Location | None:
     pixels = labels.stored.pixels
-    return (pixels.folder or pixels.url) if isinstance(pixels, ZarrPixels) else None
+    return (pixels.folder or pixels.url) if isinstance(pixels, ZarrReader) else None
 
 
-def _keys(folder: Place) -> Iterator[str]:
+def _keys(folder: Location) -> Iterator[str]:
     if isinstance(folder, Path):
         for top, _, names in os.walk(folder, onerror=_fail, followlinks=True):
             yield from (Path(top, name).relative_to(folder).as_posix() for name in names)

@@ -12,16 +12,16 @@ import numpy as np
 
 from sepdask.errors import InputError, MissingInputError, SepdaskWarning
 from sepdask.geometry import Region, Shape
-from sepdask.io.axes import MICROMETRES
+from sepdask.io.image.axes import MICROMETRES
+from sepdask.io.image.image import Image
 from sepdask.io.labels.crops import overlap
-from sepdask.io.source import Source
-from sepdask.storage.places import locate
+from sepdask.storage.locations import locate
 
 TRACE_UNITS = ("voxels", "micrometres")
 # In pixels along x. An untraced neuron further off than the margin is not taken for background.
-_LEAST_RADIUS, _MARGIN = 1.5, 32
+_MIN_RADIUS, _MARGIN = 1.5, 32
 _LONGEST_PIECE, _BALLS_PER_PIECE = 2, 5
-_MOST_PIECES = 10**7
+_MAX_PIECES = 10**7
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def is_trace(item: Any) -> bool:
 
 
 def open_trace(
-    item: Any, image: Source, offset: Any, *, units: str | None, is_complete: bool
+    item: Any, image: Image, offset: Any, *, units: str | None, is_complete: bool
 ) -> Trace:
     """``offset`` shifts it, in voxels. If it ``is_complete``, all else is background."""
     name, axes = os.fspath(item), image.spatial_axes
@@ -97,7 +97,7 @@ def open_trace(
     points = points + _shift(offset, axes)
     _check_inside(points, name, image)
     per_pixel = spacing[-1] / spacing
-    radii = np.maximum(np.maximum(radii, _LEAST_RADIUS)[:, None] * per_pixel, 1)
+    radii = np.maximum(np.maximum(radii, _MIN_RADIUS)[:, None] * per_pixel, 1)
     pieces = _cut(np.stack([points, radii]), parents, name)
     margin = None if is_complete else _MARGIN * per_pixel
     return Trace(name, image.spatial_shape, pieces[0], pieces[1], margin)
@@ -132,7 +132,7 @@ def _shift(offset: Any, axes: str) -> np.ndarray:
     return shift
 
 
-def _check_inside(points: np.ndarray, name: str, image: Source) -> None:
+def _check_inside(points: np.ndarray, name: str, image: Image) -> None:
     share = ((points > -1) & (points < image.spatial_shape)).all(axis=1).mean()
     message = (
         f"{1 - share:.0%} of the nodes of {name} lie outside {image.name}, {image.spatial_shape}. "
@@ -148,9 +148,9 @@ def _cut(nodes: np.ndarray, parents: np.ndarray, name: str) -> np.ndarray:
     """From points and radii (2, nodes, axes), those of short pieces: (2, pieces, 2, axes)."""
     changes = nodes[:, parents] - nodes
     counts = np.maximum(np.ceil(np.linalg.norm(changes[0], axis=1) / _LONGEST_PIECE), 1)
-    if counts.sum() > _MOST_PIECES:
+    if counts.sum() > _MAX_PIECES:
         raise InputError(
-            f"{name} is more than {_LONGEST_PIECE * _MOST_PIECES:,} voxels long, which is the "
+            f"{name} is more than {_LONGEST_PIECE * _MAX_PIECES:,} voxels long, which is the "
             "limit. Check its units, or give a part of it."
         )
     edge = np.repeat(np.arange(len(counts)), counts.astype(int))

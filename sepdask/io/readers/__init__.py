@@ -1,1 +1,1 @@
-"""A reader for each format besides zarr. Each gives a `Stored`."""
+"""A reader for each format besides zarr. Each gives a `RawImage`."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape, axis_letter
-from sepdask.io.axes import standard_unit
-from sepdask.io.source import Stored
+from sepdask.io.image.axes import standard_unit
+from sepdask.io.image.image import RawImage
 from sepdask.overlap import is_dask
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-class MemoryPixels:
+class MemoryReader:
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
         self.shape: Shape = array.shape
@@ -37,7 +37,7 @@ class MemoryPixels:
         return {"sha256": digest.hexdigest()}
 
 
-class DaskPixels:
+class DaskReader:
     def __init__(self, array: da.Array) -> None:
         if any(np.isnan(size) for size in array.shape):
             raise InputError("The dask array's shape is unknown. Call compute_chunk_sizes() on it.")
@@ -54,24 +54,26 @@ class DaskPixels:
         return {"dask_name": self.array.name}
 
 
-def read_array(array: Any) -> Stored:
+def read_array(array: Any) -> RawImage:
     if is_dask(array):
-        return Stored(DaskPixels(array), "the dask array")
+        return RawImage(DaskReader(array), "the dask array")
     if isinstance(array, np.ma.MaskedArray):
         raise InputError("A masked array was given. Pass array.filled(0), and its mask separately.")
-    return Stored(MemoryPixels(np.asarray(array)), "the array")
+    return RawImage(MemoryReader(np.asarray(array)), "the array")
 
 
-def read_xarray(array: xr.DataArray) -> Stored:
+def read_xarray(array: xr.DataArray) -> RawImage:
     """Axes come from the dimensions' names, spacing and origin from even coordinates."""
     names = [str(dim) for dim in array.dims]
-    stored = Stored(read_array(array.data).pixels, "the xarray array", None, names)
+    stored = RawImage(read_array(array.data).pixels, "the xarray array", None, names)
     given = {i: array.coords[dim] for i, dim in enumerate(array.dims) if dim in array.coords}
     coordinates = {i: (found.to_numpy(), found.attrs.get("units")) for i, found in given.items()}
     return with_coordinates(stored, coordinates)
 
 
-def with_coordinates(stored: Stored, coordinates: Mapping[int, tuple[np.ndarray, Any]]) -> Stored:
+def with_coordinates(
+    stored: RawImage, coordinates: Mapping[int, tuple[np.ndarray, Any]]
+) -> RawImage:
     """``coordinates`` are values and a unit, by position among the axes, which ``stored`` names."""
     scale, origin, units, channels = {}, {}, {}, None
     for position, (coordinate, named_unit) in coordinates.items():

@@ -15,15 +15,15 @@ import numpy as np
 
 from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Region, Shape
-from sepdask.io.files import check_metadata_size, confirm_unchanged, damaged, several_images
+from sepdask.io.image.image import RawImage
 from sepdask.io.readers.arrays import text_of
-from sepdask.io.source import Stored
-from sepdask.storage.places import Place, Url, file_stamp
+from sepdask.io.readers.files import check_metadata_size, confirm_unchanged, damaged, several_images
+from sepdask.storage.locations import Location, Url, file_stamp
 
 _LONGEST_SHORT_AXIS = 4
 
 
-class HdfPixels:
+class HdfReader:
     """One dataset; or, given a table of their names, one for each frame and channel.
 
     ``shape`` cuts padding off each dataset, and ``dtype`` reinterprets its bits.
@@ -31,7 +31,7 @@ class HdfPixels:
 
     def __init__(
         self,
-        path: Place,
+        path: Location,
         file: h5py.File,
         names: str | Sequence[Sequence[str]],
         shape: Shape | None = None,
@@ -74,7 +74,7 @@ class HdfPixels:
 
 
 @contextmanager
-def opened(path: Place) -> Iterator[h5py.File]:
+def opened(path: Location) -> Iterator[h5py.File]:
     try:
         with (
             path.open() if isinstance(path, Url) else nullcontext(path) as stream,
@@ -103,7 +103,7 @@ def _load_plugins() -> None:
         import_module("hdf5plugin")
 
 
-def read_dataset(path: Place, file: h5py.File, inner: str) -> Stored:
+def read_dataset(path: Location, file: h5py.File, inner: str) -> RawImage:
     """The dataset at ``inner``, or the only image under it."""
     node = file.get(inner or "/")
     if node is None:
@@ -118,10 +118,10 @@ def read_dataset(path: Place, file: h5py.File, inner: str) -> Stored:
         node = file[inner]
     names, scale, units = _axes(path, node)
     location = str(path / inner)
-    return Stored(HdfPixels(path, file, inner), location, location, names, scale, units=units)
+    return RawImage(HdfReader(path, file, inner), location, location, names, scale, units=units)
 
 
-def attribute(path: Place, node: Any, name: str) -> str:
+def attribute(path: Location, node: Any, name: str) -> str:
     """As text, or "". Imaris stores each as an array of characters."""
     value = node.attrs.get(name, "")
     if isinstance(value, np.ndarray):
@@ -143,7 +143,7 @@ def _images(group: h5py.Group) -> list[str]:
 
 
 def _axes(
-    path: Place, dataset: h5py.Dataset
+    path: Location, dataset: h5py.Dataset
 ) -> tuple[list[str | None] | None, dict[int, float], dict[int, str]]:
     names = [dim.label or None for dim in dataset.dims]
     scale, units = {}, {}
@@ -170,7 +170,7 @@ def _spatial_guess(shape: Shape) -> list[str | None]:
     return [*[None] * len(shape), *"zyx", *[None] * is_last_channels][-len(shape) :]
 
 
-def _check_filters(path: Place, dataset: h5py.Dataset) -> None:
+def _check_filters(path: Location, dataset: h5py.Dataset) -> None:
     properties = dataset.id.get_create_plist()
     for code, _, _, name in map(properties.get_filter, range(properties.get_nfilters())):
         if not h5py.h5z.filter_avail(code):
@@ -180,7 +180,7 @@ def _check_filters(path: Place, dataset: h5py.Dataset) -> None:
             )
 
 
-def _other_files(path: Place, dataset: h5py.Dataset) -> list[Path]:
+def _other_files(path: Location, dataset: h5py.Dataset) -> list[Path]:
     """Where links lead. HDF5 itself reads a virtual dataset's lost source as the fill value."""
     names = {part.file_name for part in dataset.virtual_sources()} if dataset.is_virtual else set()
     names -= {"."}

@@ -11,11 +11,11 @@ import h5py
 import numpy as np
 
 from sepdask.errors import InputError, MissingInputError
-from sepdask.io.axes import standard_unit
-from sepdask.io.files import damaged, no_level, read_xml, several_images
-from sepdask.io.readers.hdf5 import HdfPixels, attribute, opened, read_dataset
-from sepdask.io.source import Stored
-from sepdask.storage.places import Place
+from sepdask.io.image.axes import standard_unit
+from sepdask.io.image.image import RawImage
+from sepdask.io.readers.files import damaged, no_level, read_xml, several_images
+from sepdask.io.readers.hdf5 import HdfReader, attribute, opened, read_dataset
+from sepdask.storage.locations import Location
 
 _ZYX = (2, 3, 4)  # their positions in tczyx
 
@@ -31,7 +31,7 @@ class _Setup:
     corner: list[float] = field(default_factory=lambda: [0.0] * 3)  # in voxels
 
 
-def read_hdf5(path: Place, inner: str, level: int | None) -> Stored:
+def read_hdf5(path: Location, inner: str, level: int | None) -> RawImage:
     with opened(path) as file:
         if not inner and "DataSet/ResolutionLevel 0" in file:
             return _read_imaris(path, file, level or 0)
@@ -41,7 +41,9 @@ def read_hdf5(path: Place, inner: str, level: int | None) -> Stored:
         return read_dataset(path, file, inner)
 
 
-def read_spim_data(path: Place, root: ElementTree.Element, inner: str, level: int | None) -> Stored:
+def read_spim_data(
+    path: Location, root: ElementTree.Element, inner: str, level: int | None
+) -> RawImage:
     """``root`` is BigDataViewer's XML file, which names the HDF5 file."""
     name = root.findtext(".//ImageLoader/hdf5")
     if not name:
@@ -53,7 +55,7 @@ def read_spim_data(path: Place, root: ElementTree.Element, inner: str, level: in
         return _read_views(data, file, inner, level or 0, root, path)
 
 
-def _read_imaris(path: Place, file: h5py.File, level: int) -> Stored:
+def _read_imaris(path: Location, file: h5py.File, level: int) -> RawImage:
     top = f"DataSet/{_level(path, _numbered(file['DataSet'], 'ResolutionLevel '), level)}"
     frames = _numbered(file[top], "TimePoint ")
     channels = _numbered(file[f"{top}/{frames[0]}"], "Channel ")
@@ -76,20 +78,20 @@ def _read_imaris(path: Place, file: h5py.File, level: int) -> Stored:
                 units[position] = unit
     labels = [info(channel, "Name") for channel in channels]
     named = [label or str(i) for i, label in enumerate(labels)] if any(labels) else None
-    pixels, place = HdfPixels(path, file, names, shape), str(path)
-    return Stored(
+    pixels, place = HdfReader(path, file, names, shape), str(path)
+    return RawImage(
         pixels, place, place, "tczyx", scale, origin, units, True, level=level, channel_names=named
     )
 
 
 def _read_views(
-    path: Place,
+    path: Location,
     file: h5py.File,
     inner: str,
     level: int,
     root: ElementTree.Element | None,
-    named_as: Place,
-) -> Stored:
+    named_as: Location,
+) -> RawImage:
     setups = {key: _setup(root, key) for key in _numbered(file, "s")}
     frames = _numbered(file, "t")
     if not frames:
@@ -104,7 +106,7 @@ def _read_views(
     stated = attribute(path, file[keys[0]], "dataType")
     stored = file[names[0][0]].dtype
     is_unsigned = stated.startswith("uint") if stated else stored.name == "int16"
-    pixels = HdfPixels(path, file, names, dtype=f"u{stored.itemsize}" if is_unsigned else None)
+    pixels = HdfReader(path, file, names, dtype=f"u{stored.itemsize}" if is_unsigned else None)
     scale, origin = {}, {}
     steps = setup.step or [1.0] * 3
     for i, step, factor, corner in zip(
@@ -113,7 +115,7 @@ def _read_views(
         scale[i], origin[i] = float(step * factor), float(step * (corner + (factor - 1) / 2))
     units = dict.fromkeys(_ZYX, setup.unit) if setup.unit else {}
     place, named = str(named_as / inner), [setups[key].name for key in keys]
-    return Stored(
+    return RawImage(
         pixels, place, place, "tczyx", scale, origin, units, True, level=level, channel_names=named
     )
 
@@ -144,7 +146,7 @@ def _setup(root: ElementTree.Element | None, key: str) -> _Setup:
     return setup
 
 
-def _description_beside(path: Place) -> ElementTree.Element | None:
+def _description_beside(path: Location) -> ElementTree.Element | None:
     beside = path.parents[0] / f"{path.name.rpartition('.')[0]}.xml"
     with suppress(FileNotFoundError):
         return read_xml(beside)
@@ -156,7 +158,7 @@ def _numbered(group: h5py.Group, prefix: str) -> list[str]:
     return sorted(names, key=lambda name: int(name.removeprefix(prefix)))
 
 
-def _level(path: Place, levels: list[str], level: int) -> str:
+def _level(path: Location, levels: list[str], level: int) -> str:
     if level >= len(levels):
         raise no_level(path, level, range(len(levels)))
     return levels[level]

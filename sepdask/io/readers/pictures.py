@@ -12,16 +12,16 @@ from PIL import Image, ImageSequence
 
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
-from sepdask.io.files import confirm_unchanged, damaged
-from sepdask.io.source import Pixels, Stored
-from sepdask.storage.places import Place, Stamp, file_stamp
+from sepdask.io.image.image import ArrayReader, RawImage
+from sepdask.io.readers.files import confirm_unchanged, damaged
+from sepdask.storage.locations import FileVersion, Location, file_stamp
 
 _NEARLY_BLACK = 16
-_MOST_LABEL_COLOURS_IN_A_GIF = 32
+_MAX_LABEL_COLOURS_IN_A_GIF = 32
 
 
-class PicturePixels:
-    def __init__(self, path: Place, as_labels: bool) -> None:
+class PictureReader:
+    def __init__(self, path: Location, as_labels: bool) -> None:
         self.path, self.as_labels = path, as_labels
         self.stamp = file_stamp(path)
         array, self.axes = _decode(path, self.stamp, as_labels)
@@ -39,7 +39,7 @@ class PicturePixels:
 class PictureSlice:
     """One of many pictures ``like`` the first, which is decoded only when it is read."""
 
-    def __init__(self, path: Place, like: Pixels, as_labels: bool) -> None:
+    def __init__(self, path: Location, like: ArrayReader, as_labels: bool) -> None:
         self.path, self.as_labels, self.stamp = path, as_labels, file_stamp(path)
         with _naming(path), path.open("rb") as file, Image.open(file) as picture:
             width, height = picture.size
@@ -62,13 +62,13 @@ class PictureSlice:
         return {"file": list(self.stamp)}
 
 
-def read_picture(path: Place, *, as_labels: bool = False) -> Stored:
-    pixels = PicturePixels(path, as_labels)
-    return Stored(pixels, str(path), str(path), pixels.axes)
+def read_picture(path: Location, *, as_labels: bool = False) -> RawImage:
+    pixels = PictureReader(path, as_labels)
+    return RawImage(pixels, str(path), str(path), pixels.axes)
 
 
 @lru_cache(maxsize=4)
-def _decode(path: Place, stamp: Stamp, as_labels: bool) -> tuple[np.ndarray, str]:
+def _decode(path: Location, stamp: FileVersion, as_labels: bool) -> tuple[np.ndarray, str]:
     """The pixels and their axes. ``stamp`` keeps a rewritten file out of the cache."""
     with _naming(path):
         content = path.read_bytes()
@@ -87,7 +87,7 @@ def _decode(path: Place, stamp: Stamp, as_labels: bool) -> tuple[np.ndarray, str
 
 
 @contextmanager
-def _naming(path: Place) -> Iterator[None]:
+def _naming(path: Location) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
@@ -123,6 +123,6 @@ def _palette_values(picture: Image.Image) -> np.ndarray:
         brightest = used[used != darkest][0]
         value = palette[brightest, 0] if is_grey else max(brightest, 1)
         return (indices != darkest) * np.uint8(value)
-    if is_grey or (picture.format == "GIF" and len(used) > _MOST_LABEL_COLOURS_IN_A_GIF):
+    if is_grey or (picture.format == "GIF" and len(used) > _MAX_LABEL_COLOURS_IN_A_GIF):
         return palette[indices]
     return indices

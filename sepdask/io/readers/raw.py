@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from sepdask.geometry import Region, Shape
-from sepdask.io.files import confirm_unchanged, damaged
-from sepdask.io.source import Stored
-from sepdask.storage.places import Place, Url, file_stamp
+from sepdask.io.image.image import RawImage
+from sepdask.io.readers.files import confirm_unchanged, damaged
+from sepdask.storage.locations import Location, Url, file_stamp
 from sepdask.storage.ranges import LONGEST_GAP, LONGEST_REQUEST, Span, read_ranges
 
 
-class NpyPixels:
-    def __init__(self, path: Place) -> None:
+class NpyReader:
+    def __init__(self, path: Location) -> None:
         self.path, self.stamp = path, file_stamp(path)
         npy = np.lib.format
         try:
@@ -42,11 +42,13 @@ class NpyPixels:
         return {"file": list(self.stamp)}
 
 
-def read_npy(path: Place) -> Stored:
-    return Stored(NpyPixels(path), str(path), str(path))
+def read_npy(path: Location) -> RawImage:
+    return RawImage(NpyReader(path), str(path), str(path))
 
 
-def read_raw(path: Place, offset: int, shape: Shape, dtype: np.dtype, region: Region) -> np.ndarray:
+def read_raw(
+    path: Location, offset: int, shape: Shape, dtype: np.dtype, region: Region
+) -> np.ndarray:
     """In native byte order. At a URL, axes whose steps are too short to skip are fetched whole."""
     native = dtype.newbyteorder("=")
     if not isinstance(path, Url):

@@ -15,22 +15,22 @@ import numpy as np
 
 from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Region, Shape
-from sepdask.io.files import unreadable
+from sepdask.io.image.image import ArrayReader, RawImage
+from sepdask.io.readers.files import unreadable
 from sepdask.io.readers.pictures import PictureSlice, read_picture
-from sepdask.io.readers.tiff import TiffPixels, read_tiff
-from sepdask.io.source import Pixels, Stored
+from sepdask.io.readers.tiff.reader import TiffReader, read_tiff
+from sepdask.storage.locations import Location, Url
 from sepdask.storage.patterns import name_matches
-from sepdask.storage.places import Place, Url
 from sepdask.storage.ranges import concurrently
 
 _KINDS = {"tif": "tif", "tiff": "tif", "png": "png", "jpg": "jpg", "jpeg": "jpg", "gif": "gif"}
 _DIGITS = re.compile(r"([0-9]+)")
 
 
-class SlicePixels:
+class SliceReader:
     """The first axis counts the files."""
 
-    def __init__(self, slices: Sequence[Pixels], files: Sequence[Place]) -> None:
+    def __init__(self, slices: Sequence[ArrayReader], files: Sequence[Location]) -> None:
         self.slices, self.files = slices, files
         self.shape: Shape = (len(slices), *slices[0].shape)
         self.dtype = slices[0].dtype
@@ -49,10 +49,10 @@ class SlicePixels:
         return {"slices": hashlib.sha256(json.dumps(each).encode()).hexdigest()}
 
 
-def slices_in(folder: Place, pattern: str = "*") -> list[Place]:
+def slices_in(folder: Location, pattern: str = "*") -> list[Location]:
     """The pictures and TIFFs there, less hidden files such as the ``._`` ones that a Mac leaves."""
     try:
-        entries: list[Place] = list(folder.iterdir())
+        entries: list[Location] = list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         raise MissingInputError(f"{folder} does not exist.") from None
     except OSError as error:
@@ -67,11 +67,11 @@ def slices_in(folder: Place, pattern: str = "*") -> list[Place]:
     )
 
 
-def read_slices(location: str, files: Sequence[Place], *, as_labels: bool = False) -> Stored:
+def read_slices(location: str, files: Sequence[Location], *, as_labels: bool = False) -> RawImage:
     """``files`` are in the order of `slices_in`. Every header is checked here, before any work."""
     is_tiff = _kind(files[0]) == "tif"
     first = read_tiff(files[0]) if is_tiff else read_picture(files[0], as_labels=as_labels)
-    if isinstance(first.pixels, TiffPixels) and len(parts := first.pixels.files) > 1:
+    if isinstance(first.pixels, TiffReader) and len(parts := first.pixels.files) > 1:
         if others := {file.name for file in files} - {part.name for part in parts}:
             raise InputError(
                 f"{location} holds an OME-TIFF of several files, and also {min(others)}. "
@@ -80,7 +80,7 @@ def read_slices(location: str, files: Sequence[Place], *, as_labels: bool = Fals
         return first
     _check_numbering(location, files)
 
-    def opened(file: Place) -> Pixels:
+    def opened(file: Location) -> ArrayReader:
         pixels = read_tiff(file).pixels if is_tiff else PictureSlice(file, first.pixels, as_labels)
         if (pixels.shape, pixels.dtype.name) != (first.pixels.shape, first.pixels.dtype.name):
             raise InputError(
@@ -100,7 +100,7 @@ def read_slices(location: str, files: Sequence[Place], *, as_labels: bool = Fals
             )
     return replace(
         first,
-        pixels=SlicePixels(slices, files),
+        pixels=SliceReader(slices, files),
         name=location,
         location=location,
         axis_names=[None, *(first.axis_names or ())],
@@ -111,9 +111,9 @@ def read_slices(location: str, files: Sequence[Place], *, as_labels: bool = Fals
     )
 
 
-def _check_numbering(location: str, files: Sequence[Place]) -> None:
+def _check_numbering(location: str, files: Sequence[Location]) -> None:
     """The names must differ in one number, which goes up in even steps."""
-    families: dict[tuple[str, ...], list[Place]] = {}
+    families: dict[tuple[str, ...], list[Location]] = {}
     for file in files:
         families.setdefault((*_pieces(file)[::2], _kind(file) or ""), []).append(file)
     if len(families) > 1:
@@ -148,20 +148,20 @@ def _check_numbering(location: str, files: Sequence[Place]) -> None:
             )
 
 
-def _kind(file: Place) -> str | None:
+def _kind(file: Location) -> str | None:
     return _KINDS.get(file.name.rpartition(".")[2].lower()) if "." in file.name else None
 
 
-def _pieces(file: Place) -> list[str]:
+def _pieces(file: Location) -> list[str]:
     """Text and digits in turn, without the suffix."""
     return _DIGITS.split(normalize("NFC", file.name.rpartition(".")[0]).casefold())
 
 
-def _numbers(file: Place) -> list[int]:
+def _numbers(file: Location) -> list[int]:
     return [int(digits) for digits in _pieces(file)[1::2]]
 
 
-def _described(pixels: Pixels) -> str:
+def _described(pixels: ArrayReader) -> str:
     return f"{'×'.join(map(str, pixels.shape))} {pixels.dtype.name}"
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sepdask.engine.stages import Block
-from sepdask.engine.workload import Rehearsal, Workload
-from sepdask.io.output_arrays import OutputArray, Tiling
-from sepdask.io.readers.pictures import PicturePixels
-from sepdask.io.source import Source
-from sepdask.io.views import underlying
+from sepdask.engine.job import Block
+from sepdask.engine.planning.memory import MemoryModel, TimingSample
+from sepdask.io.image.image import Image
+from sepdask.io.image.views import underlying
+from sepdask.io.output.arrays import OutputArray, ShardLayout
+from sepdask.io.readers.pictures import PictureReader
 
 SHARD_BYTES = 128 * 2**20
 """What a default shard may hold, for jobs that write many channels."""
@@ -21,13 +21,13 @@ SHARD_BYTES = 128 * 2**20
 class Copying:
     """Reads ``image`` as it is. ``work`` is what that takes."""
 
-    image: Source
-    work: Workload
+    image: Image
+    work: MemoryModel
 
     @classmethod
-    def of(cls, image: Source) -> "Copying":
-        work = Workload.of(
-            Rehearsal(image, lambda sample: cls.of(sample).compute),
+    def of(cls, image: Image) -> "Copying":
+        work = MemoryModel.of(
+            TimingSample(image, lambda sample: cls.of(sample).compute),
             None,
             None,
             channels=range(image.n_channels),
@@ -36,12 +36,12 @@ class Copying:
         )
         work = replace(work, shard_bytes=SHARD_BYTES, is_conversion=True)
         pixels = underlying(image.stored.pixels)
-        if isinstance(pixels, PicturePixels):  # which every process that reads it decodes whole
+        if isinstance(pixels, PictureReader):  # which every process that reads it decodes whole
             whole = math.prod(pixels.shape) * pixels.dtype.itemsize
             work = replace(work, input_chunk=work.shape, chunk_bytes=whole)
         return cls(image, work)
 
-    def array(self, tiling: Tiling) -> OutputArray:
+    def array(self, tiling: ShardLayout) -> OutputArray:
         image = self.image
         counts = image.n_frames, image.n_channels
         return OutputArray("0", image.dtype, image.axes, *counts, image.spatial_shape, tiling)

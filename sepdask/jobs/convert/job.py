@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.enquiry import Enquiry, Findings
+from sepdask.engine.estimates import EstimatedJob, Estimates
 from sepdask.engine.fingerprints import input_fingerprint
+from sepdask.engine.job import Job, Stage
 from sepdask.engine.options import RunOptions
+from sepdask.engine.planning.layout import LayoutOptions, ShapeLike
 from sepdask.engine.pyramid import Pyramid
-from sepdask.engine.shapes import Request, ShapeLike
-from sepdask.engine.stages import Job, Stage
-from sepdask.errors import InputError, yes_or_no
-from sepdask.io.images import as_source
-from sepdask.io.output_arrays import Tiling
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.output_ome import image_attributes
-from sepdask.io.source import Source
-from sepdask.io.views import channel_indices, cropped, with_channels
-from sepdask.jobs.channel_display import (
+from sepdask.errors import InputError, check_bool
+from sepdask.io.image.image import Image
+from sepdask.io.image.opening import as_image
+from sepdask.io.image.views import channel_indices, cropped, with_channels
+from sepdask.io.output.arrays import ShardLayout
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.ome import image_attributes
+from sepdask.jobs.convert.channel_display import (
     is_photograph,
     plain_windows,
     sampled_windows,
@@ -32,7 +32,7 @@ from sepdask.jobs.channel_display import (
 from sepdask.jobs.convert.copying import Copying
 from sepdask.jobs.convert.staging import run_copy
 from sepdask.jobs.convert.tiff import check_tiff_options, convert_to_tiff, is_tiff
-from sepdask.kernels.halving import first_object, mean
+from sepdask.kernels.downsample import first_object, mean
 
 
 def convert(
@@ -83,19 +83,19 @@ def convert(
     options = RunOptions.parse(
         overwrite=overwrite, dry_run=dry_run, part=part, progress=progress, **cluster
     )
-    labels = yes_or_no("labels", labels)
+    labels = check_bool("labels", labels)
     if as_tiff := is_tiff(out):
         layout = {"chunk": chunk, "shard": shard, "block": block, "ome_version": ome_version}
         check_tiff_options(out, **layout, **cluster, part=part, dry_run=dry_run or None)
     folder = OutputFolder.at(out)
     folder.refuse_overlap("image", image)
-    whole = as_source(image, axes=axes, level=level, voxel_size=voxel_size)
+    whole = as_image(image, axes=axes, level=level, voxel_size=voxel_size)
     source = cropped(with_channels(whole, channel_indices(whole, channel)), region)
     if source.dtype.itemsize > 8:
         raise InputError(f"{source.name} holds {source.dtype}, which no output can. Use float64.")
     if as_tiff:
         return convert_to_tiff(source, folder, overwrite=overwrite, show=progress)
-    request = Request.parse(
+    request = LayoutOptions.parse(
         source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version
     )
     asked = {
@@ -110,22 +110,22 @@ def convert(
 
 @dataclass(frozen=True)
 class _Conversion:
-    image: Source
+    image: Image
     asked: dict[str, Any]
     pyramid: Pyramid
 
-    def job_reading(self, copying: Copying) -> Enquiry:
+    def job_reading(self, copying: Copying) -> EstimatedJob:
         """``copying`` reads the image or its staged copy, which changes nothing in the output."""
         work = Copying.of(self.image).work
 
-        def define(windows: Findings) -> Job:
+        def define(windows: Estimates) -> Job:
             return Job(self.asked, work, partial(self._build, copying, windows))
 
         guess = partial(plain_windows, self.image.n_channels)
         read = copying.image
-        return Enquiry(self.asked, guess, lambda _: self._windows(read), define, (read,))
+        return EstimatedJob(self.asked, guess, lambda _: self._windows(read), define, (read,))
 
-    def _windows(self, read: Source) -> Findings:
+    def _windows(self, read: Image) -> Estimates:
         if is_photograph(self.image):  # a window for each colour would tint it
             return plain_windows(3, float(np.iinfo(np.uint8).max))
         return sampled_windows(
@@ -133,7 +133,7 @@ class _Conversion:
         )
 
     def _build(
-        self, copying: Copying, windows: Findings, tiling: Tiling
+        self, copying: Copying, windows: Estimates, tiling: ShardLayout
     ) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         image, array = self.image, copying.array(tiling)
         root = image_attributes(array, image, self.pyramid.steps, "image")

@@ -16,38 +16,38 @@ from typing import Any
 
 import numpy as np
 
-from sepdask.engine.cluster import planned_capacity
-from sepdask.engine.enquiry import Enquiry
-from sepdask.engine.limits import Capacity
+from sepdask.cluster.connect import planned_capacity
+from sepdask.cluster.resources import Capacity
+from sepdask.cluster.stopping import stoppable
+from sepdask.engine.estimates import EstimatedJob
+from sepdask.engine.job import Job, Stage
 from sepdask.engine.options import RunOptions
-from sepdask.engine.plan import Plan, make_plan
+from sepdask.engine.planning.layout import LayoutOptions, choose_block, fitting_blocks
+from sepdask.engine.planning.memory import MemoryModel
+from sepdask.engine.planning.plan import Plan, make_plan
 from sepdask.engine.run import JobReport, lay_out, run_job
-from sepdask.engine.shapes import Request, choose_block, fitting_blocks
-from sepdask.engine.stages import Job, Stage
-from sepdask.engine.stopping import stoppable
-from sepdask.engine.task import on_output
-from sepdask.engine.workload import Workload
+from sepdask.engine.worker import on_output
 from sepdask.errors import OutputExistsError, StoppedError
 from sepdask.geometry import Shape, round_up
-from sepdask.io.images import as_source
-from sepdask.io.output import find_resumable, holds_output, mark_unfinished, read_root
-from sepdask.io.output_arrays import Tiling
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.output_formats import OME_05
-from sepdask.io.output_ome import image_attributes
-from sepdask.io.source import Source
+from sepdask.io.image.image import Image
+from sepdask.io.image.opening import as_image
+from sepdask.io.output.arrays import ShardLayout
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.formats import OME_05
+from sepdask.io.output.ome import image_attributes
+from sepdask.io.output.state import find_resumable, holds_output, mark_unfinished, read_root
 from sepdask.jobs.convert.copying import Copying
 
 # Below 2, as the sample for the display window decodes a few chunks once more.
-_MOST_PASSES = 1.5
-_TILE, _LEAST_FILE_VOXELS = (256, 512), 2**22
+_MAX_PASSES = 1.5
+_TILE, _MIN_FILE_VOXELS = (256, 512), 2**22
 
 
 def run_copy(
-    job_reading: Callable[[Copying], Enquiry],
-    image: Source,
+    job_reading: Callable[[Copying], EstimatedJob],
+    image: Image,
     folder: OutputFolder,
-    request: Request,
+    request: LayoutOptions,
     options: RunOptions,
 ) -> JobReport | Plan:
     """Run the job on ``image`` itself, or in two stages. Both give the same output."""
@@ -74,12 +74,12 @@ def run_copy(
 
 
 def _direct_block(
-    work: Workload, shard: Shape, wanted: Shape | None, cluster: Capacity
+    work: MemoryModel, shard: Shape, wanted: Shape | None, cluster: Capacity
 ) -> Shape | None:
     """One that fits in memory and decodes little twice, if there is any."""
 
     def serves(block: Shape) -> bool:
-        is_thrifty = work.decoded(block) <= _MOST_PASSES * work.decoded(work.shape)
+        is_thrifty = work.decoded(block) <= _MAX_PASSES * work.decoded(work.shape)
         return is_thrifty and work.memory(block, shard) <= work.budget(cluster)
 
     if serves(quickest := choose_block(work, shard, wanted, cluster)):
@@ -106,7 +106,7 @@ class _Staging:
             return find_resumable(self.folder, self.fingerprint) is not None
         return False
 
-    def as_begun(self, request: Request) -> Request:
+    def as_begun(self, request: LayoutOptions) -> LayoutOptions:
         """What is left out stays as the first run had it, as for an output that exists."""
         root = on_output(self.folder, lambda: read_root(self.folder))
         begun = root.attributes.get("output", {}) if root else {}
@@ -132,10 +132,10 @@ class _Staging:
 
     def run(
         self,
-        job_reading: Callable[[Copying], Enquiry],
+        job_reading: Callable[[Copying], EstimatedJob],
         output: OutputFolder,
         shard: Shape,
-        request: Request,
+        request: LayoutOptions,
         options: RunOptions,
     ) -> JobReport | Plan:
         image = self.copying.image
@@ -154,7 +154,7 @@ class _Staging:
             return _both_plans(first, later, self.folder)
         if options.part is not None:
             return replace(first, complete=False)
-        staged = Copying.of(as_source(self.folder.location, axes=image.axes))
+        staged = Copying.of(as_image(self.folder.location, axes=image.axes))
         second = run_job(job_reading(staged), output, request, options)
         assert isinstance(second, JobReport)
         return replace(
@@ -164,30 +164,32 @@ class _Staging:
             blocks_skipped=first.blocks_skipped + second.blocks_skipped,
         )
 
-    def _tiling(self, output_shard: Shape) -> Tiling:
+    def _tiling(self, output_shard: Shape) -> ShardLayout:
         """A file holds whole chunks of the input, in tiles that no output's shard has to cut."""
         work = self.copying.work
         chunk = (1, *map(min, output_shard[-2:], _TILE, work.shape[-2:]))[-len(work.shape) :]
         shard = list(map(round_up, work.input_chunk, chunk))
         for axis in (-1, -2):
-            while math.prod(shard) < _LEAST_FILE_VOXELS and shard[axis] < work.shape[axis]:
+            while math.prod(shard) < _MIN_FILE_VOXELS and shard[axis] < work.shape[axis]:
                 shard[axis] = min(2 * shard[axis], round_up(work.shape[axis], chunk[axis]))
-        return Tiling(chunk, tuple(shard))
+        return ShardLayout(chunk, tuple(shard))
 
-    def _stand_in(self, tiling: Tiling) -> Copying:
+    def _stand_in(self, tiling: ShardLayout) -> Copying:
         """For planning the second stage before there is anything for it to read."""
         image = self.copying.image
         zeros = np.broadcast_to(image.dtype.type(0), tuple(image.sizes.values()))
-        blank = Copying.of(as_source(zeros, axes=image.axes))
+        blank = Copying.of(as_image(zeros, axes=image.axes))
         work = replace(blank.work, input_chunk=tiling.chunk, chunk_bytes=0, array_bytes=0)
         return replace(blank, work=replace(work, read_bytes=work.written_bytes))
 
-    def _fill(self, tiling: Tiling, later: Request, options: RunOptions) -> JobReport | Plan:
+    def _fill(
+        self, tiling: ShardLayout, later: LayoutOptions, options: RunOptions
+    ) -> JobReport | Plan:
         copying, image = self.copying, self.copying.image
         # A task is one shard, so its copy is gone before the larger memory of decoding is taken.
         work = replace(copying.work, read_bytes=copying.work.written_bytes)
 
-        def build(tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+        def build(tiling: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
             array = copying.array(tiling)
             stage = Stage("staging", (array,), work, copying.compute)
             output = {"ome_version": later.ome_version, "chunk": later.chunk, "shard": later.shard}
@@ -196,7 +198,7 @@ class _Staging:
 
         begun = None if options.overwrite else find_resumable(self.folder, self.fingerprint)
         tiling = begun.tiling if begun else tiling
-        request = Request(tiling.chunk, tiling.shard, tiling.shard)
+        request = LayoutOptions(tiling.chunk, tiling.shard, tiling.shard)
         try:
             return run_job(
                 Job(self.fingerprint, work, build, (image,)), self.folder, request, options

@@ -5,13 +5,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+from sepdask.cluster.progress import progress
 from sepdask.engine.fingerprints import input_fingerprint
-from sepdask.engine.progress import progress
 from sepdask.engine.run import JobReport
 from sepdask.errors import InputError
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.output_tiff import check_replaceable, reading_boxes, write_ome_tiff
-from sepdask.io.source import Source
+from sepdask.io.export.tiff import check_replaceable, reading_boxes, write_ome_tiff
+from sepdask.io.image.image import Image
+from sepdask.io.output.folder import OutputFolder
 
 
 def is_tiff(out: object) -> bool:
@@ -32,9 +32,7 @@ def check_tiff_options(out: str | os.PathLike[str], **options: Any) -> None:
         )
 
 
-def convert_to_tiff(
-    image: Source, place: OutputFolder, *, overwrite: bool, show: bool
-) -> JobReport:
+def convert_to_tiff(image: Image, place: OutputFolder, *, overwrite: bool, show: bool) -> JobReport:
     started = time.perf_counter()
     path = Path(place.location)
     input_fingerprint(image, "image", place)  # which refuses an output that could harm the input

@@ -7,7 +7,7 @@ import numpy as np
 
 from sepdask.errors import InputError
 from sepdask.geometry import Region
-from sepdask.io.lazy import unmodified_source
+from sepdask.io.image.lazy import unmodified_source
 from sepdask.jobs.denoise.denoising import Denoising
 from sepdask.overlap import is_dask, is_xarray, map_located, real_array
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sepdask.engine.stages import Block
-from sepdask.engine.workload import Rehearsal, Workload
+from sepdask.engine.job import Block
+from sepdask.engine.output_region import OutputRegion
+from sepdask.engine.planning.memory import MemoryModel, TimingSample
 from sepdask.geometry import Region, Shape
-from sepdask.io.source import Source, read_mask
-from sepdask.jobs.preview import Preview
-from sepdask.models.denoiser import Denoiser, Piece
+from sepdask.io.image.image import Image, read_mask
+from sepdask.models.denoising.denoiser import Denoiser, Piece
 
 # A tile in several stages of its making, a batch of patches, and the coder.
 _SCRATCH_BYTES = 64 * 2**20
@@ -18,10 +18,10 @@ _SCRATCH_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Denoising:
-    image: Source
-    mask: Source | None
+    image: Image
+    mask: Image | None
     dtype: np.dtype
-    preview: Preview
+    preview: OutputRegion
     skip_nan: bool
     denoisers: tuple[Denoiser, ...] = ()
 
@@ -30,12 +30,12 @@ class Denoising:
         return tuple(map(max, zip(*(denoiser.halo for denoiser in self.denoisers), strict=True)))
 
     @property
-    def work(self) -> Workload:
-        def on(sample: Source) -> Denoising:
-            return replace(self, image=sample, mask=None, preview=Preview.of(sample))
+    def work(self) -> MemoryModel:
+        def on(sample: Image) -> Denoising:
+            return replace(self, image=sample, mask=None, preview=OutputRegion.of(sample))
 
-        work = Workload.of(
-            Rehearsal(self.image, lambda sample: on(sample).compute),
+        work = MemoryModel.of(
+            TimingSample(self.image, lambda sample: on(sample).compute),
             self.mask,
             self.denoisers,
             channels=range(self.image.n_channels),

@@ -10,26 +10,26 @@ import numpy as np
 from distributed import Client
 from numpy.typing import DTypeLike
 
-from sepdask.engine.enquiry import Enquiry, Findings
+from sepdask.cluster.resources import usable_cores
+from sepdask.engine.estimates import EstimatedJob, Estimates
 from sepdask.engine.fingerprints import input_fingerprint
-from sepdask.engine.limits import usable_cores
+from sepdask.engine.job import Job, Stage
 from sepdask.engine.options import RunOptions, on_demand
+from sepdask.engine.output_region import OutputRegion
+from sepdask.engine.planning.layout import LayoutOptions, ShapeLike
 from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import run_job
-from sepdask.engine.shapes import Request, ShapeLike
-from sepdask.engine.stages import Job, Stage
-from sepdask.errors import InputError, yes_or_no
-from sepdask.io.images import as_companion, as_source
-from sepdask.io.output_arrays import OutputArray, Tiling
-from sepdask.io.output_folder import OutputFolder
-from sepdask.io.output_ome import image_attributes
-from sepdask.io.source import Source
-from sepdask.io.views import channel_indices, cropped, with_channels
+from sepdask.errors import InputError, check_bool
+from sepdask.io.image.image import Image
+from sepdask.io.image.opening import as_image, open_aligned
+from sepdask.io.image.views import channel_indices, cropped, with_channels
+from sepdask.io.output.arrays import OutputArray, ShardLayout
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.ome import image_attributes
 from sepdask.jobs.denoise.arrays import check_without_out, denoised_like
 from sepdask.jobs.denoise.denoising import Denoising
 from sepdask.jobs.denoise.settings import Settings
-from sepdask.jobs.preview import Preview
-from sepdask.kernels.halving import mean
+from sepdask.kernels.downsample import mean
 from sepdask.overlap import is_xarray
 
 
@@ -121,11 +121,11 @@ def denoise(
         folder = OutputFolder.at(out)
         for role, item in {"image": image, "dictionary": dictionary, "mask": mask}.items():
             folder.refuse_overlap(role, item)
-    declared = as_source(image, axes=axes, level=level)
-    keep = None if mask is None else as_companion(mask, declared, "mask", axes=axes, level=level)
-    source = as_source(declared, voxel_size=voxel_size)
+    declared = as_image(image, axes=axes, level=level)
+    keep = None if mask is None else open_aligned(mask, declared, "mask", axes=axes, level=level)
+    source = as_image(declared, voxel_size=voxel_size)
     source = with_channels(source, channel_indices(source, channel))
-    preview = Preview.of(source, region)
+    preview = OutputRegion.of(source, region)
     settings = Settings.parse(
         source,
         noise=noise,
@@ -138,22 +138,22 @@ def denoise(
         seed=seed,
     )
     task = Denoising(
-        source, keep, _result_dtype(dtype, source), preview, yes_or_no("skip_nan", skip_nan)
+        source, keep, _result_dtype(dtype, source), preview, check_bool("skip_nan", skip_nan)
     )
     if isinstance(image.data if is_xarray(image) else image, np.ndarray):
         task.check_whole()
     if out is not None:
-        request = Request.parse(
+        request = LayoutOptions.parse(
             source.spatial_axes, preview.box.shape, chunk, shard, block, ome_version
         )
         return run_job(_enquiry(task, settings, folder, options), folder, request, options)
     with on_demand(options, (source, keep)) as cluster:
-        findings = settings.find(source, keep, task.dtype, cluster, progress)
-    task = replace(task, denoisers=settings.denoisers(findings))
+        estimates = settings.find(source, keep, task.dtype, cluster, progress)
+    task = replace(task, denoisers=settings.denoisers(estimates))
     return denoised_like(image, task, workers or usable_cores())
 
 
-def _result_dtype(dtype: DTypeLike | None, source: Source) -> np.dtype:
+def _result_dtype(dtype: DTypeLike | None, source: Image) -> np.dtype:
     try:
         result = source.dtype if dtype is None else np.dtype(dtype).newbyteorder("=")
     except TypeError:
@@ -166,7 +166,7 @@ def _result_dtype(dtype: DTypeLike | None, source: Source) -> np.dtype:
 
 def _enquiry(
     task: Denoising, settings: Settings, folder: OutputFolder, options: RunOptions
-) -> Enquiry:
+) -> EstimatedJob:
     image, mask = task.image, task.mask
     asked = {
         "kind": "denoise",
@@ -180,7 +180,9 @@ def _enquiry(
     like = cropped(image, task.preview.box)
     pyramid = Pyramid.of(like, folder, overwrite=options.overwrite)
 
-    def build(task: Denoising, tiling: Tiling) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+    def build(
+        task: Denoising, tiling: ShardLayout
+    ) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         counts = image.n_frames, image.n_channels
         array = OutputArray("0", task.dtype, image.axes, *counts, like.spatial_shape, tiling)
         root = image_attributes(array, like, pyramid.steps, "denoised")
@@ -189,10 +191,10 @@ def _enquiry(
         first = Stage("denoise", (array,), task.work, task.compute)
         return pyramid.stages(first, [[mean] * image.n_channels]), {"": root}
 
-    def define(findings: Findings) -> Job:
-        ready = replace(task, denoisers=settings.denoisers(findings))
+    def define(estimates: Estimates) -> Job:
+        ready = replace(task, denoisers=settings.denoisers(estimates))
         return Job(asked, ready.work, partial(build, ready))
 
     guess = partial(settings.guess, image, mask, for_timing=options.dry_run)
     find = partial(settings.find, image, mask, task.dtype, progress=options.progress)
-    return Enquiry(asked, guess, find, define, (image, mask))
+    return EstimatedJob(asked, guess, find, define, (image, mask))

@@ -15,22 +15,22 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.enquiry import Findings
-from sepdask.engine.shapes import ShapeLike, parse_shape
+from sepdask.engine.estimates import Estimates
+from sepdask.engine.planning.layout import ShapeLike, parse_shape
 from sepdask.errors import InputError, SepdaskWarning, one_of, whole_number
 from sepdask.filters.archive import Archive
 from sepdask.filters.banks import SeparableBank, bank_to_archive
 from sepdask.geometry import Shape
-from sepdask.io.source import Source
-from sepdask.kernels.program import NUMERICS_VERSION
+from sepdask.io.image.image import Image
+from sepdask.kernels.separable.program import NUMERICS_VERSION
 from sepdask.learn.dictionary.atoms import default_size, first_dictionary
 from sepdask.learn.dictionary.learning import METHODS, fit_dictionary
 from sepdask.learn.noise import doubts, estimate_photon_noise, estimate_sigma
-from sepdask.models.denoiser import DENOISING_VERSION, Denoiser
-from sepdask.models.dictionaries import dictionary_from_archive
+from sepdask.models.denoising.denoiser import DENOISING_VERSION, Denoiser
+from sepdask.models.denoising.dictionaries import dictionary_from_archive
+from sepdask.models.denoising.noise import GaussianNoise, Noise, PhotonNoise
+from sepdask.models.denoising.patch_coding import Atoms
 from sepdask.models.loading import load
-from sepdask.models.noise import GaussianNoise, Noise, PhotonNoise
-from sepdask.models.patch_coding import Atoms
 
 _STRIDES = {2: 1, 3: 2}
 
@@ -50,7 +50,7 @@ class Settings:
     @classmethod
     def parse(
         cls,
-        source: Source,
+        source: Image,
         *,
         noise: str,
         sigma: Any,
@@ -87,24 +87,24 @@ class Settings:
 
     def find(
         self,
-        source: Source,
-        mask: Source | None,
+        source: Image,
+        mask: Image | None,
         dtype: np.dtype,
         cluster: Callable[[], Client],
         progress: bool,
-    ) -> Findings:
+    ) -> Estimates:
         """Estimate and learn whatever was not given. Only learning calls ``cluster``.
 
         Each channel gets its ``noise``, and its ``dictionary`` if one was learned.
         """
-        findings: Findings = []
+        estimates: Estimates = []
         for channel in range(source.n_channels):
             noise = self.given[channel] if self.given else self._estimate(source, mask, channel)
             known = {"estimated": not self.given, "whole": dtype.kind != "f"}
             for doubt in doubts(noise, source, mask, channel, **known):
                 message = f"In channel {channel} of {source.name}, {doubt}"
                 warnings.warn(message, SepdaskWarning, stacklevel=3)
-            findings.append({"noise": asdict(noise)})
+            estimates.append({"noise": asdict(noise)})
             if self.method is None or noise == GaussianNoise(0):
                 continue
             is_white = isinstance(noise, GaussianNoise)
@@ -120,25 +120,25 @@ class Settings:
                 transform=None if is_white else noise.stabilise,
                 progress=progress,
             )
-            findings[-1]["dictionary"] = _to_json(learned.to_archive())
-        return findings
+            estimates[-1]["dictionary"] = _to_json(learned.to_archive())
+        return estimates
 
-    def guess(self, source: Source, mask: Source | None, *, for_timing: bool) -> Findings:
+    def guess(self, source: Image, mask: Image | None, *, for_timing: bool) -> Estimates:
         """Findings to plan with. The noise decides how long coding takes, but not its memory."""
-        findings: Findings = []
+        estimates: Estimates = []
         for channel in range(source.n_channels):
             noise = self.given[channel] if self.given else GaussianNoise(1.0)
             if for_timing and not self.given:
                 noise = self._estimate(source, mask, channel)
-            findings.append({"noise": asdict(noise)})
+            estimates.append({"noise": asdict(noise)})
             if self.method is not None and noise != GaussianNoise(0):
                 start = first_dictionary(self.method, self.size, None)
-                findings[-1]["dictionary"] = _to_json(start.to_archive())
-        return findings
+                estimates[-1]["dictionary"] = _to_json(start.to_archive())
+        return estimates
 
-    def denoisers(self, findings: Findings) -> tuple[Denoiser, ...]:
+    def denoisers(self, estimates: Estimates) -> tuple[Denoiser, ...]:
         made = []
-        for found in findings:
+        for found in estimates:
             kind = GaussianNoise if "sigma" in found["noise"] else PhotonNoise
             noise = kind(**found["noise"])
             atoms = None if noise == GaussianNoise(0) else self.atoms
@@ -147,7 +147,7 @@ class Settings:
             made.append(Denoiser(noise, atoms, self.stride))
         return tuple(made)
 
-    def _estimate(self, source: Source, mask: Source | None, channel: int) -> Noise:
+    def _estimate(self, source: Image, mask: Image | None, channel: int) -> Noise:
         if self.noise == "poisson" and (photons := estimate_photon_noise(source, mask, channel)):
             return photons
         sigma = estimate_sigma(source, mask, channel)
@@ -167,7 +167,7 @@ class Settings:
 
 
 def _given_noise(
-    source: Source, noise: str, sigma: Any, gain: Any, offset: Any
+    source: Image, noise: str, sigma: Any, gain: Any, offset: Any
 ) -> tuple[Noise, ...] | None:
     if one_of("noise", noise, ("gaussian", "poisson")) == "gaussian":
         if gain is not None or offset is not None:
@@ -190,7 +190,7 @@ def _given_noise(
 
 
 def _by_channel(
-    name: str, value: Any, source: Source, rule: str, allowed: Callable[[float], bool]
+    name: str, value: Any, source: Image, rule: str, allowed: Callable[[float], bool]
 ) -> list[float]:
     values = np.atleast_1d(np.asarray(value, object)).tolist()
     numbers = all(isinstance(v, Real) and not isinstance(v, bool) for v in values)
@@ -203,7 +203,7 @@ def _by_channel(
     return [float(v) for v in values] * (source.n_channels // len(values))
 
 
-def _given_atoms(dictionary: Any, source: Source) -> Atoms:
+def _given_atoms(dictionary: Any, source: Image) -> Atoms:
     atoms = load(dictionary) if isinstance(dictionary, str | os.PathLike) else dictionary
     if not isinstance(atoms, Atoms):
         raise InputError(
@@ -220,7 +220,7 @@ def _given_atoms(dictionary: Any, source: Source) -> Atoms:
     return atoms
 
 
-def _stride(stride: ShapeLike, size: Shape, source: Source) -> Shape:
+def _stride(stride: ShapeLike, size: Shape, source: Image) -> Shape:
     steps = parse_shape("stride", stride, source.spatial_axes)
     if steps is None:
         return tuple(min(_STRIDES[len(size)], n) for n in size)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from sepdask.engine.output_region import OutputRegion
 from sepdask.errors import InputError
-from sepdask.io.coarse_masks import stored_shape
-from sepdask.io.images import as_companion, find_labels, fitting_axes
-from sepdask.io.source import Source
-from sepdask.io.views import cropped
+from sepdask.io.image.coarse_masks import stored_shape
+from sepdask.io.image.image import Image
+from sepdask.io.image.opening import find_labels, fitting_axes, open_aligned
+from sepdask.io.image.views import cropped
 from sepdask.jobs.evaluate.predictions import Prediction, open_prediction
-from sepdask.jobs.preview import Preview
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Comparison:
     """What is scored. With a ``threshold``, the probabilities cut there replace the labels."""
 
     prediction: Prediction
-    truth: Source
-    mask: Source | None
+    truth: Image
+    mask: Image | None
     threshold: float | None
 
 
@@ -28,18 +28,18 @@ def open_comparison(
     prediction: Any, truth: Any, mask: Any, axes: str | None, level: int | None
 ) -> Comparison:
     found = find_labels(truth, level)
-    if not isinstance(found, Source):
-        found = Source(found, axes=fitting_axes(found, axes) or axes)
+    if not isinstance(found, Image):
+        found = Image(found, axes=fitting_axes(found, axes) or axes)
     predicted = open_prediction(prediction, found, axes, level)
     image = predicted.sources[0]
-    preview = Preview.recorded_in(image)
+    preview = OutputRegion.recorded_in(image)
     is_cut = preview is not None and found.spatial_shape == preview.whole
     box = preview.box if preview and is_cut else None
-    actual = as_companion(cropped(found, box), image, "truth")
+    actual = open_aligned(cropped(found, box), image, "truth")
     _refuse_other_box(preview, found, "truth")
     if mask is None:
         return Comparison(predicted, actual, None, None)
-    inside = as_companion(mask, found if is_cut else image, "mask", axes=axes, level=level)
+    inside = open_aligned(mask, found if is_cut else image, "mask", axes=axes, level=level)
     _refuse_other_box(preview, inside, "mask")
     if box is not None and stored_shape(inside) == box.shape:
         raise InputError(
@@ -50,8 +50,8 @@ def open_comparison(
     return Comparison(predicted, actual, cropped(inside, box), None)
 
 
-def _refuse_other_box(preview: Preview | None, companion: Source, role: str) -> None:
-    other = Preview.recorded_in(companion)
+def _refuse_other_box(preview: OutputRegion | None, companion: Image, role: str) -> None:
+    other = OutputRegion.recorded_in(companion)
     if preview and other and other.whole == preview.whole and other.box != preview.box:
         raise InputError(
             f"The prediction is a preview of {preview.box}, but the {role} ({companion.name}) is "

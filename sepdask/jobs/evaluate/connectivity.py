@@ -10,11 +10,11 @@ from distributed import Client
 from scipy.ndimage import minimum_filter
 from skimage.morphology import skeletonize
 
-from sepdask.engine.mapping import map_unordered
-from sepdask.engine.progress import progress as progress_bar
+from sepdask.cluster.executor import map_unordered
+from sepdask.cluster.progress import progress as progress_bar
 from sepdask.errors import SepdaskWarning
 from sepdask.geometry import Grid, Region
-from sepdask.io.source import read_mask
+from sepdask.io.image.image import read_mask
 from sepdask.jobs.evaluate.comparison import Comparison
 
 # By number of axes. Fixed, so that the skeleton does not depend on how the images are stored.

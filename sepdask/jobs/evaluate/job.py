@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import connect
+from sepdask.cluster.connect import connect
 from sepdask.errors import InputError, whole_number
 from sepdask.jobs.evaluate.class_pairs import pair_classes
 from sepdask.jobs.evaluate.comparison import open_comparison

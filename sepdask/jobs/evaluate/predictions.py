@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from sepdask.engine.output_region import OutputRegion
 from sepdask.errors import InputError
 from sepdask.geometry import Region
-from sepdask.io.images import (
-    as_source,
+from sepdask.io.image.image import Image, RawImage, stored_of
+from sepdask.io.image.opening import (
+    as_image,
     find_image,
     fitting_axes,
     holds_probabilities,
     in_one_channel,
     segmentation_of,
 )
-from sepdask.io.source import Source, Stored, stored_of
-from sepdask.io.views import with_channels
+from sepdask.io.image.views import with_channels
 from sepdask.jobs.evaluate.metrics import reaches
-from sepdask.jobs.preview import Preview
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,19 @@ class Prediction:
     probability of class 1 against class 0.
     """
 
-    labels: Source | None
-    probabilities: Source | None
+    labels: Image | None
+    probabilities: Image | None
     classes: tuple[int, ...] | None = None
     background: int | None = None
     channel_classes: tuple[int, ...] | None = None
     is_foreground_only: bool = False  # its class 1 stands for whichever class is scored
 
     @classmethod
-    def of_foreground(cls, probabilities: Source) -> Prediction:
+    def of_foreground(cls, probabilities: Image) -> Prediction:
         return cls(None, probabilities, (0, 1), 0, (1,), is_foreground_only=True)
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[Image]:
         return [source for source in (self.probabilities, self.labels) if source is not None]
 
     def read(self, region: Region, frame: int, keep: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -84,21 +84,24 @@ class Prediction:
         return channels.index(value) if value in channels else None
 
 
-def open_prediction(item: Any, truth: Source, axes: str | None, level: int | None) -> Prediction:
+def open_prediction(item: Any, truth: Image, axes: str | None, level: int | None) -> Prediction:
     """``axes`` and ``level`` are the truth's. Our own outputs may begin at that level."""
     found = in_one_channel(find_image(item, None))
     stored = stored_of(found)
     if stored.provenance and "classes" in stored.provenance:
-        image = found if isinstance(found, Source) else Source(found)
-        shapes = image.spatial_shape, (Preview.recorded_in(image) or Preview.of(image)).whole
+        image = found if isinstance(found, Image) else Image(found)
+        shapes = (
+            image.spatial_shape,
+            (OutputRegion.recorded_in(image) or OutputRegion.of(image)).whole,
+        )
         if level and stored.has_levels and truth.spatial_shape not in shapes:
-            image = as_source(item, level=level)
+            image = as_image(item, level=level)
         return _our_output(image)
     if level and stored.has_levels:
         found = find_image(item, level)
-    if isinstance(found, Stored):
+    if isinstance(found, RawImage):
         named = isinstance(item, xr.DataArray) and "class" in item.dims
-        found = Source(found, axes=None if named else _axes_of(found, truth, axes))
+        found = Image(found, axes=None if named else _axes_of(found, truth, axes))
     if found.n_channels == 1 and found.dtype.kind != "f":
         return Prediction(found, None, is_foreground_only=found.dtype == np.bool_)
     if found.dtype.kind != "f" and found.dtype != np.uint8:
@@ -114,7 +117,7 @@ def open_prediction(item: Any, truth: Source, axes: str | None, level: int | Non
     return Prediction(None, found)
 
 
-def _axes_of(stored: Stored, truth: Source, axes: str | None) -> str | None:
+def _axes_of(stored: RawImage, truth: Image, axes: str | None) -> str | None:
     """A bare array with one axis more than the truth has its classes first."""
     shape = stored.pixels.shape
     if stored.axis_names is None and shape[1:] == truth.stored.pixels.shape:
@@ -124,12 +127,12 @@ def _axes_of(stored: Stored, truth: Source, axes: str | None) -> str | None:
     return fitting_axes(stored, axes)
 
 
-def _our_output(image: Source) -> Prediction:
+def _our_output(image: Image) -> Prediction:
     record: Any = image.stored.provenance
     classes, background = tuple(record["classes"]), record["background"]
     if not holds_probabilities(image.stored):
         return Prediction(image, None, classes, background)
-    labels = as_source(segmentation_of(image.stored), level=image.stored.level)
+    labels = as_image(segmentation_of(image.stored), level=image.stored.level)
     stored = tuple(record["probability_classes"])
     probabilities = with_channels(image, range(len(stored)))  # less any uncertainty
     return Prediction(labels, probabilities, classes, background, stored)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.mapping import map_unordered
-from sepdask.engine.progress import progress as progress_bar
+from sepdask.cluster.executor import map_unordered
+from sepdask.cluster.progress import progress as progress_bar
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region
-from sepdask.io.lazy import grouped_chunks
-from sepdask.io.source import Source, read_mask
+from sepdask.io.image.image import Image, read_mask
+from sepdask.io.image.lazy import grouped_chunks
 from sepdask.jobs.evaluate.comparison import Comparison
 from sepdask.jobs.evaluate.metrics import (
     ClassScores,
@@ -27,8 +27,8 @@ from sepdask.jobs.evaluate.metrics import (
 from sepdask.jobs.evaluate.predictions import Prediction
 
 _BLOCK_VALUES = 2**22
-_MOST_CLASSES = 256
-_MOST_LABELS_AGAINST_A_MASK = 16
+_MAX_CLASSES = 256
+_MAX_LABELS_AGAINST_A_MASK = 16
 _UINT8_HALF = 128
 
 # By truth value: the histogram of predicted labels, then one for each probability channel,
@@ -77,17 +77,17 @@ def _tally_block(block: tuple[Region, int], inputs: Comparison) -> Tally:
     return {value: [Histogram.of(layer[chosen]) for layer in layers] for value, chosen in members}
 
 
-def _add(tally: Tally, part: Tally, truth: Source) -> None:
+def _add(tally: Tally, part: Tally, truth: Image) -> None:
     for value, layers in part.items():
         known = tally.get(value, [Histogram()] * len(layers))
         tally[value] = [Histogram.merged(pair) for pair in zip(known, layers, strict=True)]
     _check_class_count(len(tally), truth)
 
 
-def _check_class_count(count: int, truth: Source) -> None:
-    if count > _MOST_CLASSES:
+def _check_class_count(count: int, truth: Image) -> None:
+    if count > _MAX_CLASSES:
         raise InputError(
-            f"The truth ({truth.name}) has more than {_MOST_CLASSES} different values, too many "
+            f"The truth ({truth.name}) has more than {_MAX_CLASSES} different values, too many "
             "for classes. If they number objects, give a mask of the non-zero ones."
         )
 
@@ -106,7 +106,7 @@ def name_classes(tally: Tally, inputs: Comparison) -> tuple[Tally, Prediction]:
         return renamed, replace(prediction, classes=classes, channel_classes=channels)
     if prediction.classes is not None:
         return tally, prediction
-    is_graded = len(seen) > _MOST_LABELS_AGAINST_A_MASK and seen[-1] >= _UINT8_HALF
+    is_graded = len(seen) > _MAX_LABELS_AGAINST_A_MASK and seen[-1] >= _UINT8_HALF
     if is_graded and prediction.labels.dtype == np.uint8 and len(tally) <= 2:
         cut = 0.5 if inputs.threshold is None else inputs.threshold
         thresholded = {}
@@ -117,7 +117,7 @@ def name_classes(tally: Tally, inputs: Comparison) -> tuple[Tally, Prediction]:
     return tally, replace(prediction, classes=seen)
 
 
-def _channel_classes(tally: Tally, probabilities: Source) -> tuple[int, ...]:
+def _channel_classes(tally: Tally, probabilities: Image) -> tuple[int, ...]:
     count = probabilities.n_channels
     if len(tally) == count:
         return tuple(sorted(tally))

@@ -14,11 +14,11 @@ from sepdask.filters.archive import LimitError, StrPath
 from sepdask.filters.banks import Bank, FilterBank, SeparableBank
 from sepdask.filters.convolution import check_bank
 from sepdask.geometry import Shape
-from sepdask.jobs.training_inputs import TrainingImages
+from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.learn.bank.learning import focused, learn_bank
-from sepdask.learn.blocks import Area
-from sepdask.learn.deep.design import BANK_SIZE, starting_bank
-from sepdask.learn.sampler import Sampler
+from sepdask.learn.network.design import BANK_SIZE, starting_bank
+from sepdask.learn.sampling.blocks import Area
+from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.limits import MAX_REACH, MAX_WIDTH, check_bank_limits
 from sepdask.models.loading import load
 from sepdask.models.model import Model

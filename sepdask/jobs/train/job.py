@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.cluster import connect
-from sepdask.errors import InputError, SepdaskWarning, whole_number, yes_or_no
+from sepdask.cluster.connect import connect
+from sepdask.errors import InputError, SepdaskWarning, check_bool, whole_number
 from sepdask.filters.archive import StrPath
 from sepdask.filters.banks import Bank
 from sepdask.jobs.train.bank import BankChoice
+from sepdask.jobs.train.inputs import MAX_FILTERS, TrainingImages
 from sepdask.jobs.train.labels import (
     Names,
     background_class,
@@ -23,17 +24,16 @@ from sepdask.jobs.train.labels import (
     label_sources,
     open_labels,
 )
-from sepdask.jobs.training_inputs import MAX_FILTERS, TrainingImages
-from sepdask.learn.blocks import Area
-from sepdask.learn.census import Census, take_census
 from sepdask.learn.classifiers.fitting import check_classifier, fit_classifier
-from sepdask.learn.deep.fitting import DeepOptions, fit_deep
-from sepdask.learn.labels import Labelling
-from sepdask.learn.sampler import Sampler
+from sepdask.learn.network.fitting import DeepOptions, fit_deep
+from sepdask.learn.sampling.blocks import Area
+from sepdask.learn.sampling.label_index import LabelIndex, take_census
+from sepdask.learn.sampling.labels import Labelling
+from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.features import Features
 from sepdask.models.model import Model
 
-_FEWEST_SAMPLES = 1000
+_MIN_SAMPLES = 1000
 
 
 def train(
@@ -122,7 +122,7 @@ def train(
     check_names(names)
     seed = whole_number("seed", seed, minimum=0)
     rank = None if rank is None else whole_number("rank", rank, maximum=MAX_FILTERS)
-    samples = None if samples is None else whole_number("samples", samples, minimum=_FEWEST_SAMPLES)
+    samples = None if samples is None else whole_number("samples", samples, minimum=_MIN_SAMPLES)
     deep = _deep_options(
         classifier, samples, DeepOptions(steps, minutes, replicas, augment, checkpoint)
     )
@@ -138,7 +138,7 @@ def train(
         filters=filters,
         size=size,
         rank=rank,
-        per_slice=yes_or_no("per_slice", per_slice),
+        per_slice=check_bool("per_slice", per_slice),
         checkpoint=None if deep else checkpoint,
         deep=deep is not None,
     )
@@ -196,7 +196,7 @@ def train(
     )
 
 
-def _labelled_areas(labelling: Labelling, census: Census) -> list[Area] | None:
+def _labelled_areas(labelling: Labelling, census: LabelIndex) -> list[Area] | None:
     """Where to learn filters, if labels mark out a part of the images."""
     images = [example.image for example in labelling.examples]
     blocks = sum(image.n_frames * len(labelling.grid(i)) for i, image in enumerate(images))

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, counted, one_of, whole_number
-from sepdask.io.labels.crops import Crop, Painting, open_crop
+from sepdask.io.labels.crops import Crop, LabelSource, open_crop
 from sepdask.io.labels.ilastik import is_project, open_project
 from sepdask.io.labels.traces import TRACE_UNITS, is_trace, open_trace
-from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.learn.labels import ZERO_MEANINGS, Example, Labelling
+from sepdask.jobs.train.inputs import TrainingImages
+from sepdask.learn.sampling.labels import ZERO_MEANINGS, Example, Labelling
 
 Names = Mapping[int, str] | Sequence[str]
 
@@ -34,7 +34,7 @@ def open_labels(
         one_of("trace_units", trace_units, TRACE_UNITS)
     images, first = inputs.sources, inputs.sources[0]
     items = _with_images(labels, len(images))
-    paintings: list[list[Painting]] = [[] for _ in images]
+    paintings: list[list[LabelSource]] = [[] for _ in images]
     for (item, indices), offset in zip(items, _offsets(offsets, len(items)), strict=True):
         image, own = images[indices[0]], paintings[indices[0]]
         if is_project(item):

@@ -22,7 +22,7 @@ _CODE_ARRAYS = ("filters", "places", "amplitudes")
 
 
 @dataclass
-class State:
+class BankState:
     """All that the client knows between two iterations."""
 
     descent: Descent
@@ -35,16 +35,16 @@ class State:
 class Checkpoint(CheckpointFile):
     kind = "filter_checkpoint"
 
-    def load(self) -> tuple[State, list[Partition]] | None:
+    def load(self) -> tuple[BankState, list[Partition]] | None:
         """What was last saved, or None if nothing was. Another run's file is refused."""
 
-        def contents(archive: Archive) -> tuple[State, list[Partition]]:
+        def contents(archive: Archive) -> tuple[BankState, list[Partition]]:
             parts = (archive.part(f"partition{i}") for i in range(archive.meta["n_partitions"]))
             return _state_from(archive.part("state")), [_partition_from(p) for p in parts]
 
         return self.read(contents)
 
-    def save(self, state: State, partitions: Sequence[Partition]) -> None:
+    def save(self, state: BankState, partitions: Sequence[Partition]) -> None:
         parts = {f"partition{i}": _partition_archive(p) for i, p in enumerate(partitions)}
         self.write({"n_partitions": len(partitions)}, {"state": _state_archive(state), **parts})
 
@@ -59,7 +59,7 @@ def size_in_checkpoint(path: StrPath | None) -> tuple[int, ...] | None:
     return None
 
 
-def _state_archive(state: State) -> Archive:
+def _state_archive(state: BankState) -> Archive:
     descent = state.descent
     meta = {
         "history": state.history,
@@ -72,7 +72,7 @@ def _state_archive(state: State) -> Archive:
     return Archive("state", meta, {**arrays, "usage": state.usage})
 
 
-def _state_from(archive: Archive) -> State:
+def _state_from(archive: Archive) -> BankState:
     meta, arrays = archive.meta, archive.arrays
     ceiling = math.inf if meta["ceiling"] is None else meta["ceiling"]
     stored = {name: arrays[name] for name in _DESCENT_ARRAYS}
@@ -80,7 +80,7 @@ def _state_from(archive: Archive) -> State:
     generator = np.random.PCG64()
     generator.state = meta["random"]
     rng = np.random.Generator(generator)
-    return State(descent, rng, meta["history"], arrays["usage"], meta["finished"])
+    return BankState(descent, rng, meta["history"], arrays["usage"], meta["finished"])
 
 
 def _partition_archive(partition: Partition) -> Archive:

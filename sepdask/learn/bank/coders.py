@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from distributed import Client, Future
 
-from sepdask.engine.waiting import gather
+from sepdask.cluster.monitor import gather
 from sepdask.learn.bank.descent import unit
-from sepdask.learn.bank.sparse_coding import Partition, Step, Sums, improve, propose_filters
+from sepdask.learn.bank.sparse_coding import CodingStep, Partition, Sums, improve, propose_filters
 
 
 class Coders:
@@ -33,7 +33,7 @@ class Coders:
         """Copy the patches and their codes to the client."""
         return gather(self._client, self._partitions)
 
-    def improve(self, step: Step) -> Sums:
+    def improve(self, step: CodingStep) -> Sums:
         held = _hold(self._client, step)
         self._partitions = self._client.map(improve, self._partitions, step=held, pure=False)
         sums = self._client.map(operator.attrgetter("sums"), self._partitions, pure=False)

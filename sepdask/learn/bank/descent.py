@@ -9,7 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from sepdask.filters.low_rank import outer_products, rank_one_factors, shrink
-from sepdask.learn.bank.sparse_coding import Step, Sums
+from sepdask.learn.bank.sparse_coding import CodingStep, Sums
 
 _MOMENTUM = 0.7
 
@@ -30,8 +30,8 @@ class Descent:
         shifts = np.zeros((len(filters), filters.ndim - 1), np.int64)
         return cls(filters, np.zeros_like(filters), shifts, np.zeros(len(filters), bool))
 
-    def next_step(self, *, search: bool) -> Step:
-        step = Step(self.filters, self.shifts, self.restarted, search)
+    def next_step(self, *, search: bool) -> CodingStep:
+        step = CodingStep(self.filters, self.shifts, self.restarted, search)
         self.shifts, self.restarted = np.zeros_like(self.shifts), np.zeros_like(self.restarted)
         return step
 

@@ -9,24 +9,24 @@ from collections.abc import Sequence
 import numpy as np
 from distributed import Client, Future
 
-from sepdask.engine.progress import progress as progress_bar
+from sepdask.cluster.progress import progress as progress_bar
 from sepdask.errors import SepdaskWarning
 from sepdask.filters.archive import StrPath
 from sepdask.filters.banks import FilterBank
 from sepdask.geometry import Shape
-from sepdask.io.source import Source
-from sepdask.learn.bank.checkpoint import Checkpoint, State
+from sepdask.io.image.image import Image
+from sepdask.learn.bank.checkpoint import BankState, Checkpoint
 from sepdask.learn.bank.coders import Coders
 from sepdask.learn.bank.descent import Descent, unit
 from sepdask.learn.bank.patches import patch_shape, sample_patches
 from sepdask.learn.bank.preparation import squared_distances
-from sepdask.learn.blocks import Area
+from sepdask.learn.sampling.blocks import Area
 
 # Partitions follow from the bank alone, so that the result does not depend on the cluster.
-_FEWEST_PARTITIONS = 8
+_MIN_PARTITIONS = 8
 _VOXELS_PER_PARTITION = 2**18
 _VOXELS_PER_TAP = 20
-_FEWEST_PATCHES = 32
+_MIN_PATCHES = 32
 _ITERATIONS = 45
 _SEARCH_EVERY = 3
 _TIDY_EVERY = 9
@@ -41,8 +41,8 @@ _FOCUS_WIDTH = 0.1
 
 def learn_bank(
     client: Client,
-    sources: Sequence[Source],
-    masks: Sequence[Source | None],
+    sources: Sequence[Image],
+    masks: Sequence[Image | None],
     *,
     channels: Sequence[int],
     n_filters: int,
@@ -104,12 +104,12 @@ def learn_bank(
     return FilterBank(state.descent.filters[most_used_first], history=state.history)
 
 
-def first_state(coders: Coders, n_filters: int, size: Shape, rng: np.random.Generator) -> State:
+def first_state(coders: Coders, n_filters: int, size: Shape, rng: np.random.Generator) -> BankState:
     filters = coders.propose(np.zeros((1, *size), np.float32), n_filters, rng)
-    return State(Descent.starting_at(filters), rng, [], np.zeros(n_filters))
+    return BankState(Descent.starting_at(filters), rng, [], np.zeros(n_filters))
 
 
-def iterate(state: State, coders: Coders, *, separable: bool = False) -> None:
+def iterate(state: BankState, coders: Coders, *, separable: bool = False) -> None:
     """Improve the codes and then the filters, and bring ``state`` up to date."""
     descent, iteration = state.descent, len(state.history) + 1
     step = descent.next_step(search=iteration % _SEARCH_EVERY == 1)
@@ -139,8 +139,8 @@ def focused(bank: FilterBank) -> FilterBank:
 
 def _sample(
     client: Client,
-    sources: Sequence[Source],
-    masks: Sequence[Source | None],
+    sources: Sequence[Image],
+    masks: Sequence[Image | None],
     channels: Sequence[int],
     n_filters: int,
     size: Shape,
@@ -157,8 +157,8 @@ def _sample(
         channels=channels,
         size=size,
         shape=shape,
-        count=max(_FEWEST_PATCHES, voxels // math.prod(shape)),
-        partitions=max(_FEWEST_PARTITIONS, voxels // _VOXELS_PER_PARTITION),
+        count=max(_MIN_PATCHES, voxels // math.prod(shape)),
+        partitions=max(_MIN_PARTITIONS, voxels // _VOXELS_PER_PARTITION),
         rng=rng,
         within=within,
     )

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from distributed import Client, Future
 
-from sepdask.engine.waiting import gather, wait_for_worker
+from sepdask.cluster.monitor import gather, wait_for_worker
 from sepdask.geometry import Grid, Shape
-from sepdask.io.source import Source, read_mask
+from sepdask.io.image.image import Image, read_mask
 from sepdask.learn.bank.preparation import Patch, prepare
-from sepdask.learn.blocks import MOST_BLOCKS, Area, MaskedImage, SampledBlock, choose_blocks
+from sepdask.learn.sampling.blocks import MAX_BLOCKS, Area, MaskedImage, SampledBlock, choose_blocks
 
 _BLOCKS_PER_ROUND = 32
 _CANDIDATES_PER_PATCH = 4
@@ -28,7 +28,7 @@ class _Candidate:
     structure: float
 
 
-def patch_shape(size: Shape, sources: Sequence[Source]) -> Shape:
+def patch_shape(size: Shape, sources: Sequence[Image]) -> Shape:
     """A few filters wide, and a power of two so that patches tile common chunks."""
     filters_across = 3 if len(size) == 2 else 2
     extents = np.max([source.spatial_shape for source in sources], axis=0)
@@ -38,8 +38,8 @@ def patch_shape(size: Shape, sources: Sequence[Source]) -> Shape:
 
 def sample_patches(
     client: Client,
-    sources: Sequence[Source],
-    masks: Sequence[Source | None],
+    sources: Sequence[Image],
+    masks: Sequence[Image | None],
     *,
     channels: Sequence[int],
     size: Shape,
@@ -56,7 +56,7 @@ def sample_patches(
     """
     if within:
         every = [SampledBlock(i, frame, c, box) for i, frame, box in within for c in channels]
-        blocks = [every[i] for i in rng.permutation(len(every))[:MOST_BLOCKS]]
+        blocks = [every[i] for i in rng.permutation(len(every))[:MAX_BLOCKS]]
     else:
         blocks = choose_blocks(sources, channels, shape, rng)
     quota = math.ceil(_CANDIDATES_PER_PATCH * count / min(len(blocks), _BLOCKS_PER_ROUND))

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 from sepdask.geometry import Shape
-from sepdask.kernels import atoms as kernels
+from sepdask.kernels.sparse import atoms as kernels
 from sepdask.learn.bank.preparation import Patch, local_energy, squared_distances
 
 _SWEEPS = 2
@@ -55,7 +55,7 @@ class Sums:
 
 
 @dataclass(frozen=True)
-class Step:
+class CodingStep:
     """What the partitions are told in one iteration."""
 
     filters: np.ndarray  # (J, *size) float32, each of norm 1
@@ -81,7 +81,7 @@ class Partition:
         return cls(patches, [Code.empty(patch.values.ndim) for patch in patches])
 
 
-def improve(partition: Partition, step: Step) -> Partition:
+def improve(partition: Partition, step: CodingStep) -> Partition:
     """Bring the codes closer to the best ones for ``step.filters``, and take the sums."""
     bank = _Bank(step.filters)
     shape = partition.patches[0].values.shape
@@ -124,7 +124,7 @@ def _overhang(size: Shape) -> list[tuple[int, int]]:
     return [(taps // 2, (taps - 1) // 2) for taps in size]
 
 
-def _carried_over(code: Code, step: Step, shape: Shape) -> Code:
+def _carried_over(code: Code, step: CodingStep, shape: Shape) -> Code:
     """Move atoms against their filters' shifts, so that they still draw the same picture."""
     places = code.places - step.shifts[code.filters]
     keep = ((places >= 0) & (places < shape)).all(axis=1) & ~step.restarted[code.filters]

@@ -15,12 +15,12 @@ from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.validation import has_fit_parameter
 
 from sepdask.errors import InputError
-from sepdask.learn.samples import Samples
-from sepdask.models.dense import MAX_LAYERS, DenseClassifier
-from sepdask.models.estimator import EstimatorClassifier, probabilities_of
-from sepdask.models.forest import ForestClassifier, Trees
+from sepdask.learn.sampling.samples import Samples
+from sepdask.models.classifiers.dense import MAX_LAYERS, DenseClassifier
+from sepdask.models.classifiers.estimator import EstimatorClassifier, probabilities_of
+from sepdask.models.classifiers.forest import ForestClassifier, Trees
+from sepdask.models.classifiers.projection import Projection
 from sepdask.models.model import Classifier
-from sepdask.models.projection import Projection
 
 _HOLD_OUT_EVERY = 5
 

@@ -18,12 +18,12 @@ from sepdask.learn.classifiers.networks import (
     log_probabilities,
 )
 from sepdask.learn.classifiers.strokes import STROKE_SAMPLES, fit_to_strokes
-from sepdask.learn.sampler import Sampler
-from sepdask.learn.samples import Samples
+from sepdask.learn.sampling.sampler import Sampler
+from sepdask.learn.sampling.samples import Samples
 from sepdask.learn.whitening import Whitening
-from sepdask.models.dense import DenseClassifier
+from sepdask.models.classifiers.dense import DenseClassifier
+from sepdask.models.classifiers.forest import ForestClassifier
 from sepdask.models.features import Features
-from sepdask.models.forest import ForestClassifier
 from sepdask.models.model import Classifier
 
 CLASSIFIERS = ("mlp", "logistic", "forest", "deep")

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.mapping import map_unordered
-from sepdask.engine.progress import progress
+from sepdask.cluster.executor import map_unordered
+from sepdask.cluster.progress import progress
 from sepdask.learn.classifiers.networks import Network
-from sepdask.learn.samples import Samples
-from sepdask.models.forest import Trees
+from sepdask.learn.sampling.samples import Samples
+from sepdask.models.classifiers.forest import Trees
 
 N_TREES = 100
 _NORMALS, _SAMPLES_FOR_NORMALS = 32, 20_000
-_SAMPLES_IN_A_LEAF, _MOST_LEAVES = 4, 30_000
+_SAMPLES_IN_A_LEAF, _MAX_LEAVES = 4, 30_000
 
 
 def split_directions(network: Network, features: np.ndarray) -> np.ndarray:
@@ -67,7 +67,7 @@ def _grow(
         criterion="entropy",
         max_features=0.25,
         min_samples_leaf=max(
-            min(_SAMPLES_IN_A_LEAF, len(samples) // 1000), len(samples) // _MOST_LEAVES, 1
+            min(_SAMPLES_IN_A_LEAF, len(samples) // 1000), len(samples) // _MAX_LEAVES, 1
         ),
         random_state=int(rng.integers(2**32)),
     )

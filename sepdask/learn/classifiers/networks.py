@@ -12,8 +12,8 @@ import numpy as np
 from distributed import Client
 from scipy.optimize import Bounds, minimize
 
-from sepdask.engine.mapping import hold, map_held
-from sepdask.learn.samples import Samples
+from sepdask.cluster.executor import hold, map_held
+from sepdask.learn.sampling.samples import Samples
 
 Result = TypeVar("Result")
 

@@ -10,19 +10,19 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.filters.banks import FilterBank, full_filters
 from sepdask.learn.classifiers.networks import Network, fit_perceptron, log_probabilities
-from sepdask.learn.sampler import Sampler
-from sepdask.learn.samples import Samples
+from sepdask.learn.sampling.sampler import Sampler
+from sepdask.learn.sampling.samples import Samples
 from sepdask.learn.whitening import Whitening
 from sepdask.models.features import Features
 
 STROKE_SAMPLES = 30_000
-_MOST_TURNED_SAMPLES, _UNLABELLED_SAMPLES = 500_000, 50_000
+_MAX_TURNED_SAMPLES, _UNLABELLED_SAMPLES = 500_000, 50_000
 # Whitening leaves alone the directions whose variance is below about this over the sample count.
 _FLOOR_TIMES_SAMPLES, _FLOORS = 50, (1e-3, 1e-1)
 _SAMPLES_PER_STEP, _STEPS = 10, (300, 3000)
-_MOST_ACCURACY_LOST = 0.1
+_MAX_ACCURACY_LOST = 0.1
 _RAREST_SHARE, _SHARE_ROUNDS = 1e-3, 50
-_MOST_RECALL_LOST, _SHIFT_STEP = 0.08, 0.05
+_MAX_RECALL_LOST, _SHIFT_STEP = 0.08, 0.05
 
 
 def fit_to_strokes(
@@ -43,7 +43,7 @@ def fit_to_strokes(
         fit_perceptron(samples, start, steps, rng)
         for samples in (Samples.joined(turned), turned[0])
     )
-    if _accuracy(upright, turned[0]) > _accuracy(network, turned[0]) + _MOST_ACCURACY_LOST:
+    if _accuracy(upright, turned[0]) > _accuracy(network, turned[0]) + _MAX_ACCURACY_LOST:
         network = upright  # direction is what tells these classes apart
     around = sampler.draw_around(features, _UNLABELLED_SAMPLES)
     if len(around):
@@ -78,7 +78,7 @@ def respecting_strokes(shifts: np.ndarray, painted: Samples) -> np.ndarray:
         kept = (painted.features + by).argmax(axis=1) == painted.targets
         return np.bincount(painted.targets, painted.weights * kept) / painted.class_totals
 
-    least = recalls(np.full_like(shifts, shifts.max())) - _MOST_RECALL_LOST
+    least = recalls(np.full_like(shifts, shifts.max())) - _MAX_RECALL_LOST
     # This ends, because the class with the highest shift loses nothing.
     while (short := recalls(shifts) < least).any():
         shifts = np.minimum(shifts + _SHIFT_STEP * short, shifts.max())
@@ -88,7 +88,7 @@ def respecting_strokes(shifts: np.ndarray, painted: Samples) -> np.ndarray:
 def _turned_samples(sampler: Sampler, features: Features, count: int) -> list[Samples]:
     """The same voxels in each mirror image, the plain one first. Every class weighs the same."""
     n_classes, drawn = len(sampler.classes), min(count, sampler.n_labelled)
-    most = max(int(_MOST_TURNED_SAMPLES // drawn), 1)
+    most = max(int(_MAX_TURNED_SAMPLES // drawn), 1)
     turns = [_turns(full_filters(bank))[:most] for bank in features.banks]
     n_turns = len(turns[0])
     every = replace(features, banks=tuple(FilterBank(np.concatenate(own)) for own in turns))

@@ -12,13 +12,13 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.geometry import Shape
 from sepdask.learn.dictionary.updates import Factors, assemble, unit_rows
-from sepdask.models.dictionaries import AnyDictionary
+from sepdask.models.denoising.dictionaries import AnyDictionary
 
 # By the number of axes: the default side of a patch, and the factors for each voxel of a side.
 _SIDE = {2: 8, 3: 5}
 _REDUNDANCY = {2: 2.0, 3: 1.4}
 _TWINS = 0.99
-_MOST_COMPARED = 4096
+_MAX_COMPARED = 4096
 
 
 def default_size(shapes: Sequence[Shape]) -> Shape:
@@ -98,7 +98,7 @@ def replace_idle(method: str, factors: Factors, usage: np.ndarray, spares: np.nd
 
 def _idle(factors: Factors, usage: np.ndarray) -> np.ndarray:
     """The rows that are unused, or nearly equal to one that is used more."""
-    busy = np.argsort(-usage, kind="stable")[:_MOST_COMPARED]
+    busy = np.argsort(-usage, kind="stable")[:_MAX_COMPARED]
     cosines = math.prod(np.einsum("ip,jp->ij", f[busy], f[busy]) for f in factors)
     twins = busy[np.tril(np.abs(cosines) > _TWINS, -1).any(axis=1)]
     return np.union1d(np.flatnonzero(usage == 0), twins)

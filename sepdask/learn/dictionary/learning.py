@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.progress import progress as progress_bar
+from sepdask.cluster.progress import progress as progress_bar
 from sepdask.geometry import Shape
-from sepdask.io.source import Source
+from sepdask.io.image.image import Image
 from sepdask.learn.dictionary.atoms import default_size, first_dictionary, replace_idle
 from sepdask.learn.dictionary.partitions import Coding, ExactRounds, SummedRounds, Team
 from sepdask.learn.dictionary.samples import Transform, Wanted, sample_partitions
 from sepdask.learn.dictionary.updates import assemble
-from sepdask.models.dictionaries import AnyDictionary
+from sepdask.models.denoising.dictionaries import AnyDictionary
 
 METHODS = ("ksvd", "rank1", "kronecker")
 UPDATES: dict[str, type[ExactRounds | SummedRounds]] = {
@@ -24,7 +24,7 @@ UPDATES: dict[str, type[ExactRounds | SummedRounds]] = {
     "summed": SummedRounds,
 }
 # Summed statistics grow with the square of the number of atoms.
-MOST_SUMMED_ATOMS = 2048
+MAX_SUMMED_ATOMS = 2048
 _PATCHES, _SAMPLE_VOXELS = 2**16, 2**24
 _ITERATIONS = 15
 _NOISE_GAIN = 1.15
@@ -32,8 +32,8 @@ _NOISE_GAIN = 1.15
 
 def fit_dictionary(
     client: Client | None,
-    sources: Sequence[Source],
-    masks: Sequence[Source | None],
+    sources: Sequence[Image],
+    masks: Sequence[Image | None],
     *,
     channels: Sequence[int],
     method: str,
@@ -75,7 +75,7 @@ def fit_dictionary(
         team,
         partitions,
         Coding(start, min(sparsity, len(start)), error or None),
-        update=update or ("summed" if len(start) <= MOST_SUMMED_ATOMS else "exact"),
+        update=update or ("summed" if len(start) <= MAX_SUMMED_ATOMS else "exact"),
         iterations=iterations or _ITERATIONS,
         progress=progress,
     )

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from sepdask.engine.mapping import hold, map_held
+from sepdask.cluster.executor import hold, map_held
 from sepdask.learn.dictionary.updates import Factors, Products, exact_update, summed_update
-from sepdask.models.dictionaries import AnyDictionary, Codes
+from sepdask.models.denoising.dictionaries import AnyDictionary, Codes
 
 # The most atoms that one iteration replaces.
 _SPARES = 32

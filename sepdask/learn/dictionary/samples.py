@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from sepdask.geometry import Region, Shape
-from sepdask.io.source import Source, read_mask
-from sepdask.learn.blocks import MaskedImage, SampledBlock, choose_blocks
+from sepdask.io.image.image import Image, read_mask
 from sepdask.learn.dictionary.partitions import Team
+from sepdask.learn.sampling.blocks import MaskedImage, SampledBlock, choose_blocks
 
 Transform = Callable[[np.ndarray], np.ndarray]
 
@@ -21,12 +21,12 @@ _BLOCKS_PER_ROUND = 16
 _CANDIDATES_PER_PATCH = 4
 # Partitions follow from the sample alone, so that the result does not depend on the cluster.
 _PARTITION_VOXELS = 2**21
-_LEAST_PARTITION = 2048
-_FEWEST_PARTITIONS = 4
+_MIN_PARTITION = 2048
+_MIN_PARTITIONS = 4
 # A patch is clear of the noise if its energy is this many standard deviations above the noise's.
 _CLEAR = 4.0
 # Pursuit squares values in float32, where less than this vanishes.
-_LEAST_ENERGY = 1e-30
+_MIN_ENERGY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Wanted:
 
 def sample_partitions(
     team: Team,
-    sources: Sequence[Source],
-    masks: Sequence[Source | None],
+    sources: Sequence[Image],
+    masks: Sequence[Image | None],
     *,
     channels: Sequence[int],
     wanted: Wanted,
@@ -80,10 +80,8 @@ def sample_partitions(
 
 
 def _count_partitions(patches: int, voxels: int) -> int:
-    few = min(_FEWEST_PARTITIONS, math.ceil(patches / _LEAST_PARTITION))
-    return min(
-        few * math.ceil(patches * voxels / (_FEWEST_PARTITIONS * _PARTITION_VOXELS)), patches
-    )
+    few = min(_MIN_PARTITIONS, math.ceil(patches / _MIN_PARTITION))
+    return min(few * math.ceil(patches * voxels / (_MIN_PARTITIONS * _PARTITION_VOXELS)), patches)
 
 
 def _share_out(taken: np.ndarray, partitions: int) -> list[list[tuple[int, int, slice]]]:
@@ -132,7 +130,7 @@ def _harvest(
 
     squares = _window_sums(np.square(data), size)
     energy = squares - np.square(_window_sums(data, size)) / voxels
-    coded = energy > np.maximum(max(wanted.error, _LEAST_ENERGY), 1e-13 * squares)
+    coded = energy > np.maximum(max(wanted.error, _MIN_ENERGY), 1e-13 * squares)
     if not usable.all():
         coded &= ~_window_sums(~usable, size)
     clear = coded & (energy > wanted.sigma**2 * (voxels + _CLEAR * math.sqrt(2 * voxels)))

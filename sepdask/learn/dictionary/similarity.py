@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 
 from sepdask.errors import InputError
-from sepdask.models.dictionaries import AnyDictionary
+from sepdask.models.denoising.dictionaries import AnyDictionary
 
-_MOST_PAIRS = 2**26
+_MAX_PAIRS = 2**26
 
 
 def dictionary_similarity(a: AnyDictionary | ArrayLike, b: AnyDictionary | ArrayLike) -> float:
@@ -20,10 +20,10 @@ def dictionary_similarity(a: AnyDictionary | ArrayLike, b: AnyDictionary | Array
     dictionary, or an array of atoms along its first axis.
     """
     first, second = (_counted(name, value) for name, value in (("a", a), ("b", b)))
-    if len(first) * len(second) > _MOST_PAIRS:
+    if len(first) * len(second) > _MAX_PAIRS:
         raise InputError(
             f"a and b have {len(first)} and {len(second)} atoms, which make more than "
-            f"{_MOST_PAIRS} pairs. Compare smaller dictionaries, or their factors axis by axis."
+            f"{_MAX_PAIRS} pairs. Compare smaller dictionaries, or their factors axis by axis."
         )
     ours, theirs = (d if isinstance(d, np.ndarray) else d.atoms for d in (first, second))
     if ours.shape[1:] != theirs.shape[1:]:

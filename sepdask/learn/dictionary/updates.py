@@ -12,8 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from sepdask.geometry import Shape
-from sepdask.kernels.atom_updates import fit_atoms, sum_products, update_atoms, update_kronecker
-from sepdask.models.dictionaries import (
+from sepdask.kernels.sparse.atom_updates import (
+    fit_atoms,
+    sum_products,
+    update_atoms,
+    update_kronecker,
+)
+from sepdask.models.denoising.dictionaries import (
     AnyDictionary,
     Codes,
     Dictionary,

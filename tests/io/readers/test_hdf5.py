@@ -8,7 +8,7 @@ import pytest
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.geometry import Region
-from sepdask.io.images import as_source
+from sepdask.io.image.opening import as_image
 
 VALUES = np.random.default_rng(0).integers(0, 2**16, (2, 2, 6, 10, 12), np.uint16)
 
@@ -21,7 +21,7 @@ def test_datasets_are_listed_and_picked(tmp_path):
         )
         file["in/raw"].attrs["element_size_um"] = np.float32([2, 0.3, 0.3])
         file["times"] = np.arange(4)
-    source = pickle.loads(pickle.dumps(as_source(path)))
+    source = pickle.loads(pickle.dumps(as_image(path)))
     box = Region((1, 2, 3), (4, 9, 7))
     np.testing.assert_array_equal(source.read(box)[0], VALUES[0, 0][box.slices])
     assert (source.spatial_chunks, source.voxel_size) == ((2, 4, 4), (2, 0.3, 0.3))
@@ -30,9 +30,9 @@ def test_datasets_are_listed_and_picked(tmp_path):
     with pytest.raises(sd.InputError, match="has changed"):
         source.read(box)
     with pytest.raises(sd.InputError, match=r"in/raw, other.*a\.h5/in/raw"):
-        as_source(path)
+        as_image(path)
     with pytest.raises(FileNotFoundError, match="in/raw, other"):
-        as_source(path / "row")
+        as_image(path / "row")
     with h5py.File(path):  # as in a notebook
         np.testing.assert_array_equal(sd.open_image(path / "other"), VALUES[1, 1])
 
@@ -52,12 +52,12 @@ def test_damage_is_named(tmp_path):
         file.create_virtual_dataset("virtual", layout)
         file.create_dataset("rare", (4, 5), "u2", compression=40000, allow_unknown_filter=True)
     with pytest.raises(sd.InputError, match=r"lost\.h5 is missing"):
-        as_source(tmp_path / "a.h5/virtual")
+        as_image(tmp_path / "a.h5/virtual")
     with pytest.raises(sd.InputError, match="hdf5plugin"):
-        as_source(tmp_path / "a.h5/rare")
+        as_image(tmp_path / "a.h5/rare")
     (tmp_path / "a.h5").write_bytes((tmp_path / "a.h5").read_bytes()[:-50])
     with pytest.raises(sd.InputError, match="damaged"):
-        as_source(tmp_path / "a.h5")
+        as_image(tmp_path / "a.h5")
 
 
 def test_imaris(tmp_path):
@@ -79,11 +79,11 @@ def test_imaris(tmp_path):
             describe(file.create_group(f"DataSetInfo/Channel {c}"), Name=name)
     np.testing.assert_array_equal(sd.open_image(tmp_path / "a.ims"), VALUES)
     np.testing.assert_array_equal(sd.open_image(tmp_path / "a.ims", level=1), VALUES[..., ::2, ::2])
-    coarse = as_source(tmp_path / "a.ims", level=1)
+    coarse = as_image(tmp_path / "a.ims", level=1)
     assert (coarse.voxel_size, coarse.channel_names) == ((2, 1, 1), ("DAPI", "GFP"))
     assert coarse.origin == {"z": -5, "y": 0.5, "x": 10.5}
     with pytest.raises(sd.InputError, match=r"no level 2.*0, 1"):
-        as_source(tmp_path / "a.ims", level=2)
+        as_image(tmp_path / "a.ims", level=2)
 
 
 def write_views(folder, tiles):
@@ -117,12 +117,12 @@ def write_views(folder, tiles):
 def test_big_data_viewer(tmp_path, name):
     write_views(tmp_path, tiles=(0, 0))
     np.testing.assert_array_equal(sd.open_image(tmp_path / name), VALUES)
-    coarse = as_source(tmp_path / name, level=1)
+    coarse = as_image(tmp_path / name, level=1)
     assert (coarse.voxel_size, coarse.channel_names) == ((2, 1, 1), ("view 0", "view 1"))
     assert coarse.origin == {"z": 4, "y": 0.25, "x": 10.25}
     write_views(tmp_path, tiles=(0, 1))
     with pytest.raises(sd.InputError, match="s00, s01"):
-        as_source(tmp_path / name)
+        as_image(tmp_path / name)
     np.testing.assert_array_equal(sd.open_image(tmp_path / name / "s01"), VALUES[:, 1:])
 
 

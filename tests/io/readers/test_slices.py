@@ -8,7 +8,7 @@ from PIL import Image
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.geometry import Region
-from sepdask.io.images import as_companion, as_source
+from sepdask.io.image.opening import as_image, open_aligned
 
 VALUES = np.random.default_rng(0).integers(0, 256, (12, 40, 48), np.uint8)
 
@@ -28,7 +28,7 @@ def test_a_folder_as_people_have_it(tmp_path):
     folder = write(tmp_path / "Zoë's expérience [2]", names)
     for name in ("Thumbs.db", "._1.tif", ".DS_Store", "notes.txt"):
         (folder / name).write_bytes(b"\0\5\26\7")
-    source = pickle.loads(pickle.dumps(as_source(folder)))
+    source = pickle.loads(pickle.dumps(as_image(folder)))
     assert source.axes == "zyx"
     np.testing.assert_array_equal(source.read(Region.whole(VALUES.shape))[0], VALUES)
 
@@ -61,7 +61,7 @@ def test_what_is_not_one_series_is_refused(tmp_path, names, message):
 def test_an_odd_slice_is_named_on_opening(tmp_path, suffix, odd):
     write(tmp_path, [f"{n}.{suffix}" for n in range(3)], [VALUES[0], odd, VALUES[2]])
     with pytest.raises(sd.InputError, match=rf"1\.{suffix} .*same size and type"):
-        as_source(tmp_path)
+        as_image(tmp_path)
 
 
 def test_a_pattern_picks_a_stack(tmp_path):
@@ -81,17 +81,17 @@ def test_a_pattern_picks_a_stack(tmp_path):
     ],
 )
 def test_chunks_are_what_is_decoded(tmp_path, name, options, chunks):
-    source = as_source(write(tmp_path, map(name.format, range(4)), **options))
+    source = as_image(write(tmp_path, map(name.format, range(4)), **options))
     box = Region((1, 7, 30), (3, 19, 35))
     assert source.spatial_chunks == chunks
     np.testing.assert_array_equal(source.read(box)[0], VALUES[box.slices])
 
 
 def test_a_changed_slice_changes_the_fingerprint(tmp_path):
-    before = as_source(write(tmp_path, ["1.tif", "2.tif"])).fingerprint()
-    assert as_source(tmp_path).fingerprint() == before
+    before = as_image(write(tmp_path, ["1.tif", "2.tif"])).fingerprint()
+    assert as_image(tmp_path).fingerprint() == before
     write(tmp_path, ["2.tif"], compression="zlib")
-    assert as_source(tmp_path).fingerprint() != before
+    assert as_image(tmp_path).fingerprint() != before
 
 
 def test_a_folder_of_stacks_needs_its_axes(tmp_path):
@@ -109,12 +109,12 @@ def test_masks_in_any_mode(tmp_path, mode, suffix):
     masks[0] = False
     for z, mask in enumerate(masks):
         Image.fromarray(mask).convert("L").convert(mode).save(tmp_path / f"{z}.{suffix}")
-    image = as_source(VALUES[:3])
+    image = as_image(VALUES[:3])
     if (mode, suffix) == ("RGB", "tif"):
         with pytest.raises(sd.InputError, match="one channel"):
-            as_companion(tmp_path, image, "mask")
+            open_aligned(tmp_path, image, "mask")
     else:
-        found = as_companion(tmp_path, image, "mask").read(Region.whole(masks.shape))
+        found = open_aligned(tmp_path, image, "mask").read(Region.whole(masks.shape))
         np.testing.assert_array_equal(found[0] != 0, masks)
 
 

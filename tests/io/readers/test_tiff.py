@@ -6,7 +6,7 @@ import tifffile
 
 import sepdask as sd
 from sepdask.geometry import Region
-from sepdask.io.images import as_source
+from sepdask.io.image.opening import as_image
 
 VALUES = np.random.default_rng(0).integers(0, 4000, (6, 37, 50), dtype=np.uint16)
 LAYOUTS = {
@@ -24,7 +24,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_regions_of_a_stack(tmp_path, layout):
     tifffile.imwrite(tmp_path / "a.TIF", VALUES, **LAYOUTS[layout])
-    source = pickle.loads(pickle.dumps(as_source(tmp_path / "a.TIF")))
+    source = pickle.loads(pickle.dumps(as_image(tmp_path / "a.TIF")))
     for region in (Region.whole(VALUES.shape), Region((1, 14, 17), (5, 37, 35))):
         np.testing.assert_array_equal(source.read(region)[0], VALUES[region.slices])
 
@@ -44,7 +44,7 @@ def test_only_the_tiles_that_are_needed_are_decoded(tmp_path):
     with tifffile.TiffFile(path) as tiff, path.open("r+b") as file:
         file.seek(tiff.pages[0].dataoffsets[1])
         file.write(b"broken")
-    source = as_source(path)
+    source = as_image(path)
     assert source.spatial_chunks == (1, 16, 32)
     np.testing.assert_array_equal(source.read(Region.whole((6, 37, 32)))[0], VALUES[..., :32])
     with pytest.raises(sd.InputError, match="damaged"):
@@ -104,7 +104,7 @@ def test_declared_axes_and_voxel_size(tmp_path, options):
     stack = VALUES.reshape(3, 2, 37, 50)
     options = options | {"metadata": options["metadata"] | {"axes": "ZCYX"}}
     tifffile.imwrite(tmp_path / "a.tif", stack, **options)
-    source = as_source(tmp_path / "a.tif")
+    source = as_image(tmp_path / "a.tif")
     assert source.axes == "czyx"
     assert source.voxel_size == pytest.approx((3, 0.5, 0.25))
     np.testing.assert_array_equal(sd.open_image(source), stack.swapaxes(0, 1))

@@ -9,9 +9,10 @@ from PIL import Image
 
 import sepdask as sd
 from sepdask.cli import main
-from sepdask.engine.limits import Capacity
-from sepdask.io.images import as_source
-from sepdask.io.readers import pictures, tiff
+from sepdask.cluster.resources import Capacity
+from sepdask.io.image.opening import as_image
+from sepdask.io.readers import pictures
+from sepdask.io.readers.tiff import reader as tiff
 
 STACK = np.random.default_rng(0).integers(100, 1000, (2, 6, 40, 50)).astype("uint16")
 SPACING = {"PhysicalSizeZ": 2.0, "PhysicalSizeY": 0.5, "PhysicalSizeX": 0.25}
@@ -29,7 +30,7 @@ def test_a_region_of_a_channel_keeps_its_place_and_name(stack, tmp_path, ome_ver
     out = tmp_path / "out.zarr"
     sd.convert(stack, out, channel="Hülle", region="1:4,10:30,:", ome_version=ome_version)
     np.testing.assert_array_equal(zarr.open(out)["0"][:], STACK[1:, 1:4, 10:30])
-    found = as_source(out)
+    found = as_image(out)
     assert (found.axes, found.channel_names) == ("czyx", ("Hülle",))
     assert (found.voxel_size, found.origin["z"], found.origin["y"]) == ((2, 0.5, 0.25), 2, 5)
 
@@ -168,7 +169,7 @@ def test_a_region_as_ome_tiff(stack, tmp_path, capsys):
 
 
 def test_a_tiff_is_written_in_boxes(tmp_path, monkeypatch):
-    monkeypatch.setattr("sepdask.io.output_tiff._BOX_BYTES", 4096)
+    monkeypatch.setattr("sepdask.io.export.tiff._BOX_BYTES", 4096)
     image = np.stack([STACK, STACK[::-1]]).astype("int64") - 500
     stored = zarr.create_array(tmp_path / "in.zarr", data=image, chunks=(1, 2, 4, 32, 32))
     assert sd.convert(stored, tmp_path / "a.ome.tif", axes="tczyx").blocks == 16

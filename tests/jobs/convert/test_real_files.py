@@ -9,7 +9,7 @@ import tifffile
 import zarr
 
 import sepdask as sd
-from sepdask.io.images import as_source
+from sepdask.io.image.opening import as_image
 
 
 def images_in(folder):
@@ -39,11 +39,11 @@ def finest(group):
 )
 def test_every_image_converts_with_equal_pixels(data, tmp_path, kind):
     for number, (place, pixels) in enumerate(images_in(data / "formats" / kind)):
-        source, out = as_source(place), tmp_path / str(number)
+        source, out = as_image(place), tmp_path / str(number)
         sd.convert(place, out)
         stored = pixels.reshape([source.sizes[axis] for axis in source.stored_axes])
         expected = stored.transpose([source.stored_axes.index(axis) for axis in source.axes])
         np.testing.assert_array_equal(zarr.open(out)["0"][:], expected, strict=True)
-        copy = as_source(out)
+        copy = as_image(out)
         assert (copy.voxel_size, copy.channel_names) == (source.voxel_size, source.channel_names)
     assert any(tmp_path.iterdir())

@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 import sepdask as sd
-from sepdask.io.images import as_source
+from sepdask.io.image.opening import as_image
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "convert_v1"
 FRAMES = np.arange(96, dtype="int16").reshape(2, 2, 4, 6) - 9
@@ -69,5 +69,5 @@ def test_a_conversion_of_version_1_resumes(tmp_path, name):
     out = tmp_path / name.removesuffix(".staging")
     assert convert(out).blocks_skipped == 1
     check(out)
-    assert as_source(out).axes == "tcyx"
+    assert as_image(out).axes == "tcyx"
     assert (out / ".zgroup").exists() == (name != "direct")

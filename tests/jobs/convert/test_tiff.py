@@ -4,8 +4,8 @@ import tifffile
 import zarr
 
 import sepdask as sd
-from sepdask.io.images import as_source
-from sepdask.io.output_tiff import _write_box, _write_empty
+from sepdask.io.export.tiff import _write_box, _write_empty
+from sepdask.io.image.opening import as_image
 
 
 def pixels_of(path):
@@ -49,7 +49,7 @@ def test_a_spacing_is_neither_lost_nor_invented(tmp_path):
     sd.convert(tmp_path / "in.zarr", out, overwrite=True)
     found = pixels_of(out)
     assert (found["PhysicalSizeX"], found["PhysicalSizeXUnit"]) == (0.25, "reference frame")
-    assert as_source(out).units.get("x") != "micrometer"
+    assert as_image(out).units.get("x") != "micrometer"
 
 
 def test_a_channels_name_stays_text(tmp_path):
@@ -63,7 +63,7 @@ def test_a_channels_name_stays_text(tmp_path):
 def test_bigtiff_begins_at_4_gib(tmp_path, depth, is_big):
     """The file is sparse, as only its last row is written."""
     path, shape = tmp_path / "a.ome.tif", (1, 1, depth, 2048, 2048)
-    image = as_source(np.ones((2, 2, 2), "uint8"))
+    image = as_image(np.ones((2, 2, 2), "uint8"))
     offset = _write_empty(path, image, shape, image.dtype)
     with path.open("r+b") as file:
         row = np.full((1, 1, 1, 1, 2048), 7, "uint8")

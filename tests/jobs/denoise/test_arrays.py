@@ -12,9 +12,9 @@ from scipy import ndimage
 from sklearn.linear_model import orthogonal_mp
 
 import sepdask as sd
-from sepdask.models import denoiser
-from sepdask.models.dictionaries import Dictionary, KroneckerDictionary
-from sepdask.models.patch_coding import FilteringCoder
+from sepdask.models.denoising import denoiser
+from sepdask.models.denoising.dictionaries import Dictionary, KroneckerDictionary
+from sepdask.models.denoising.patch_coding import FilteringCoder
 
 
 def scene(shape, sigma=5, seed=0):

@@ -13,7 +13,7 @@ import sepdask as sd
 from sepdask.cli import main
 from sepdask.engine import options as run_options
 from sepdask.jobs.denoise import settings as denoise_settings
-from sepdask.models.dictionaries import KroneckerDictionary
+from sepdask.models.denoising.dictionaries import KroneckerDictionary
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "denoise_v1"
 RAMP = 200 + 90 * np.sin(np.arange(36) / 2) * np.cos(np.arange(30) / 3)[:, None]

@@ -1,6 +1,6 @@
 import pytest
 
-from sepdask.engine.cluster import connect
+from sepdask.cluster.connect import connect
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -15,7 +15,7 @@ from sklearn.svm import LinearSVC
 
 import sepdask as sd
 from sepdask.geometry import Region
-from sepdask.kernels.program import Layer
+from sepdask.kernels.separable.program import Layer
 from sepdask.models.features import Features, Normalisation
 
 _SMOOTH = np.exp(-(np.arange(-3, 4) ** 2) / np.array([[0.5], [3.0], [20.0]]))

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.filters.archive import open_archive
-from sepdask.learn.deep import pool, rounds
+from sepdask.learn.network import pool, rounds
 
 QUICK = {"classifier": "deep", "steps": 60, "replicas": 1, "zero": "background"}
 BRIEF = {"classifier": "deep", "steps": 4, "zero": "background"}

@@ -11,11 +11,11 @@ from sklearn.metrics import f1_score
 import sepdask as sd
 from sepdask.cli.train import train as train_command
 from sepdask.filters.archive import Archive
-from sepdask.io.zarr_pixels import ZarrPixels
-from sepdask.jobs.training_inputs import TrainingImages
-from sepdask.learn import labels
+from sepdask.io.readers.zarr.reader import ZarrReader
+from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.learn.classifiers.strokes import class_shares, respecting_strokes
-from sepdask.learn.samples import Samples
+from sepdask.learn.sampling import labels
+from sepdask.learn.sampling.samples import Samples
 from sepdask.models.model import INTENSITY_QUANTILES
 
 _SMOOTH = np.exp(-(np.arange(-3, 4) ** 2) / np.array([[0.5], [3.0], [20.0]]))
@@ -110,8 +110,8 @@ def test_only_chunks_near_the_labels_of_a_vast_image_are_read(tmp_path, monkeypa
     }[kind]
     if kind == "trace":
         options |= {"labels": [tmp_path / "strokes.zarr", tmp_path / "t.swc"]}
-    reads, read = [], ZarrPixels.read
-    monkeypatch.setattr(ZarrPixels, "read", lambda s, r: reads.append(r) or read(s, r))
+    reads, read = [], ZarrReader.read
+    monkeypatch.setattr(ZarrReader, "read", lambda s, r: reads.append(r) or read(s, r))
     bank = {"filters": 2, "size": 5} if kind == "crops" else {"bank": BANK}
     model = sd.train(tmp_path / "image.zarr", **options, **bank, **QUICK)
     assert 0 < len(reads) < 30

@@ -10,7 +10,7 @@ import pytest
 from scipy import ndimage
 
 import sepdask as sd
-from sepdask.engine.cluster import connect
+from sepdask.cluster.connect import connect
 from sepdask.filters.archive import open_archive
 from sepdask.learn.bank import learning as filter_learning
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from sepdask.engine.cluster import connect
-from sepdask.io.images import as_source
+from sepdask.cluster.connect import connect
+from sepdask.io.image.opening import as_image
 from sepdask.learn.bank.patches import sample_patches
 from sepdask.learn.bank.preparation import prepare
 
@@ -24,8 +24,8 @@ def blobs(shape, seed=0):
 def sample(client, image, *, mask=None, count=6, channels=(0,), axes=None):
     partitions = sample_patches(
         client,
-        [as_source(image, axes=axes)],
-        [None if mask is None else as_source(mask)],
+        [as_image(image, axes=axes)],
+        [None if mask is None else as_image(mask)],
         channels=channels,
         size=SIZE,
         shape=SHAPE,

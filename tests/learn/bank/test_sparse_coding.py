@@ -6,7 +6,7 @@ from scipy import signal
 from sklearn.linear_model import Lasso
 
 from sepdask.learn.bank.preparation import Patch
-from sepdask.learn.bank.sparse_coding import Partition, Step, improve
+from sepdask.learn.bank.sparse_coding import CodingStep, Partition, improve
 
 
 def problem(shape, size, seed, count=3):
@@ -19,7 +19,7 @@ def problem(shape, size, seed, count=3):
 
 def step(filters, *, search=True, shifts=None):
     shifts = np.zeros((len(filters), filters.ndim - 1), int) if shifts is None else shifts
-    return Step(filters, shifts, np.zeros(len(filters), bool), search)
+    return CodingStep(filters, shifts, np.zeros(len(filters), bool), search)
 
 
 def feature_maps(code, count, shape):

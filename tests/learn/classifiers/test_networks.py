@@ -5,11 +5,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, precision_recall_curve
 from threadpoolctl import threadpool_limits
 
-from sepdask.engine.cluster import connect
+from sepdask.cluster.connect import connect
 from sepdask.learn.classifiers import networks
 from sepdask.learn.classifiers.fitting import best_threshold
 from sepdask.learn.classifiers.networks import Network, fit_logistic, fit_perceptron
-from sepdask.learn.samples import Samples
+from sepdask.learn.sampling.samples import Samples
 
 
 def random_samples(n, n_classes):

@@ -17,7 +17,7 @@ from sepdask.learn.dictionary.updates import (
     factors_of,
     summed_update,
 )
-from sepdask.models.dictionaries import Codes
+from sepdask.models.denoising.dictionaries import Codes
 
 SIZES = st.sampled_from([(4, 5), (1, 6), (3, 2, 4), (1, 3, 3)])
 

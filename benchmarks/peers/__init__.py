@@ -1,0 +1,1 @@
+"""The programs that sepdask is compared with."""

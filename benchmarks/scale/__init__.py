@@ -1,0 +1,1 @@
+"""Plans, many blocks and slow storage."""

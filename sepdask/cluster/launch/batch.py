@@ -1,0 +1,211 @@
+"""Workers in the jobs of a batch system, with scripts written by dask-jobqueue."""
+
+import logging
+import math
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dask
+from distributed import Client, Scheduler, Security, SpecCluster
+
+from sepdask.cluster.connect import EXPECTED_THREADS
+from sepdask.cluster.launch.batch_jobs import BatchJobs
+from sepdask.cluster.launch.queues import SYSTEMS, Queue
+from sepdask.cluster.launch.spec import ClusterSpec, interface_problem, require
+from sepdask.cluster.launch.table import Table
+from sepdask.cluster.local import NO_DASHBOARD, SHORT_LOGS, UNWATCHED, WORKER_ENVIRONMENT
+from sepdask.cluster.monitor import wait_for_worker
+from sepdask.cluster.resources import Capacity
+from sepdask.cluster.stopping import stoppable
+from sepdask.errors import InputError, counted
+
+_LONGEST_NOTICE = 600
+_ENVIRONMENT = WORKER_ENVIRONMENT | {
+    # Tasks leave nothing that Dask could spill, so a worker that paused would never resume.
+    "DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE": "False",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__SPILL": "False",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+}
+
+
+class BatchSpec(ClusterSpec):
+    KEYS = (
+        *("jobs", "workers_per_job", "memory", "walltime", "queue", "account"),
+        *("interface", "setup", "directives", "python", "logs", "tls"),
+    )
+
+    def __init__(self, table: Table) -> None:
+        self._kind = table.kind
+        self._jobs, self._workers = table.count("jobs"), table.count("workers_per_job")
+        self._memory = table.memory()
+        self._walltime = table.seconds("walltime", "1h")
+        self._queue, self._account = table.name("queue"), table.name("account")
+        self._interface = table.name("interface")
+        self._setup, self._directives = table.lines("setup"), table.lines("directives")
+        python = table.text("python") or sys.executable
+        self._python = str(table.path("python") or python) if "/" in python else python
+        self._logs = table.path("logs") or table.folder / "logs"
+        self._tls = table.flag("tls", True)
+        if not all(directive.startswith("-") for directive in self._directives):
+            raise table.refusal("directives", 'a list of options, such as ["--qos=long"]')
+        has_slots = any(directive.startswith("-pe ") for directive in self._directives)
+        if self._kind == "sge" and self._workers > 1 and not has_slots:
+            example = f'["-pe smp {self._workers}"]'
+            raise table.refusal("directives", f"like {example}, to get a core for each worker")
+        require(self._kind, "dask_jobqueue", *["cryptography"] * self._tls)
+        self.planning = {"client": Capacity.of(self._jobs * self._workers, 1, self._memory)}
+
+    @contextmanager
+    def started(self) -> Iterator[Client]:
+        for command in SYSTEMS[self._kind].commands:
+            if shutil.which(command) is None:
+                raise InputError(
+                    f"cluster.kind is {self._kind!r}, but {command} is not on the PATH. "
+                    "Run this on a machine that can submit jobs."
+                )
+        if problem := interface_problem(self._interface):
+            raise InputError(problem)
+        # The fleet notices jobs that fail, so only the user can want a limit on the queue's wait.
+        patience = {"sepdask.worker-timeout": dask.config.get("sepdask.worker-timeout", "3650d")}
+        with ExitStack() as opened:
+            opened.enter_context(stoppable("the job", lambda: False))
+            opened.enter_context(_hang_up_stops())
+            opened.enter_context(dask.config.set(patience | UNWATCHED | SHORT_LOGS))
+            logs = self._new_logs()
+            security = Security.temporary() if self._tls else None
+            keys = opened.enter_context(_key_arguments(security, logs))
+            cluster = opened.enter_context(self._scheduler(security))
+            client = opened.enter_context(Client(cluster, set_as_default=False))
+            client.set_metadata(EXPECTED_THREADS, self._jobs * self._workers)
+            script = partial(self.script, cluster.scheduler_address, arguments=keys)
+            queue = Queue(SYSTEMS[self._kind], logs)
+            opened.enter_context(
+                BatchJobs(client, queue, script, self._jobs, self._walltime).kept()
+            )
+            print(
+                f"Submitted {counted(self._jobs, f'{self._kind} job')}, and waiting for a worker. "
+                f"The logs are in {logs}",
+                file=sys.stderr,
+            )
+            wait_for_worker(client)
+            yield client
+
+    def script(self, scheduler: str, name: str, arguments: Sequence[str] = ()) -> str:
+        """The script of a job whose workers' names start with ``name``."""
+        # dask-jobqueue's classes quote nothing.
+        job = _job_class(self._kind)(
+            scheduler=shlex.quote(scheduler),
+            name=name,
+            job_name="sepdask-worker",
+            cores=self._workers,
+            processes=self._workers,
+            memory=self._workers * self._memory,
+            queue=self._queue,
+            interface=self._interface,
+            python=shlex.quote(self._python),
+            shebang="#!/bin/bash -l" if self._setup else "#!/bin/bash",
+            job_script_prologue=self._prologue(),
+            worker_extra_args=[*map(shlex.quote, [*self._worker_arguments(), *arguments])],
+            **self._resources(),
+        )
+        return job.job_script()
+
+    def _resources(self) -> dict[str, Any]:
+        system = SYSTEMS[self._kind]
+        minutes = math.ceil(self._walltime / 60)
+        clock = f"{minutes // 60:02}:{minutes % 60:02}"
+        resources = {
+            "walltime": clock if self._kind == "lsf" else f"{clock}:00",
+            system.account_keyword: self._account,
+            "job_extra_directives": [*system.directives, *self._directives],
+        }
+        if self._kind == "sge":
+            resources["resource_spec"] = f"mem_free={math.ceil(self._memory / 2**20)}M"
+        return resources
+
+    def _prologue(self) -> list[str]:
+        exports = " ".join(f"{name}={value}" for name, value in _ENVIRONMENT.items())
+        return ["set -e", f"cd {shlex.quote(str(Path.cwd()))}", *self._setup, f"export {exports}"]
+
+    def _worker_arguments(self) -> list[str]:
+        notice = min(self._walltime / 5, _LONGEST_NOTICE)
+        return [
+            *("--lifetime", f"{self._walltime - notice:.1f}s"),
+            *("--lifetime-stagger", f"{notice / 4:.2f}s"),
+            *("--no-dashboard", "--dashboard-address", str(NO_DASHBOARD["dashboard_address"])),
+        ]
+
+    def _new_logs(self) -> Path:
+        """A folder that only its owner can read, as it also holds the workers' key."""
+        try:
+            self._logs.mkdir(parents=True, exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self._logs))
+        except OSError as error:
+            raise InputError(
+                f"cluster.logs is {self._logs}, which cannot be written ({error.strerror}). "
+                "Name a folder that this machine and the workers share."
+            ) from error
+
+    def _scheduler(self, security: Security | None) -> SpecCluster:
+        network = {"protocol": "tls" if security else "tcp", "interface": self._interface}
+        options = network | NO_DASHBOARD | {"port": 0, "security": security}
+        return SpecCluster(
+            scheduler={"cls": Scheduler, "options": options},
+            security=security,
+            silence_logs=logging.CRITICAL,
+        )
+
+
+def _job_class(kind: str) -> Any:
+    # Importing dask-jobqueue installs a handler of Ctrl-C that exits at once.
+    with _handler_kept(signal.SIGINT):
+        from dask_jobqueue import lsf, pbs, sge, slurm
+
+    return {"slurm": slurm.SLURMJob, "pbs": pbs.PBSJob, "lsf": lsf.LSFJob, "sge": sge.SGEJob}[kind]
+
+
+@contextmanager
+def _key_arguments(security: Security | None, folder: Path) -> Iterator[list[str]]:
+    if security is None:
+        yield []
+        return
+    texts = security.get_tls_config_for_role("worker")
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    try:
+        certificate.write_text(texts["cert"])
+        key.touch(0o600)
+        key.write_text(texts["key"])
+        yield [f"--tls-ca-file={certificate}", f"--tls-cert={certificate}", f"--tls-key={key}"]
+    finally:
+        certificate.unlink(missing_ok=True)
+        key.unlink(missing_ok=True)
+
+
+@contextmanager
+def _handler_kept(number: signal.Signals) -> Iterator[None]:
+    handler = signal.getsignal(number)
+    try:
+        yield
+    finally:
+        if signal.getsignal(number) is not handler:
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _hang_up_stops() -> Iterator[None]:
+    """A dropped SSH session would otherwise leave the jobs in the queue."""
+    with _handler_kept(signal.SIGHUP):
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+        yield

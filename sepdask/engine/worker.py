@@ -1,0 +1,134 @@
+"""What a worker does with one block."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from distributed import Reschedule, Status, get_worker
+
+from sepdask.engine.job import Block, Stage
+from sepdask.engine.record import Record
+from sepdask.errors import JobError, UnreachableError, UnreadableError
+from sepdask.io.output.arrays import crc32
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.formats import attributes_at
+from sepdask.io.output.state import OutputState, confirm_owner
+from sepdask.storage.retries import with_retries
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class BlockResult:
+    """The shards that a task stored, and why it could not read the input of others."""
+
+    stored: list[int] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+
+def run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: OutputState) -> BlockResult:
+    outcome = BlockResult()
+    # Another run may have stored some since this one read the record.
+    look_up = partial(stage.record.entry, folder)
+    entries = on_output(folder, lambda: list(folder.each(look_up, block.shards)))
+    todo = [n for n, entry in zip(block.shards, entries, strict=True) if entry is None]
+
+    def attempt(numbers: list[int]) -> None:
+        try:
+            part = Block(block.frame, {n: block.shards[n] for n in numbers})
+            _compute_and_store(part, stage, folder, stamp, outcome.stored)
+        except UnreachableError as error:
+            raise JobError(f"{error} What was finished is kept: run the job again.") from None
+        except UnreadableError as error:
+            if len(numbers) == 1:
+                outcome.unreadable.append(str(error))
+                return
+        else:
+            return
+        # Halving finds the shards that need the chunk, in few reads of the others.
+        left = [n for n in numbers if n not in outcome.stored]
+        for half in filter(None, (left[: len(left) // 2], left[len(left) // 2 :])):
+            attempt(half)
+
+    if todo:
+        attempt(todo)
+    return outcome
+
+
+def on_output(folder: OutputFolder, action: Callable[[], Result]) -> Result:
+    """Do something repeatable to the output, with retries and a failure that says what to do."""
+    try:
+        return with_retries(action)
+    except OSError as error:
+        raise JobError(
+            f"The storage of {folder} failed: {error}. What was finished is kept: "
+            "put that right and run the job again."
+        ) from error
+
+
+def checked_file(
+    folder: OutputFolder,
+    record: Record,
+    which: int,
+    number: int,
+    entry: list[tuple[int, int]] | None,
+) -> bytes:
+    """A shard of an earlier stage. Empty only where its ``entry`` says that it is all zeros."""
+    key = record.arrays[which].key(number)
+    stored = on_output(folder, lambda: folder.read(key)) or b""
+    if entry is None or entry[which] != (len(stored), crc32(stored)):
+        raise JobError(
+            f"{folder}/{record.key(number) if entry is None else key} is missing or damaged, so "
+            f"nothing can be made from it. Run `sepdask verify --repair {folder}`, and then this "
+            "job again."
+        )
+    return stored
+
+
+def _compute_and_store(
+    block: Block, stage: Stage, folder: OutputFolder, stamp: OutputState, stored: list[int]
+) -> None:
+    """Each shard is stored while the next is computed, as syncing it mostly waits."""
+
+    def commit(number: int, encoded: list[list[bytes]]) -> None:
+        # A task can outlive its run, and must not write into the output that replaced its own.
+        confirm_owner(folder, stamp)
+        stage.record.commit(folder, number, encoded)
+        stored.append(number)
+
+    _end_if_unwanted()
+    results = stage.compute(block)
+    last = next(reversed(block.shards))
+    with ThreadPoolExecutor(1) as writer:
+        storing = None
+        for number in block.shards:
+            try:
+                values = next(results)
+            finally:
+                if storing is not None:
+                    storing.result()
+            _end_if_unwanted()
+            encoded = [a.encode(number, v) for a, v in zip(stage.arrays, values, strict=True)]
+            if number == last:  # so a block of one shard starts no thread
+                on_output(folder, partial(commit, number, encoded))
+            else:
+                storing = writer.submit(on_output, folder, partial(commit, number, encoded))
+            del values, encoded  # or they would be held while the next shard is computed
+
+
+def _end_if_unwanted() -> None:
+    """Dask cannot interrupt a thread, so a task that was cancelled has to notice."""
+    worker = get_worker()
+    task = worker.state.tasks.get(worker.get_current_task())
+    closed = worker.status in (Status.closing, Status.closed)
+    if closed or task is None or task.state == "cancelled":
+        raise Reschedule  # not an error: a worker that retires leaves its task to another
+
+
+def own_attributes(output: Path | str) -> dict[str, Any]:
+    """What an output says of itself, finished or not."""
+    folder = OutputFolder.at(output)
+    return on_output(folder, lambda: attributes_at("", folder.read_json))["sepdask"]

@@ -1,0 +1,1 @@
+"""Results that are single files: tables and OME-TIFF."""

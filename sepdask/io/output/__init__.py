@@ -1,0 +1,1 @@
+"""OME-Zarr outputs that can be resumed and verified."""

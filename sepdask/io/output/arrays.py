@@ -1,0 +1,294 @@
+"""An output's arrays: their metadata, and the bytes of one shard.
+
+Shards are encoded here, not by zarr, because each is written exactly once and whole: this
+is several times faster, and gives the bytes that the record of finished shards must checksum.
+Zarr 2 has no shards, so there a "shard" is one chunk, which holds every channel.
+"""
+
+import itertools
+import math
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from imagecodecs import deflate_crc32
+from numcodecs import blosc
+
+from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.output.formats import OME_05, Documents, Format
+
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+CHECKED_BYTES = [_LITTLE_ENDIAN, {"name": "crc32c"}]
+_LZ4_LEVEL = 5
+ZARR2_COMPRESSOR = {
+    "id": "blosc",
+    "cname": "lz4",
+    "clevel": _LZ4_LEVEL,
+    "shuffle": blosc.BITSHUFFLE,
+    "blocksize": 0,
+}
+ABSENT = 2**64 - 1  # in a shard's index
+_INDEX_ROW = struct.Struct("<QQ")
+_CHECKSUM = 4  # bytes
+
+
+@dataclass(frozen=True)
+class ShardLayout:
+    """The spatial shapes of an array's chunks, and of its shards, which are whole chunks.
+
+    They are equal if the format, ``form``, has no shards.
+    """
+
+    chunk: Shape
+    shard: Shape
+    form: Format = OME_05
+
+
+@dataclass(frozen=True)
+class ShardGrid:
+    """Shards numbered frame by frame, and in C order within a frame."""
+
+    n_frames: int
+    space: Grid
+
+    def __len__(self) -> int:
+        return self.n_frames * len(self.space)
+
+    def locate(self, number: int) -> tuple[int, Region]:
+        """The frame and the region of a shard."""
+        frame, cell = divmod(number, len(self.space))
+        return frame, self.space[cell]
+
+    def index(self, region: Region) -> Shape:
+        """Where along each spatial axis the shard that starts ``region`` lies."""
+        return tuple(a // n for a, n in zip(region.start, self.space.cell, strict=True))
+
+    def number(self, frame: int, index: Shape) -> int:
+        cell = 0
+        for i, count in zip(index, self.space.counts, strict=True):
+            cell = cell * count + i
+        return frame * len(self.space) + cell
+
+
+@dataclass(frozen=True)
+class OutputArray:
+    """An array at ``path`` in an output. A shard holds one frame and every channel."""
+
+    path: str
+    dtype: np.dtype
+    axes: str
+    n_frames: int
+    n_channels: int
+    spatial_shape: Shape
+    tiling: ShardLayout
+
+    @property
+    def shards(self) -> ShardGrid:
+        return ShardGrid(self.n_frames, Grid(self.spatial_shape, self.tiling.shard))
+
+    def _on_axes(self, t: int, c: int, space: Shape) -> list[int]:
+        return [n for axis, n in (("t", t), ("c", c)) if axis in self.axes] + list(space)
+
+    def documents(self) -> Documents:
+        form = self.tiling.form
+        if form.has_shards:
+            return {form.key(self.path): self._sharded_metadata()}
+        shape = self._on_axes(self.n_frames, self.n_channels, self.spatial_shape)
+        chunk = self._on_axes(1, self.n_channels, self.tiling.chunk)
+        metadata = zarr2_metadata(shape, chunk, self.dtype, ZARR2_COMPRESSOR, "/")
+        return {
+            f"{self.path}/{form.array_file}": metadata,
+            form.key(self.path): {"_ARRAY_DIMENSIONS": list(self.axes)},
+        }
+
+    def _sharded_metadata(self) -> dict[str, Any]:
+        compression = {
+            "cname": "lz4",
+            "clevel": _LZ4_LEVEL,
+            "shuffle": "bitshuffle",
+            "typesize": self.dtype.itemsize,
+            "blocksize": 0,
+        }
+        sharding = {
+            "chunk_shape": self._on_axes(1, 1, self.tiling.chunk),
+            "codecs": [
+                _LITTLE_ENDIAN,
+                {"name": "blosc", "configuration": compression},
+                {"name": "crc32c"},
+            ],
+            "index_codecs": CHECKED_BYTES,
+            "index_location": "end",
+        }
+        return array_metadata(
+            self._on_axes(self.n_frames, self.n_channels, self.spatial_shape),
+            self._on_axes(1, self.n_channels, self.tiling.shard),
+            self.dtype,
+            [{"name": "sharding_indexed", "configuration": sharding}],
+            list(self.axes),
+        )
+
+    def key(self, number: int) -> str:
+        """Where in the output a shard is stored."""
+        frame, region = self.shards.locate(number)
+        index = self._on_axes(frame, 0, self.shards.index(region))
+        folder = f"{self.path}/c" if self.tiling.form.has_shards else self.path
+        return "/".join([folder, *map(str, index)])
+
+    def encode(self, number: int, values: np.ndarray) -> list[bytes]:
+        """The pieces of a shard's file, given its (C, *region.shape) ``values``.
+
+        Chunks that are all zero are left out, and a shard of zeros has no pieces.
+        """
+        expected = (self.n_channels, *self.shards.locate(number)[1].shape)
+        if values.shape != expected or values.dtype != self.dtype:
+            raise ValueError(
+                f"Shard {number} of {self.path} is {self.dtype} {expected}, "
+                f"but got {values.dtype} {values.shape}."
+            )
+        if not self.tiling.form.has_shards:
+            whole = np.empty((self.n_channels, *self.tiling.chunk), self.dtype.newbyteorder("<"))
+            return [piece] if (piece := _compressed(values, whole)) else []
+        cells = Grid(self.tiling.shard, self.tiling.chunk)
+        index = np.full((self.n_channels, len(cells), 2), ABSENT, "<u8")
+        chunk = np.empty(self.tiling.chunk, self.dtype.newbyteorder("<"))
+        pieces: list[bytes] = []
+        offset = 0
+        for channel, plane in enumerate(values):
+            # One value that is broadcast, as for a constant shard, makes the same chunks again.
+            is_repeated = not any(plane.strides)
+            packed: dict[Shape, bytes] = {}
+            for cell, box in enumerate(cells):
+                part = plane[box.slices]
+                if not is_repeated or part.shape not in packed:
+                    compressed = _compressed(part, chunk)
+                    packed[part.shape] = compressed and with_checksum(compressed)
+                if piece := packed[part.shape]:
+                    pieces.append(piece)
+                    index[channel, cell] = offset, len(piece)
+                    offset += len(piece)
+        return [*pieces, with_checksum(index.tobytes())] if pieces else []
+
+    def decode(
+        self, files: Mapping[int, bytes], frame: int, region: Region
+    ) -> Iterator[np.ndarray | None]:
+        """Each channel's values in ``region``, which starts at a chunk; None if none is stored.
+
+        ``files`` are the shards that it touches, by number. The caller has checked them.
+        """
+
+        @cache
+        def all_channels(number: int) -> np.ndarray:
+            return self._decompressed(files[number]).reshape(-1, *self.tiling.chunk)
+
+        def chunk_at(channel: int, place: Shape) -> np.ndarray | None:
+            if self.tiling.form.has_shards:
+                return self._chunk(files, frame, channel, place)
+            number = self.shards.number(frame, place)
+            return all_channels(number)[channel] if files[number] else None
+
+        return (self._assembled(partial(chunk_at, c), region) for c in range(self.n_channels))
+
+    def _assembled(
+        self, chunk_at: Callable[[Shape], np.ndarray | None], region: Region
+    ) -> np.ndarray | None:
+        chunk = self.tiling.chunk
+        counts = Grid(region.shape, chunk).counts
+        first = Grid(region.start, chunk).counts
+        values = None
+        for step in itertools.product(*map(range, counts)):
+            place = tuple(a + i for a, i in zip(first, step, strict=True))
+            if (found := chunk_at(place)) is None:
+                continue
+            if math.prod(counts) == 1:
+                values = found
+                break
+            if values is None:
+                values = np.zeros(np.multiply(counts, chunk), self.dtype)
+            values[*(slice(i * n, (i + 1) * n) for i, n in zip(step, chunk, strict=True))] = found
+        return None if values is None else values[Region.whole(region.shape).slices]
+
+    def _chunk(
+        self, files: Mapping[int, bytes], frame: int, channel: int, place: Shape
+    ) -> np.ndarray | None:
+        per_shard = Grid(self.tiling.shard, self.tiling.chunk).counts
+        shard, within = zip(*map(divmod, place, per_shard), strict=True)
+        file = files[self.shards.number(frame, shard)]
+        if not file:
+            return None
+        row = channel
+        for i, count in zip(within, per_shard, strict=True):
+            row = row * count + i
+        rows_to_end = self.n_channels * math.prod(per_shard) - row
+        offset, size = _INDEX_ROW.unpack_from(file, -_CHECKSUM - rows_to_end * _INDEX_ROW.size)
+        if offset == ABSENT:
+            return None
+        stored = memoryview(file)[offset : offset + size - _CHECKSUM]
+        return self._decompressed(stored).reshape(self.tiling.chunk)
+
+    def _decompressed(self, stored: bytes | memoryview) -> np.ndarray:
+        return np.frombuffer(blosc.decompress(stored), self.dtype.newbyteorder("<"))
+
+
+def _compressed(values: np.ndarray, chunk: np.ndarray) -> bytes:
+    """``values``, padded with zeros in the buffer ``chunk``; nothing if no bit is set."""
+    if values.size < chunk.size:
+        chunk[...] = 0
+    chunk[Region.whole(values.shape).slices] = values
+    if not chunk.view(np.uint8).max():
+        return b""
+    return blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE)
+
+
+def crc32(data: bytes, so_far: int = 0) -> int:
+    """As ``zlib.crc32``, but with the CPU's instructions for it."""
+    return deflate_crc32(data, so_far) if data else so_far
+
+
+def with_checksum(data: bytes) -> bytes:
+    """Apply Zarr's crc32c codec."""
+    return data + google_crc32c.value(data).to_bytes(_CHECKSUM, "little")
+
+
+def array_metadata(
+    shape: list[int],
+    stored_shape: list[int],
+    dtype: np.dtype,
+    codecs: list[Any],
+    dimensions: list[str],
+    *,
+    separator: str = "/",
+) -> dict[str, Any]:
+    """The zarr.json of an array with one file for each box of ``stored_shape``."""
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": stored_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": separator}},
+        "fill_value": False if dtype.kind == "b" else 0,
+        "codecs": codecs,
+        "dimension_names": dimensions,
+        "attributes": {},
+    }
+
+
+def zarr2_metadata(
+    shape: list[int], chunk: list[int], dtype: np.dtype, compressor: Any, separator: str
+) -> dict[str, Any]:
+    """The .zarray of an array."""
+    return {
+        "zarr_format": 2,
+        "shape": shape,
+        "chunks": chunk,
+        "dtype": dtype.newbyteorder("<").str,
+        "compressor": compressor,
+        "filters": None,
+        "fill_value": dtype.type(0).item(),
+        "order": "C",
+        "dimension_separator": separator,
+    }

@@ -1,0 +1,99 @@
+"""The attributes of an output's groups, as in OME-Zarr 0.5. A `Format` makes them 0.4."""
+
+import colorsys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sepdask.geometry import Shape
+from sepdask.io.image.image import Image
+from sepdask.io.output.arrays import OutputArray
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.formats import attributes_at, ome_attributes
+
+_AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
+_GOLDEN_RATIO = 0.618034
+
+
+def image_attributes(
+    array: OutputArray,
+    like: Image,
+    steps: Sequence[Shape],
+    name: str,
+    channel_names: Sequence[str] = (),
+) -> dict[str, Any]:
+    """For the group that holds ``array``, which lies where the image ``like`` does.
+
+    ``steps`` are the factors along the spatial axes from each level of its pyramid to the next.
+    """
+    ome = _multiscales(array, like, steps, name)
+    if channel_names:
+        top = 1 if array.dtype.kind == "f" else int(np.iinfo(array.dtype).max)
+        window = {"min": 0, "max": top, "start": 0, "end": top}
+        channels = [
+            {"label": label, "color": bytes(_colour(i)).hex().upper(), "window": window}
+            for i, label in enumerate(channel_names)
+        ]
+        ome["omero"] = {"channels": [channel | {"active": True} for channel in channels]}
+    return {"ome": ome}
+
+
+def label_list_attributes(names: Sequence[str]) -> dict[str, Any]:
+    """For the group ``labels``."""
+    return {"ome": {"version": "0.5", "labels": list(names)}}
+
+
+def label_attributes(
+    array: OutputArray,
+    like: Image,
+    steps: Sequence[Shape],
+    name: str,
+    values: Sequence[int],
+    names: Mapping[int, str],
+) -> dict[str, Any]:
+    """For the group ``labels/name``, in which ``values`` get a colour."""
+    colours = [{"label-value": v, "rgba": [*_colour(i), 255]} for i, v in enumerate(values)]
+    label = {"colors": colours, "source": {"image": "../../"}}
+    if named := [{"label-value": v, "name": names[v]} for v in values if v in names]:
+        label["properties"] = named
+    return {"ome": _multiscales(array, like, steps, name) | {"image-label": label}}
+
+
+def stored_level_count(folder: OutputFolder) -> int | None:
+    """How many levels the output in ``folder`` declares, or None if there is none to read."""
+    try:
+        return len(
+            ome_attributes(attributes_at("", folder.read_json))["multiscales"][0]["datasets"]
+        )
+    except (OSError, TypeError, LookupError):
+        return None
+
+
+def _multiscales(
+    array: OutputArray, like: Image, steps: Sequence[Shape], name: str
+) -> dict[str, Any]:
+    axes = [
+        {"name": axis, "type": _AXIS_TYPES[axis]}
+        | ({"unit": like.units[axis]} if axis != "c" and axis in like.units else {})
+        for axis in array.axes
+    ]
+    scale = [1.0 if a == "c" else float(like.scale.get(a, 1)) for a in array.axes]
+    origin = [0.0 if a == "c" else float(like.origin.get(a, 0)) for a in array.axes]
+    leading = (1,) * (len(axes) - len(array.spatial_shape))
+    spans = np.cumprod([(1,) * len(axes), *((*leading, *step) for step in steps)], axis=0)
+    levels = []
+    for level, span in enumerate(spans):
+        # A translation is the first voxel's centre, which lies amid those that it stands for.
+        transforms = [
+            {"type": "scale", "scale": (span * scale).tolist()},
+            {"type": "translation", "translation": (origin + (span - 1) / 2 * scale).tolist()},
+        ]
+        levels.append({"path": str(level), "coordinateTransformations": transforms})
+    return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": levels}]}
+
+
+def _colour(index: int) -> list[int]:
+    """Hues that stay far apart however many are used."""
+    hue = (1 / 3 + index * _GOLDEN_RATIO) % 1
+    return [round(255 * part) for part in colorsys.hsv_to_rgb(hue, 1, 1)]

@@ -1,0 +1,217 @@
+"""Whose an output is, and whether it is finished: the ``sepdask`` attributes of its groups."""
+
+import json
+import platform
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from sepdask._version import __version__
+from sepdask.errors import InputError, JobError, OutputExistsError
+from sepdask.io.output.arrays import ShardLayout
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.formats import FORMATS, Documents, Format, ome_attributes
+from sepdask.io.output.metadata_copy import COPY_GROUP, copy_document
+from sepdask.storage.retries import with_retries
+
+FORMAT_VERSION = 1
+VERSIONS = "chunk_versions"
+_LIBRARIES = ("dask", "distributed", "numba", "numcodecs", "numpy", "zarr")
+_OVERWRITE = "Choose another output, or replace this one with --overwrite (overwrite=True)."
+
+
+@dataclass(frozen=True)
+class OutputState:
+    """What an output says of itself. ``job`` names everything that decides its values."""
+
+    job: dict[str, Any]
+    tiling: ShardLayout
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Root:
+    """The format of an output, and the ``sepdask`` attributes of its root."""
+
+    form: Format
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class OutputMetadata:
+    """Each group's attributes by path ("" is the root), and the metadata files of the arrays."""
+
+    groups: Mapping[str, dict[str, Any]]
+    arrays: Documents
+
+
+def holds_output(folder: OutputFolder) -> bool:
+    """Whether an output is there. Anything else that is there is refused."""
+    return _existing_root(folder) is not None
+
+
+def _existing_root(folder: OutputFolder) -> Root | None:
+    try:
+        if with_retries(folder.is_vacant):
+            return None
+        root = with_retries(lambda: read_root(folder))
+    except OSError as error:
+        raise InputError(f"The output {folder} cannot be read: {error}.") from error
+    if root is not None:
+        return root
+    for form in FORMATS.values():
+        if folder.exists(form.key(COPY_GROUP)):
+            raise OutputExistsError(
+                f"{folder} looks like a sepdask output whose {form.key('')} is damaged. Run "
+                "sepdask verify --repair on it, or choose another output."
+            )
+    raise OutputExistsError(
+        f"{folder} exists and is not a sepdask output, so it is never replaced, even with "
+        "--overwrite. Choose another output, or remove it yourself."
+    )
+
+
+def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | None:
+    """The stamp of this job's earlier output, or None if the place is free. Writes nothing."""
+    root = _existing_root(folder)
+    if root is None:
+        return None
+    stamp = _parse(root)
+    if stamp is None:
+        version = root.attributes["format_version"]
+        raise OutputExistsError(
+            f"{folder} is an output in format {version!r}, and is damaged "
+            f"or from a newer sepdask; this one writes format {FORMAT_VERSION}. {_OVERWRITE}"
+        )
+    if differences := list(_differences(stamp.job, json.loads(json.dumps(job)))):
+        raise OutputExistsError(
+            f"{folder} is the output of another job: {'; '.join(differences)}. {_OVERWRITE}"
+        )
+    return stamp
+
+
+def create_output(
+    folder: OutputFolder, stamp: OutputState, layout: OutputMetadata, *, overwrite: bool
+) -> bool:
+    """Make an unfinished output. False if another run has just made one there."""
+    documents = layout.arrays | _groups_with_copy(stamp, layout)
+
+    def create() -> bool:
+        replace = overwrite and (read_root(folder) is not None or folder.is_half_made())
+        return folder.create(documents, replace=replace)
+
+    try:
+        return with_retries(create)
+    except OutputExistsError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"The output {folder} cannot be created: {error.strerror}. "
+            "Choose a new folder in a place that you can write to."
+        ) from error
+
+
+def confirm_owner(folder: OutputFolder, stamp: OutputState) -> None:
+    """Fail unless the output is still the one that ``stamp`` describes."""
+    root = read_root(folder, stamp.tiling.form)
+    if root is None:
+        raise JobError(
+            f"The output {folder} was removed, or a worker cannot see it. "
+            "Put it on a file system that every worker shares."
+        )
+    found = _parse(root)
+    if not found or (found.job, found.tiling) != (json.loads(json.dumps(stamp.job)), stamp.tiling):
+        raise JobError(f"Another job has taken the output {folder}. Give each job its own.")
+
+
+def mark_complete(folder: OutputFolder, stamp: OutputState, layout: OutputMetadata) -> None:
+    confirm_owner(folder, stamp)
+    documents = _groups_with_copy(OutputState(stamp.job, stamp.tiling, True), layout)
+    # The root last, as a rerun looks only at its mark.
+    last = [stamp.tiling.form.key(path) for path in (COPY_GROUP, "")]
+    inner = [key for key in documents if key not in last]
+    list(folder.each(lambda key: folder.write_json(key, documents[key]), inner))
+    for key in last:
+        folder.write_json(key, documents[key])
+
+
+def mark_unfinished(folder: OutputFolder, form: Format) -> None:
+    """Call this before deleting entries of the record, so that a rerun looks at it."""
+    labels = form.attributes(folder.read_json(form.key("labels")))
+    names = ome_attributes(labels).get("labels", [])
+    for key in map(form.key, ["", *(f"labels/{name}" for name in names)]):
+        document = folder.read_json(key)
+        if own := form.attributes(document).get("sepdask"):
+            own["complete"] = False
+            folder.write_json(key, document)
+
+
+def _groups_with_copy(stamp: OutputState, layout: OutputMetadata) -> Documents:
+    form, groups = stamp.tiling.form, dict(_group_documents(stamp, layout))
+    return groups | {form.key(COPY_GROUP): copy_document(layout.arrays | groups, form)}
+
+
+def _group_documents(
+    stamp: OutputState, layout: OutputMetadata
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The root comes last. Every image says if it is finished, as it can be opened alone."""
+    for path in sorted(layout.groups, reverse=True):
+        attributes = dict(layout.groups[path])
+        own: dict[str, Any] = {"format_version": FORMAT_VERSION, "complete": stamp.complete}
+        own |= attributes.get("sepdask", {})
+        if not path:
+            own |= {"chunk": stamp.tiling.chunk, "shard": stamp.tiling.shard}
+            own |= {"job": stamp.job, "version": __version__, "libraries": _library_versions()}
+        if not path or "multiscales" in attributes.get("ome", {}):
+            attributes["sepdask"] = own
+        yield from stamp.tiling.form.group(path, attributes).items()
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    versions = {name: import_module(name).__version__ for name in _LIBRARIES}
+    return {"python": platform.python_version()} | versions
+
+
+def read_root(folder: OutputFolder, likely: Format | None = None) -> Root | None:
+    """None unless the folder is the root of an output. The ``likely`` format is tried first."""
+    for form in sorted(FORMATS.values(), key=lambda form: form != likely):
+        own = form.attributes(folder.read_json(form.key(""))).get("sepdask")
+        if isinstance(own, dict) and {"format_version", "job"} <= own.keys():
+            return Root(form, own)
+    return None
+
+
+def _parse(root: Root) -> OutputState | None:
+    attributes = root.attributes
+    if attributes["format_version"] != FORMAT_VERSION:
+        return None
+    try:
+        tiling = ShardLayout(tuple(attributes["chunk"]), tuple(attributes["shard"]), root.form)
+        return OutputState(dict(attributes["job"]), tiling, attributes["complete"] is True)
+    except (TypeError, KeyError, ValueError):
+        return None
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], within: str = "") -> Iterator[str]:
+    for name in new | old:
+        before, now = old.get(name), new.get(name)
+        # Versions of chunks are known only where a run could look, and older runs did not.
+        is_unknown = VERSIONS in f"{within}{name}".split() and None in (before, now)
+        if before == now or is_unknown:
+            continue
+        if isinstance(before, dict) and isinstance(now, dict):
+            yield from _differences(before, now, f"{within}{name} ")
+        else:
+            yield f"its {within}{name} was {_brief(before)} and is now {_brief(now)}"
+
+
+def _brief(value: Any) -> str:
+    if value is None:
+        return "not given"
+    if isinstance(value, dict):
+        return "given"
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:30]}...{text[-47:]}"

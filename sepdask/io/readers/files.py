@@ -1,0 +1,93 @@
+"""What the readers of files share."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from xml.etree import ElementTree
+
+import numpy as np
+
+from sepdask.errors import InputError, UnreachableError, UnreadableError
+from sepdask.geometry import Region, Shape
+from sepdask.storage.locations import FileVersion, Location, file_stamp
+from sepdask.storage.retries import StoreError
+from sepdask.storage.stores import UNREACHABLE
+
+LARGEST_METADATA = 64 * 2**20
+"""Of one JSON or XML document, whose parsing takes many times its size in memory."""
+
+MAX_LISTED = 20
+
+
+def check_metadata_size(what: object, size: int) -> None:
+    if size > LARGEST_METADATA:
+        raise InputError(
+            f"{what} is {size / 2**20:,.0f} MiB of metadata, but the limit is "
+            f"{LARGEST_METADATA // 2**20} MiB. Save the image again without its bulk."
+        )
+
+
+def read_xml(place: Location) -> ElementTree.Element:
+    check_metadata_size(place, file_stamp(place)[0])
+    try:
+        return ElementTree.fromstring(place.read_bytes())
+    except ElementTree.ParseError as error:
+        raise damaged(place, error) from None
+
+
+def several_images(location: object, names: Sequence[str]) -> InputError:
+    if not names:
+        return InputError(f"{location} holds no image.")
+    listed = ", ".join(names[:MAX_LISTED]) + (" and more" if len(names) > MAX_LISTED else "")
+    return InputError(
+        f"{location} is not one image: it holds {listed}. "
+        f"Add the one you mean to the path, as in {location}/{names[0]}."
+    )
+
+
+def no_level(location: object, level: int, present: Iterable[int]) -> InputError:
+    return InputError(
+        f"{location} has no level {level}. Its levels are: "
+        f"{', '.join(map(str, present)) or 'none'}. Choose one with level= or --level."
+    )
+
+
+def confirm_unchanged(place: Location, stamp: FileVersion) -> None:
+    if file_stamp(place) != stamp:
+        raise InputError(f"{place} has changed since it was opened. Open it again.")
+
+
+def damaged(what: object, cause: object) -> UnreadableError:
+    if isinstance(cause, OSError) and cause.errno:
+        return unreadable(what, cause)
+    return UnreadableError(
+        f"{what} is damaged or incomplete ({cause}). Restore it, or write it again."
+    )
+
+
+def unreadable(what: object, cause: Exception) -> UnreadableError:
+    if isinstance(cause, StoreError):
+        kind = UnreachableError if cause.errno == UNREACHABLE else UnreadableError
+        return kind(f"{what} cannot be read: {cause.strerror}.")
+    reason = str(cause) or type(cause).__name__
+    return UnreadableError(f"{what} cannot be read ({reason}). Check its storage and permissions.")
+
+
+def cells_in(region: Region, cell: Shape) -> Iterator[Shape]:
+    """Grid indices of the cells of shape ``cell`` that ``region`` touches."""
+    spans = zip(region.start, region.stop, cell, strict=True)
+    return itertools.product(*(range(a // c, -(-b // c)) for a, b, c in spans))
+
+
+def cell_part(index: Shape, cell: Shape, region: Region) -> Region:
+    """The part of ``region`` that lies in the cell at ``index``."""
+    return Region(
+        tuple(max(i * c, a) for i, c, a in zip(index, cell, region.start, strict=True)),
+        tuple(min(i * c + c, b) for i, c, b in zip(index, cell, region.stop, strict=True)),
+    )
+
+
+def paste(data: np.ndarray, index: Shape, cell: Shape, region: Region, out: np.ndarray) -> None:
+    """Copy what ``region`` needs from the cell's ``data`` to ``out``, which holds ``region``."""
+    part = cell_part(index, cell, region)
+    corner = tuple(i * c for i, c in zip(index, cell, strict=True))
+    out[part.relative_to(region).slices] = data[part.relative_to(Region(corner, corner)).slices]

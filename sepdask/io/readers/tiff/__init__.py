@@ -1,0 +1,1 @@
+"""Readers for TIFF and its dialects."""

@@ -1,0 +1,1 @@
+"""Readers for zarr and OME-Zarr."""

@@ -1,0 +1,43 @@
+"""The images that a plate, a well or a bioformats2raw store lists, and xarray's coordinates."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, takewhile
+
+import numpy as np
+import zarr
+
+from sepdask.geometry import axis_letter
+from sepdask.io.image.image import RawImage
+from sepdask.io.output.formats import ome_attributes
+from sepdask.io.readers.arrays import with_coordinates
+from sepdask.io.readers.files import check_metadata_size
+
+
+def listed_images(group: zarr.Group) -> Iterator[str]:
+    """Their paths, from the metadata: a web server cannot list folders."""
+    attributes = ome_attributes(group.attrs)
+    if "plate" in attributes:
+        for path in (well["path"] for well in attributes["plate"]["wells"]):
+            if isinstance(well := group.get(path), zarr.Group):
+                fields = list(listed_images(well)) or sorted(well.group_keys())
+                yield from (f"{path}/{field}" for field in fields)
+    elif "well" in attributes:
+        paths = (str(image["path"]) for image in attributes["well"]["images"])
+        yield from filter(group.__contains__, paths)
+    elif "bioformats2raw.layout" in attributes:
+        yield from takewhile(group.__contains__, map(str, count()))
+
+
+def with_sibling_coordinates(stored: RawImage, parent: zarr.Group) -> RawImage:
+    """xarray keeps each dimension's coordinates beside the image, under the dimension's name."""
+    coordinates = {}
+    for position, name in enumerate(stored.axis_names or ()):
+        array = parent.get(str(name)) if axis_letter(name) else None
+        if isinstance(array, zarr.Array) and array.shape == (stored.pixels.shape[position],):
+            check_metadata_size(f"The coordinate {name} of {stored.name}", 8 * array.size)
+            unit = str(array.attrs.get("units")).partition(" since ")[0]
+            coordinates[position] = np.asarray(array[...]), unit
+    if not coordinates:
+        return stored
+    return replace(with_coordinates(stored, coordinates), known_as=stored)

@@ -1,0 +1,212 @@
+"""Reader for zarr 2 and 3: arrays, groups, and OME-Zarr 0.4 and 0.5."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.storage import MemoryStore
+
+from sepdask.errors import InputError, MissingInputError
+from sepdask.io.image.axes import standard_unit
+from sepdask.io.image.image import RawImage
+from sepdask.io.output.formats import ome_attributes
+from sepdask.io.readers.arrays import read_array
+from sepdask.io.readers.files import (
+    MAX_LISTED,
+    no_level,
+    several_images,
+    unreadable,
+)
+from sepdask.io.readers.zarr.archive import ArchiveStore
+from sepdask.io.readers.zarr.collections import listed_images, with_sibling_coordinates
+from sepdask.io.readers.zarr.nodes import ancestors_of, location_of, path_of, store_at
+from sepdask.io.readers.zarr.reader import ZarrReader
+from sepdask.storage.locations import Location
+from sepdask.storage.retries import StoreError, with_retries
+
+
+def read_zarr(location: str, level: int | None, *, unfinished: bool = False) -> RawImage:
+    """``location`` is an absolute path or a URL. ``unfinished`` is only to describe our output."""
+    is_url = "://" in location
+    try:
+        node = with_retries(lambda: zarr.open(store_at(location), mode="r"))
+    except InputError:
+        raise
+    except StoreError as error:
+        raise unreadable(location, error) from None
+    except ImportError as error:
+        raise InputError(f"{location} needs a package that is not installed: {error}") from error
+    except FileNotFoundError:
+        raise MissingInputError(
+            f"There is no zarr array or group at {location} (no zarr.json, .zarray or .zgroup)."
+        ) from None
+    except Exception as error:  # each store has its own type, whose message may hold a secret
+        cause = None if is_url else error
+        raise InputError(f"{location} cannot be opened as zarr: {error}") from cause
+    return read_zarr_node(node, level, unfinished=unfinished)
+
+
+def read_zipped_zarr(archive: Location, inner: str, level: int | None) -> RawImage:
+    store = ArchiveStore(archive)
+    roots = store.roots()
+    if not inner and len(roots) != 1:
+        raise several_images(archive, roots)
+    if len(roots) == 1 and not f"{inner}/".startswith(f"{roots[0]}/"):
+        inner = f"{roots[0]}/{inner}".strip("/")
+    try:
+        node = zarr.open(store, path=inner, mode="r")
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise MissingInputError(f"There is no zarr array or group at {archive / inner}.") from None
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{archive / inner} cannot be opened as zarr: {error}") from error
+    return read_zarr_node(node, level)
+
+
+def read_zarr_node(
+    node: zarr.Array | zarr.Group, level: int | None, *, unfinished: bool = False
+) -> RawImage:
+    location = location_of(node)
+    try:
+        ancestors = ancestors_of(node)
+        provenance = {} if unfinished else _finished_provenance([node, *ancestors])
+        if isinstance(node, zarr.Group):
+            stored = _read_group(node, level)
+        else:
+            stored = _read_level_of(ancestors[0], node) if ancestors else _read_plain(node)
+    except InputError:
+        raise
+    except StoreError as error:
+        raise unreadable(location, error) from None
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise InputError(f"The metadata of {location} is not valid: {error!r}.") from error
+    return replace(stored, name=location, provenance=provenance)
+
+
+def _read_group(group: zarr.Group, level: int | None) -> RawImage:
+    if multiscale := _multiscale(group):
+        return _read_level(group, multiscale, level or 0)
+    # Each well costs a request, and a plate may have 1,536.
+    names = list(islice(listed_images(group), MAX_LISTED + 1))
+    if not names:
+        members = dict(sorted(group.members()))
+        names = [
+            name
+            for name, member in members.items()
+            if (member.ndim >= 2 if isinstance(member, zarr.Array) else _multiscale(member))
+        ]
+        if not names:
+            raise several_images(location_of(group), list(members))
+    if len(names) > 1:
+        raise several_images(location_of(group), names)
+    if isinstance(only := group[names[0]], zarr.Group):
+        stored = _read_group(only, level)
+    else:
+        stored = with_sibling_coordinates(_read_plain(only), group)
+    return replace(stored, location=stored.location and location_of(group))
+
+
+def _read_plain(array: zarr.Array) -> RawImage:
+    declared: Any = getattr(array.metadata, "dimension_names", None)
+    names = declared or array.attrs.get("_ARRAY_DIMENSIONS")
+    if not isinstance(names, list | tuple) or len(names) != array.ndim:
+        names = None
+    if isinstance(array.store, MemoryStore):  # it has no place by which to know it again
+        return replace(read_array(np.asarray(array[...])), axis_names=names)
+    return RawImage(ZarrReader(array), location_of(array), location_of(array), names)
+
+
+def _read_level_of(parent: zarr.Group, array: zarr.Array) -> RawImage:
+    """An array that was named directly still has its image's axes and spacing."""
+    if multiscale := _multiscale(parent):
+        for level, dataset in enumerate(multiscale["datasets"]):
+            if f"{path_of(parent)}/{dataset['path']}" == path_of(array):
+                return replace(_read_level(parent, multiscale, level), has_levels=False)
+    return with_sibling_coordinates(_read_plain(array), parent)
+
+
+def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) -> RawImage:
+    datasets = multiscale["datasets"]
+    paths = [str(dataset["path"]) for dataset in datasets]  # some writers give numbers
+    array = group.get(paths[level]) if level < len(paths) else None
+    if not isinstance(array, zarr.Array):
+        present = [i for i, path in enumerate(paths) if path in group]
+        raise no_level(location_of(group), level, present)
+    # Before 0.4, axes were bare names, or left out and always five.
+    axes = [a if isinstance(a, dict) else {"name": a} for a in multiscale.get("axes", "tczyx")]
+    if len(axes) != array.ndim:
+        raise ValueError(f"{len(axes)} axes are declared for an array of shape {array.shape}")
+    names = [{"channel": "c", "time": "t"}.get(a.get("type", ""), a["name"]) for a in axes]
+    units = {i: unit for i, a in enumerate(axes) if (unit := standard_unit(a.get("unit")))}
+    transforms = [
+        *datasets[level].get("coordinateTransformations", ()),
+        *multiscale.get("coordinateTransformations", ()),
+    ]
+    scale, origin = _compose(transforms, array.ndim)
+    plain = _read_plain(array)
+    location = plain.location and location_of(group)
+    return RawImage(
+        plain.pixels,
+        plain.name,
+        location,
+        names,
+        scale,
+        origin,
+        units,
+        has_levels=True,
+        level=level,
+        channel_names=_channel_names(group),
+    )
+
+
+def _channel_names(group: zarr.Group) -> list[str] | None:
+    try:
+        channels = ome_attributes(group.attrs)["omero"]["channels"]
+        labels = [channel.get("label") for channel in channels]
+    except (KeyError, TypeError, AttributeError):  # display settings never make an image unreadable
+        return None
+    return [str(label or i) for i, label in enumerate(labels)] if any(labels) else None
+
+
+def _compose(
+    transforms: list[dict[str, Any]], ndim: int
+) -> tuple[dict[int, float], dict[int, float]]:
+    """The scale and origin of the transforms applied in order; empty where none is declared."""
+    scale, origin = np.ones(ndim), np.zeros(ndim)
+    for transform in transforms:
+        if transform["type"] == "scale":
+            scale, origin = scale * transform["scale"], origin * transform["scale"]
+        elif transform["type"] == "translation":
+            origin = origin + transform["translation"]
+    kinds = {transform["type"] for transform in transforms}
+    return (
+        dict(enumerate(scale.tolist())) if "scale" in kinds else {},
+        dict(enumerate(origin.tolist())) if "translation" in kinds else {},
+    )
+
+
+def _multiscale(group: zarr.Group) -> Mapping[str, Any] | None:
+    return next(iter(ome_attributes(group.attrs).get("multiscales", ())), None)
+
+
+def _finished_provenance(nodes: list[zarr.Array | zarr.Group]) -> dict[str, Any] | None:
+    """What our output says of an image or array in it; its root holds the legend."""
+    records = [node.attrs.get("sepdask") for node in nodes]
+    merged: dict[str, Any] = {}
+    for node, record in zip(nodes, records, strict=True):
+        if isinstance(record, dict):
+            if record.get("complete") is False:
+                raise InputError(
+                    f"{location_of(node)} is an output that sepdask has not finished, so parts of "
+                    "it would read as zeros. Rerun the job that writes it."
+                )
+            merged = record | merged
+    # Viewers save users' own labels inside an image, and the legend is not about those.
+    image = records[0] if isinstance(nodes[0], zarr.Group) else next(iter(records[1:]), None)
+    return merged if isinstance(image, dict) else None

@@ -1,0 +1,75 @@
+"""Tells a file that one of our outputs has lost from one that was all zeros, and never written."""
+
+import json
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from sepdask.io.output.arrays import crc32
+from sepdask.io.output.formats import DEEPEST_NESTING, Documents, Format
+from sepdask.io.output.metadata_copy import COPY_GROUP, copied_documents
+from sepdask.storage.locations import Location, Url
+from sepdask.storage.ranges import concurrently
+from sepdask.storage.stores import is_refusal
+
+_ENTRY = struct.Struct("<QQ")  # for each array: the file's length, and its checksum
+
+
+@dataclass(frozen=True)
+class RecordedShards:
+    """The entries in ``folder``, in which this array is number ``column``."""
+
+    folder: Location
+    column: int
+    form: Format
+
+    @classmethod
+    def of(cls, array: Location, form: Format) -> "RecordedShards | None":
+        if not isinstance(array, Path):
+            return cls._at_url(array, form)
+        for root in array.parents[:DEEPEST_NESTING]:
+            path = array.relative_to(root).as_posix()
+            with suppress(OSError):
+                for metadata in sorted((root / "sepdask").glob(form.key("*"))):
+                    with suppress(ValueError, KeyError, TypeError, AttributeError):
+                        paths = form.attributes(json.loads(metadata.read_bytes()))["arrays"]
+                        return cls(metadata.parent, paths.index(path), form)
+        return None
+
+    @classmethod
+    def _at_url(cls, array: Url, form: Format) -> "RecordedShards | None":
+        """From the copy of the metadata, which needs no listing."""
+        roots, path = array.parents[:DEEPEST_NESTING], array.name
+        copies = concurrently(partial(_copy_in, form=form), roots)
+        for root, documents in zip(roots, copies, strict=True):
+            for key, document in documents.items():
+                if path in (paths := form.attributes(document).get("arrays", ())):
+                    return cls(root / key.rpartition("/")[0], paths.index(path), form)
+            path = f"{root.name}/{path}"
+        return None
+
+    def is_empty(self, number: int) -> bool:
+        """Whether the shard is known to have been all zeros."""
+        return self._entry(number) == bytes(_ENTRY.size)
+
+    def contradicts(self, number: int, content: bytes) -> bool:
+        """Whether the shard is known to have been written with another ``content``."""
+        return self._entry(number) not in (None, _ENTRY.pack(len(content), crc32(content)))
+
+    def _entry(self, number: int) -> bytes | None:
+        try:
+            entry = (self.folder / self.form.entry_name.format(number)).read_bytes()
+        except FileNotFoundError:
+            return None
+        return entry[self.column * _ENTRY.size :][: _ENTRY.size]
+
+
+def _copy_in(root: Url, form: Format) -> Documents:
+    try:
+        return copied_documents(json.loads((root / form.key(COPY_GROUP)).read_bytes()), form) or {}
+    except (OSError, ValueError) as error:
+        if not is_refusal(error):
+            raise
+        return {}

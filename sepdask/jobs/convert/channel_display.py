@@ -1,0 +1,88 @@
+"""How a viewer first shows each channel: its colour, and a range of values from a sample."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from sepdask.engine.estimates import Estimates
+from sepdask.errors import UnreadableError
+from sepdask.geometry import Grid, Region
+from sepdask.io.image.image import Image
+from sepdask.io.image.lazy import grouped_chunks
+
+_BOXES, _BOX_VOXELS, _MAX_DECODED = 16, 2**18, 2**26
+_KEPT_OF_A_BOX = 2**18  # values, over all channels
+_PERCENTILES = (0.1, 99.9)  # which leave hot pixels out
+_STAINS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
+_PHOTOGRAPH = ("FF0000", "00FF00", "0000FF")
+
+
+def is_photograph(image: Image) -> bool:
+    return image.stored_axes[-1] == "c" and image.n_channels == 3 and image.dtype == np.uint8
+
+
+def sampled_windows(
+    image: Image, values_in: Callable[[int, Region], np.ndarray], n_channels: int, dtype: np.dtype
+) -> Estimates:
+    """OME's window for each channel of ``values_in(frame, box)``, over a few boxes of ``image``."""
+    rows = [np.empty((n_channels, 0), dtype)]
+    random = np.random.default_rng(0)
+    for frame, box in _boxes(image, random):
+        with suppress(UnreadableError):  # the job goes on past a damaged chunk, and names it
+            values = values_in(frame, box)
+            count, most = values[0].size, max(_KEPT_OF_A_BOX // n_channels, 1)
+            picks = np.arange(count) if count <= most else random.integers(count, size=most)
+            places = np.unravel_index(picks, values.shape[1:])
+            rows.append(np.stack([channel[places] for channel in values]))
+    return [_window(channel) for channel in np.concatenate(rows, axis=1)]
+
+
+def plain_windows(n_channels: int, end: float = 1.0) -> Estimates:
+    return [{"min": 0.0, "max": end, "start": 0.0, "end": end}] * n_channels
+
+
+def _boxes(image: Image, random: np.random.Generator) -> Iterator[tuple[int, Region]]:
+    """Of whole stored chunks, so that none is decoded twice."""
+    grid = Grid(image.spatial_shape, grouped_chunks([image], _BOX_VOXELS))
+    count = image.n_frames * len(grid)
+    wanted = min(count, _BOXES, max(_MAX_DECODED // math.prod(grid.cell), 1))
+    for number in random.choice(count, wanted, replace=False).tolist():
+        frame, cell = divmod(number, len(grid))
+        yield frame, grid[cell]
+
+
+def _window(values: np.ndarray) -> dict[str, float]:
+    finite = values[np.isfinite(values)].astype(float)
+    if not finite.size:
+        finite = np.zeros(1)
+    least, most = finite.min(), finite.max()
+    start, end = np.percentile(finite, _PERCENTILES, method="nearest")
+    if start == end:  # sparse objects
+        start, end = least, most
+    if start == end:
+        start, end = min(start, 0), max(end, 0) if end else 1
+    if values.dtype.kind in "iu":
+        least, most = np.iinfo(values.dtype).min, np.iinfo(values.dtype).max
+    window = {"min": min(least, start), "max": max(most, end), "start": start, "end": end}
+    return {name: float(value) for name, value in window.items()}
+
+
+def stain_colours(image: Image) -> Sequence[str]:
+    if is_photograph(image):
+        return _PHOTOGRAPH
+    return _STAINS[: image.n_channels] if image.n_channels > 1 else ("FFFFFF",)
+
+
+def with_display(
+    root: dict[str, Any], names: Sequence[str] | None, windows: Estimates, colours: Sequence[str]
+) -> dict[str, Any]:
+    """An image group's attributes with those of its channels. One for each colour is shown."""
+    channels = [
+        {"color": colours[i % len(colours)], "window": window, "active": i < len(colours)}
+        | ({"label": names[i]} if names else {})
+        for i, window in enumerate(windows)
+    ]
+    return root | {"ome": root["ome"] | {"omero": {"channels": channels}}}

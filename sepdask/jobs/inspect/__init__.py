@@ -1,0 +1,1 @@
+"""Describing and verifying outputs and models."""

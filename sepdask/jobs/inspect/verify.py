@@ -1,0 +1,135 @@
+"""Prove that an output is whole, or find what is not."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from distributed import Client
+
+from sepdask.cluster.connect import check_cluster, connect, seeing_output
+from sepdask.cluster.progress import progress as progress_bar
+from sepdask.engine.audit import audit, drop_entries
+from sepdask.engine.inventory import Inventory, take_inventory
+from sepdask.engine.record import RECORDS_GROUP
+from sepdask.errors import InputError, JobError, MissingInputError, check_bool
+from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.formats import FORMATS
+
+_MAX_LISTED = 1000
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found, before any repair.
+
+    Of the ``shards`` of all stages, an unfinished output has yet to make ``shards_pending``.
+    ``damage`` gives the problem of the first 1,000 of the ``files_damaged``, by their paths in
+    the output. If it was ``repaired``, a rerun makes ``shards_dropped`` again.
+    """
+
+    output: Path | str
+    finished: bool
+    shards: int
+    shards_pending: int
+    files_damaged: int
+    damage: dict[str, str]
+    repairable: bool
+    repaired: bool
+    shards_dropped: int
+
+    @property
+    def ok(self) -> bool:
+        """Whether the output is finished and whole."""
+        return self.finished and not self.files_damaged
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    out: str | os.PathLike[str],
+    *,
+    repair: bool = False,
+    client: Client | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    memory: str | int | None = None,
+    progress: bool = False,
+) -> Verification:
+    """Check every file of an output against its record. Neither model nor input is needed.
+
+    The result is true only if the output is finished and whole.
+
+    Parameters
+    ----------
+    repair
+        Mark a damaged output as unfinished, restore its metadata, and drop from the record each
+        damaged shard and those made from it. Running its job again then makes only those.
+    client, workers, scheduler, memory, progress
+        As for `segment`.
+    """
+    repair = check_bool("repair", repair)
+    check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
+    folder = OutputFolder.at(out)
+    inventory = take_inventory(folder)
+    if inventory is None:
+        raise _not_an_output(folder)
+    damage = dict(inventory.damaged)
+    files, pending = len(damage), 0
+    damaged = {record.stage: np.zeros(len(record.shards), bool) for record in inventory.records}
+    shards = sum(map(len, damaged.values()))
+    with (
+        connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster,
+        seeing_output(cluster, folder),
+        progress_bar("verify", shards, show=progress, unit="shards") as advance,
+    ):
+        for record in inventory.records:
+            for found in audit(cluster, folder, record, advance):
+                if not inventory.finished and found.is_unrecorded(record):
+                    pending += 1
+                    continue
+                files += 1
+                damaged[record.stage][found.number] = True
+                if len(damage) < _MAX_LISTED:
+                    damage[found.key] = found.problem
+    repairing = repair and files > 0 and inventory.repairable
+    return Verification(
+        output=folder.location,
+        finished=inventory.finished,
+        shards=shards,
+        shards_pending=pending,
+        files_damaged=files,
+        damage=dict(sorted(damage.items())),
+        repairable=inventory.repairable,
+        repaired=repairing,
+        shards_dropped=_repair(folder, inventory, damaged) if repairing else 0,
+    )
+
+
+def _repair(folder: OutputFolder, inventory: Inventory, damaged: dict[str, np.ndarray]) -> int:
+    try:
+        now = take_inventory(folder)
+        if now is None or now.attributes["job"] != inventory.attributes["job"]:
+            raise JobError(f"{folder} was replaced while it was verified. Verify it again.")
+        now.reopen(folder)
+        return drop_entries(folder, inventory.records, damaged)
+    except OSError as error:
+        raise JobError(
+            f"Repairing {folder} failed: {error}. Put that right and repair it again."
+        ) from error
+
+
+def _not_an_output(folder: OutputFolder) -> InputError:
+    if not folder.exists(""):
+        return MissingInputError(f"{folder} does not exist.")
+    for form in FORMATS.values():
+        if folder.exists(f"{RECORDS_GROUP}/{form.group_file}"):
+            return InputError(
+                f"{folder}/{form.key('')} is missing or damaged, and has no intact copy, so this "
+                "cannot be verified or repaired. Restore that file, or run the job again into a "
+                "new output."
+            )
+    return InputError(
+        f"{folder} is not a sepdask output. Give the folder that was the job's --out (out=)."
+    )

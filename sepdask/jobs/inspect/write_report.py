@@ -1,0 +1,173 @@
+"""Describe a model or a job's output in one HTML file."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from distributed import Client
+
+from sepdask.cluster.connect import connect
+from sepdask.engine.inventory import Inventory, take_inventory
+from sepdask.engine.run import JobReport
+from sepdask.errors import InputError, check_bool, whole_number, without_credentials
+from sepdask.filters.archive import StrPath, located
+from sepdask.io.output.folder import OutputFolder
+from sepdask.jobs.train.inputs import TrainingImages
+from sepdask.jobs.train.labels import label_sources, open_labels
+from sepdask.learn.sampling.labels import Labelling
+from sepdask.models.loading import load_model
+from sepdask.models.model import Model
+from sepdask.report.model import Assessment, model_content
+from sepdask.report.output import output_content
+from sepdask.report.page import report_destination, write_page
+
+
+def write_report(
+    subject: Model | JobReport | StrPath,
+    out: StrPath,
+    *,
+    images: Any = None,
+    labels: Any = None,
+    masks: Any = None,
+    zero: str | None = None,
+    offsets: Any = None,
+    trace_units: str | None = None,
+    held_out: bool = False,
+    run: StrPath | None = None,
+    axes: str | None = None,
+    level: int | None = None,
+    voxel_size: Sequence[float] | None = None,
+    seed: int = 0,
+    client: Client | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    memory: str | int | None = None,
+    progress: bool = False,
+) -> Path:
+    """Write a self-contained HTML report to ``out``, and return its path.
+
+    An earlier report there is replaced, and no other kind of file.
+
+    Parameters
+    ----------
+    subject
+        A model or its file; or an output, by its path or as what its job returned.
+    images, labels, masks, zero, offsets, trace_units, voxel_size
+        For a model, as for `train`: they add scores and overlays. The classifier is refitted
+        on spatial folds, so that no score comes from labels that it has seen.
+        For an output, ``images`` is the job's image, if that is not the file that it names.
+    held_out
+        The model was not trained on these labels, so score it on them as it is.
+    run
+        A file that holds what the output's job printed with ``--json``, for its throughput.
+    client, workers, scheduler, memory
+        Where to refit and score a model, as for `segment`.
+    """
+    painting = {"zero": zero, "offsets": offsets, "trace_units": trace_units}
+    for_labels = painting | {"masks": masks, "held_out": held_out, "voxel_size": voxel_size}
+    place = subject.output if isinstance(subject, JobReport) else subject
+    path = report_destination(out, _flattened([place, images, labels, masks]))
+    held_out, seed = check_bool("held_out", held_out), whole_number("seed", seed, minimum=0)
+    if not isinstance(place, Model | str | os.PathLike):
+        raise InputError(
+            f"There is no report for a {type(subject).__name__}. Give a model, an output, or "
+            "what a job returned (not a dry run)."
+        )
+    if not isinstance(place, Model) and (output := _as_output(place)):
+        _refuse_unused("an output", labels=labels, **for_labels)
+        if len(given := list(_flattened(images))) != 1:
+            raise InputError(f"An output has one image, but {len(given)} were given.")
+        folder, inventory = output
+        if isinstance(subject, JobReport):
+            _refuse_unused("what a job returned", run=run)
+            timing: JobReport | None = subject
+        else:
+            timing = None if run is None else _read_run(run, inventory.attributes["job"])
+        content = output_content(
+            folder, inventory, timing, image=given[0], axes=axes, level=level, seed=seed
+        )
+        write_page(path, "output.html", content)
+        return path
+
+    model = load_model(place)
+    _refuse_unused("a model", run=run)
+    name = None if isinstance(place, Model) else without_credentials(str(located(place)))
+    content = model_content(model, name)
+    if images is None and labels is None:
+        _refuse_unused("a model without labels", **for_labels)
+    else:
+        labelling = _labelling(
+            model, images, labels, masks, painting, axes=axes, level=level, voxel_size=voxel_size
+        )
+        if len(model.axes) < len(labelling.examples[0].image.spatial_axes):
+            model = model.one_slice_deep()
+        read = [s for e in labelling.examples for s in (e.image, e.mask)] + label_sources(labelling)
+        with connect(
+            client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
+        ) as cluster:
+            assessment = Assessment(model, labelling, held_out, seed, progress)
+            content = assessment.added_to(content, cluster)
+    write_page(path, "model.html", content)
+    return path
+
+
+def _flattened(given: Any) -> Iterator[Any]:
+    if isinstance(given, list | tuple):
+        for item in given:
+            yield from _flattened(item)
+    else:
+        yield given
+
+
+def _as_output(place: StrPath) -> tuple[OutputFolder, Inventory] | None:
+    """None if it may be a model's file."""
+    target = located(place)
+    if target.is_file() if isinstance(target, Path) else target.is_web or not target.is_dir():
+        return None
+    folder = OutputFolder.at(place)
+    if not (inventory := take_inventory(folder)):
+        raise InputError(f"There is no model, and no sepdask output, at {place}.")
+    if inventory.damaged:
+        raise InputError(f"The metadata of {folder} is damaged. Run 'sepdask verify --repair'.")
+    return folder, inventory
+
+
+def _refuse_unused(subject: str, **options: Any) -> None:
+    if names := [name for name, v in options.items() if v is not None and v is not False]:
+        raise InputError(f"The report of {subject} takes no {' or '.join(names)}. Leave it out.")
+
+
+def _labelling(
+    model: Model, images: Any, labels: Any, masks: Any, painting: dict[str, Any], **reading: Any
+) -> Labelling:
+    if images is None or labels is None:
+        raise InputError("Scores need both images and labels (--image and --labels). Give both.")
+    inputs = TrainingImages.open(images, masks, channel=None, **reading)
+    for source in inputs.sources:
+        model.expected.check_axes(source.spatial_axes, source.name)
+        model.expected.check_channels(source.n_channels, source.channel_names, source.name)
+    labelling = open_labels(
+        inputs, labels, **painting, axes=reading["axes"], level=reading["level"]
+    )
+    zero = "background" if 0 in model.classes else "unlabelled"
+    return replace(labelling, zero=labelling.zero or zero)
+
+
+def _read_run(run: StrPath, job: dict[str, Any]) -> JobReport:
+    try:
+        printed = json.loads(Path(run).expanduser().read_bytes())
+        report = JobReport(**{field.name: printed[field.name] for field in fields(JobReport)})
+        report.description()  # which fails on fields of the wrong type
+        ran = printed["provenance"]["job"]
+    except OSError as error:
+        raise InputError(f"{run} cannot be read: {error.strerror}.") from error
+    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+        raise InputError(
+            f"{run} is not what a job such as 'sepdask segment' prints with --json."
+        ) from error
+    if ran != job:
+        raise InputError(f"{run} is from another job than this output's. Give that job's --json.")
+    return report

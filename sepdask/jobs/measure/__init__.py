@@ -1,0 +1,1 @@
+"""Measuring the objects and tubes of a segmentation."""

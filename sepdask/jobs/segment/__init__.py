@@ -1,0 +1,1 @@
+"""Classifying every voxel, and thresholding stored probabilities."""

@@ -1,0 +1,1 @@
+"""Kernels that turn responses into probabilities."""

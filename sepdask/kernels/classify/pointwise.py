@@ -1,0 +1,78 @@
+"""What happens to each voxel after the filters.
+
+Only additions, multiplications and divisions are used, each rounded to float32 in a fixed
+order. libm's ``exp`` differs between machines, so it is a polynomial here.
+"""
+
+import numpy as np
+from numpy import float32 as f32
+
+from sepdask.kernels.codegen.jit import helper, kernel
+
+_LN2_HIGH, _LN2_LOW = f32(0.693359375), f32(-2.12194440e-4)  # k * high is exact
+
+
+@helper
+def _exp(x: f32) -> f32:
+    """``e**x`` to 2 units in the last place, for ``x`` clipped to where nothing is denormal."""
+    x = min(max(x, f32(-80)), f32(80))
+    k = np.floor(x * f32(1.4426950408889634) + f32(0.5))
+    r = x - k * _LN2_HIGH - k * _LN2_LOW
+    series = f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040))
+    series = f32(1) + r * (
+        f32(1) + r * (f32(0.5) + r * (f32(1 / 6) + r * (f32(1 / 24) + r * series)))
+    )
+    return series * np.int32((np.int32(k) + 127) << 23).view(np.float32)
+
+
+@kernel
+def to_probabilities(logits: np.ndarray) -> None:
+    """In place on (n_logits, n): the logistic function for one row, else softmax."""
+    n_logits, n = logits.shape
+    if n_logits == 1:
+        row = logits[0]
+        for i in range(n):
+            row[i] = f32(1) / (f32(1) + _exp(-row[i]))
+        return
+    top, total = np.empty(n, np.float32), np.zeros(n, np.float32)
+    for c in range(n_logits):
+        for i in range(n):
+            top[i] = max(top[i], logits[c, i]) if c else logits[c, i]
+    for c in range(n_logits):
+        for i in range(n):
+            logits[c, i] = _exp(logits[c, i] - top[i])
+            total[i] += logits[c, i]
+    for c in range(n_logits):
+        for i in range(n):
+            logits[c, i] /= total[i]
+
+
+@kernel
+def decide(
+    probabilities: np.ndarray, values: np.ndarray, background: int, threshold: f32, out: np.ndarray
+) -> None:
+    """Label as background, unless the other classes together reach ``threshold``.
+
+    ``probabilities`` is (n_classes, n), or for two classes (1, n) without the background.
+    """
+    n_rows, n = probabilities.shape
+    nothing = values[background]
+    if n_rows == 1:
+        something = values[1 - background]
+        for i in range(n):
+            out[i] = something if probabilities[0, i] >= threshold else nothing
+        return
+    for i in range(n):
+        best, label = f32(-1), nothing
+        if f32(1) - probabilities[background, i] >= threshold:
+            for c in range(n_rows):
+                if c != background and probabilities[c, i] > best:
+                    best, label = probabilities[c, i], values[c]
+        out[i] = label
+
+
+@kernel
+def to_bytes(probabilities: np.ndarray, out: np.ndarray) -> None:
+    """``round(255 p)`` for flat arrays."""
+    for i in range(len(out)):
+        out[i] = np.int32(np.rint(probabilities[i] * f32(255)))

@@ -1,0 +1,1 @@
+"""Vector code generation, compilation and its cache."""

@@ -1,0 +1,1 @@
+"""Kernels on masks: components, thinning and widths."""

@@ -1,0 +1,1 @@
+"""The kernels that apply and train networks of separable filters."""

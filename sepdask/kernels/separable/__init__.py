@@ -1,0 +1,1 @@
+"""The kernel that applies a separable bank and dense layers."""

@@ -1,0 +1,1 @@
+"""Kernels for sparse coding and dictionary learning."""

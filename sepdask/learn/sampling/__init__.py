@@ -1,0 +1,1 @@
+"""Sampling labelled voxels and boxes from images of any size."""

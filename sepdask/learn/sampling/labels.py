@@ -1,0 +1,136 @@
+"""The user's labels, read as classes a block at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sepdask.errors import InputError
+from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.image.image import Image, read_mask
+from sepdask.io.labels.crops import Crop, LabelSource
+from sepdask.io.readers.files import cells_in
+from sepdask.models.model import MAX_CLASS_VALUE
+
+ZERO_MEANINGS = ("background", "unlabelled", "instances")
+_BLOCK_VOXELS = 2**21
+
+
+@dataclass(frozen=True)
+class Example:
+    """An image with its labels, and perhaps a mask outside which they are ignored.
+
+    What no painting reaches is unlabelled. Where several label a voxel, the last one counts.
+    """
+
+    image: Image
+    labels: Sequence[LabelSource]
+    mask: Image | None
+
+
+@dataclass(frozen=True, order=True)
+class LabelBlock:
+    """Cell ``number`` of the grid of blocks over one frame of one example."""
+
+    example: int
+    frame: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """Examples, and what 0 means in their labels (None if the user has not said)."""
+
+    examples: Sequence[Example]
+    zero: str | None
+
+    @property
+    def paintings(self) -> list[LabelSource]:
+        return [painting for example in self.examples for painting in example.labels]
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some 0 in the labels means that nothing was painted."""
+        brushed = (isinstance(p, Crop) and p.is_brushed for p in self.paintings)
+        return self.zero == "unlabelled" or any(brushed)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each image comes with a label image of its own size, all of which counts."""
+        return not self.has_gaps and all(
+            isinstance(painting, Crop) and painting.box.shape == example.image.spatial_shape
+            for example in self.examples
+            for painting in example.labels
+        )
+
+    def places(self, *, with_zeros: bool) -> Iterator[LabelBlock]:
+        """Those that may hold a value besides 0, or ``with_zeros`` any. Some may come again."""
+        for index, example in enumerate(self.examples):
+            grid = self.grid(index)
+            for painting in example.labels:
+                for frame, box in painting.boxes(with_zeros=with_zeros):
+                    cells = np.transpose(list(cells_in(box, grid.cell)))
+                    for number in np.ravel_multi_index(tuple(cells), grid.counts).tolist():
+                        yield LabelBlock(index, frame, number)
+
+    def grid(self, example: int) -> Grid:
+        source = self.examples[example].image
+        return Grid(source.spatial_shape, _block_shape(source.spatial_shape))
+
+    def region(self, place: LabelBlock) -> Region:
+        return self.grid(place.example)[place.number]
+
+    def read(self, place: LabelBlock) -> tuple[np.ndarray, np.ndarray]:
+        """The block's class values, and where they count."""
+        return self.read_region(place.example, place.frame, self.region(place))
+
+    def read_region(
+        self, example: int, frame: int, region: Region
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The class values in any region of an example's image, and where they count."""
+        classes, counts = np.zeros(region.shape, np.uint8), np.zeros(region.shape, bool)
+        inside = read_mask(self.examples[example].mask, region, frame)
+        for painting in self.examples[example].labels if inside.any() else ():
+            if (found := painting.read(region, frame)) is None:
+                continue
+            part, values, said = found
+            here = part.relative_to(region).slices
+            said = said & inside[here]
+            if self.zero == "unlabelled":
+                said &= values != 0
+            values = self._as_classes(values, said, painting.name)
+            classes = classes.astype(np.promote_types(classes.dtype, values.dtype), copy=False)
+            np.copyto(classes[here], values, where=said)
+            counts[here] |= said
+        return classes, counts
+
+    def _as_classes(self, values: np.ndarray, said: np.ndarray, name: str) -> np.ndarray:
+        is_plain = values.dtype.kind in "bu" and values.dtype.itemsize <= 4
+        if not is_plain:
+            _check_values(values[said], name, self.zero)
+        if self.zero == "instances" or values.dtype == bool:
+            return (values != 0).view(np.uint8)
+        return values if is_plain else np.where(said, values, 0).astype(np.uint32)
+
+
+def _block_shape(shape: Shape) -> Shape:
+    """About a cube. It ignores the storage, so that the model does not depend on that."""
+    block = list(shape)
+    while math.prod(block) > _BLOCK_VOXELS:
+        axis = block.index(max(block))
+        block[axis] = 1 << (block[axis] - 1).bit_length() - 1
+    return tuple(block)
+
+
+def _check_values(values: np.ndarray, name: str, zero: str | None) -> None:
+    numbers = values.astype(np.float64)
+    largest = np.finfo(float).max if zero == "instances" else MAX_CLASS_VALUE
+    wrong = ~((numbers >= 0) & (numbers <= largest) & (numbers == np.floor(numbers)))
+    if wrong.any():
+        raise InputError(
+            f"The labels ({name}) hold the value {values[wrong][0]}, but classes are whole "
+            f"numbers from 0 to {MAX_CLASS_VALUE}. Renumber them, or exclude it with a mask."
+        )

@@ -1,0 +1,1 @@
+"""The classifiers that follow a model's filters."""

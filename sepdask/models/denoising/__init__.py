@@ -1,0 +1,1 @@
+"""Dictionaries, sparse codes, noise models and the denoiser."""
