@@ -1,13 +1,16 @@
 """Exceptions and warnings. A message gives the value, the rule that it breaks, and the remedy."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 from numbers import Integral
 
 # A password may hold a slash, but what follows a colon may also be a port.
 _USER = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/?]*)@")
 _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]+")
+_collectors: ContextVar[tuple[list[str], ...]] = ContextVar("doubts", default=())
 
 
 def without_credentials(text: str) -> str:
@@ -56,7 +59,35 @@ class StoppedError(SepdaskError):
 
 
 class SepdaskWarning(UserWarning):
-    """The result may not be what the user meant."""
+    """A doubt: the result may not be what the user meant. A job keeps it with its output."""
+
+    def __init__(self, message: str) -> None:
+        message = without_credentials(message)
+        super().__init__(message)
+        # Here, because `warnings.warn` makes the instance before a filter can hide it.
+        for doubts in _collectors.get():
+            if message not in doubts:
+                doubts.append(message)
+
+
+@contextmanager
+def collect_doubts() -> Iterator[list[str]]:
+    """Yield a list that receives the text of each distinct `SepdaskWarning` of this thread.
+
+    The warnings are still shown as usual, and collectors may be nested.
+    """
+    doubts: list[str] = []
+    token = _collectors.set((*_collectors.get(), doubts))
+    try:
+        yield doubts
+    finally:
+        _collectors.reset(token)
+
+
+def current_doubts() -> list[str]:
+    """Return what the innermost `collect_doubts` has received so far."""
+    collectors = _collectors.get()
+    return list(collectors[-1]) if collectors else []
 
 
 def whole_number(name: str, value: object, *, minimum: int = 1, maximum: int | None = None) -> int:

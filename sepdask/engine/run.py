@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from sepdask.engine.planning.layout import LayoutOptions, choose_block, choose_t
 from sepdask.engine.planning.plan import Plan, make_plan
 from sepdask.engine.record import RECORDS_GROUP
 from sepdask.engine.worker import on_output, run_block
-from sepdask.errors import JobError, OutputExistsError
+from sepdask.errors import JobError, OutputExistsError, current_doubts
 from sepdask.geometry import Shape
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
@@ -48,7 +48,8 @@ class JobReport:
     ``voxels`` counts those computed in this run, and ``seconds`` includes starting a cluster.
     Of the ``blocks`` of every stage, or of this ``part``, other runs finished ``blocks_skipped``.
     ``block`` is their shape in the first stage. An output can be opened once it is ``complete``.
-    ``output`` is its path, or a string if it is a URL.
+    ``output`` is its path, or a string if it is a URL. ``doubts`` are the warnings of every run
+    that worked on the output.
     """
 
     output: Path | str
@@ -59,6 +60,7 @@ class JobReport:
     block: Shape
     part: str | None
     complete: bool
+    doubts: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def voxels_per_second(self) -> float:
@@ -151,6 +153,7 @@ def run_job(
         block=tallies[0].block,
         part=None if options.part is None else str(options.part),
         complete=output.stamp.complete or options.part is None,
+        doubts=tuple(current_doubts()),
     )
 
 

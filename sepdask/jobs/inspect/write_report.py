@@ -159,7 +159,7 @@ def _labelling(
 def _read_run(run: StrPath, job: dict[str, Any]) -> JobReport:
     try:
         printed = json.loads(Path(run).expanduser().read_bytes())
-        report = JobReport(**{field.name: printed[field.name] for field in fields(JobReport)})
+        report = JobReport(**{f.name: printed[f.name] for f in fields(JobReport) if not f.kw_only})
         report.description()  # which fails on fields of the wrong type
         ran = printed["provenance"]["job"]
     except OSError as error:
