@@ -5,6 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 Shape = tuple[int, ...]
 
@@ -107,3 +111,14 @@ class Grid:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def random_boxes(
+    grid: Grid, count: int, *, n_frames: int = 1, seed: int | Generator = 0
+) -> list[tuple[int, Region]]:
+    """Up to ``count`` distinct (frame, cell) pairs, in an order that only the arguments decide."""
+    from numpy.random import default_rng  # NumPy is too slow to import for --help
+
+    total = n_frames * len(grid)
+    numbers = default_rng(seed).choice(total, min(total, count), replace=False).tolist()
+    return [(number // len(grid), grid[number % len(grid)]) for number in numbers]

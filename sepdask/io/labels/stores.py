@@ -37,13 +37,16 @@ def declared_names(labels: Image) -> dict[int, str]:
     return {}
 
 
-def stored_boxes(labels: Image) -> list[tuple[int, Region]] | None:
-    """The frame and box of each chunk file, if it is known that all else is 0."""
+def stored_boxes(labels: Image, *, exact: bool = True) -> list[tuple[int, Region]] | None:
+    """The frame and box of each chunk file, if it is known that all else is 0.
+
+    Unless ``exact``, it is enough that all else is probably constant.
+    """
     pixels, folder = labels.stored.pixels, _folder(labels)
-    if not isinstance(pixels, ZarrReader) or folder is None or pixels.array.fill_value:
+    if not isinstance(pixels, ZarrReader) or folder is None:
         return None
     # In our own output a missing file may be a lost one, which only reading it would tell.
-    if labels.stored.provenance is not None:
+    if exact and (pixels.array.fill_value or labels.stored.provenance is not None):
         return None
     try:
         keys = list(_keys(folder))

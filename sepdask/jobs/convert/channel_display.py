@@ -1,7 +1,7 @@
 """How a viewer first shows each channel: its colour, and a range of values from a sample."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from sepdask.engine.estimates import Estimates
 from sepdask.errors import UnreadableError
-from sepdask.geometry import Grid, Region
+from sepdask.geometry import Grid, Region, random_boxes
 from sepdask.io.image.image import Image
 from sepdask.io.image.lazy import grouped_chunks
 
@@ -44,14 +44,11 @@ def plain_windows(n_channels: int, end: float = 1.0) -> Estimates:
     return [{"min": 0.0, "max": end, "start": 0.0, "end": end}] * n_channels
 
 
-def _boxes(image: Image, random: np.random.Generator) -> Iterator[tuple[int, Region]]:
+def _boxes(image: Image, random: np.random.Generator) -> list[tuple[int, Region]]:
     """Of whole stored chunks, so that none is decoded twice."""
     grid = Grid(image.spatial_shape, grouped_chunks([image], _BOX_VOXELS))
-    count = image.n_frames * len(grid)
-    wanted = min(count, _BOXES, max(_MAX_DECODED // math.prod(grid.cell), 1))
-    for number in random.choice(count, wanted, replace=False).tolist():
-        frame, cell = divmod(number, len(grid))
-        yield frame, grid[cell]
+    count = min(_BOXES, max(_MAX_DECODED // math.prod(grid.cell), 1))
+    return random_boxes(grid, count, n_frames=image.n_frames, seed=random)
 
 
 def _window(values: np.ndarray) -> dict[str, float]:

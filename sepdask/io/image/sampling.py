@@ -1,0 +1,70 @@
+"""A seeded sample of an image's boxes, for anything that is estimated from an image."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sepdask.errors import UnreadableError
+from sepdask.geometry import Grid, Region, Shape, random_boxes
+from sepdask.io.image.image import Image, read_mask
+from sepdask.io.labels.stores import stored_boxes
+from sepdask.io.readers.files import cells_in
+
+
+@dataclass(frozen=True)
+class SampledBox:
+    """``data`` is (channels, *region.shape). ``valid`` is where it is finite and in the mask."""
+
+    frame: int
+    region: Region
+    data: np.ndarray
+    valid: np.ndarray
+
+
+def sample_boxes(
+    image: Image,
+    box: Shape,
+    *,
+    mask: Image | None = None,
+    channels: Sequence[int] | None = None,
+    tries: int = 1024,
+    seed: int = 0,
+) -> Iterator[SampledBox]:
+    """Yield the boxes that are not constant inside the mask, in random order. Stop at will.
+
+    First ``tries`` boxes from anywhere are read. Then as many are read where a zarr store has
+    chunk files, which finds a small specimen in a huge empty field. Unreadable boxes are left
+    out, as the job itself reports them.
+    """
+    for frame, region in _candidates(image, box, mask, tries, seed):
+        try:
+            valid = read_mask(mask, region, frame)
+            if not valid.any():
+                continue
+            data = image.read(region, channels=channels, frame=frame)
+        except UnreadableError:
+            continue
+        if data.dtype.kind == "f":
+            valid = valid & np.isfinite(data).all(axis=0)
+        values = data.reshape(len(data), -1) if valid.all() else data[:, valid]
+        if values.size and (values.min(axis=1) < values.max(axis=1)).any():
+            yield SampledBox(frame, region, data, valid)
+
+
+def _candidates(
+    image: Image, box: Shape, mask: Image | None, tries: int, seed: int
+) -> Iterator[tuple[int, Region]]:
+    grid = Grid(image.spatial_shape, box)
+    first = random_boxes(grid, tries, n_frames=image.n_frames, seed=seed)
+    yield from first
+    if len(first) == image.n_frames * len(grid):
+        return
+    stored = (mask and stored_boxes(mask, exact=False)) or stored_boxes(image, exact=False) or ()
+    cells = {(frame, *cell) for frame, chunk in stored for cell in cells_in(chunk, box)}
+    seen = set(first)
+    # Ordered by a hash of the place, which unlike a shuffle does not depend on the chunks.
+    for frame, *cell in sorted(cells, key=lambda cell: hash((*cell, seed)))[:tries]:
+        region = grid[int(np.ravel_multi_index(cell, grid.counts))]
+        if (frame, region) not in seen:
+            yield frame, region
