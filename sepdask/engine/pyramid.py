@@ -37,8 +37,7 @@ class Pyramid:
         """An output that is resumed keeps the number of levels that it was begun with."""
         begun_with = None if overwrite else stored_level_count(folder)
         shape = image.spatial_shape
-        # Only what is in the fingerprint may decide, or a resumed output could get other levels.
-        voxel = [abs(size) or 1.0 for size in image.as_recorded().voxel_size or (1.0,) * len(shape)]
+        voxel = [abs(size) or 1.0 for size in image.voxel_size or (1.0,) * len(shape)]
         steps: list[Shape] = []
         longest = 1 if begun_with else _LOADED_AT_ONCE[len(shape)]
         while max(shape) > longest and len(steps) + 1 != begun_with:

@@ -18,6 +18,7 @@ from sepdask.cluster.stopping import stoppable
 from sepdask.cluster.worker_checks import check_workers
 from sepdask.display import card
 from sepdask.engine.estimates import EstimatedJob
+from sepdask.engine.fingerprints import unchanged_inputs
 from sepdask.engine.job import Job, Stage
 from sepdask.engine.options import RunOptions, on_demand
 from sepdask.engine.parts import WHOLE, shards_by_block, unfinished_blocks
@@ -27,15 +28,18 @@ from sepdask.engine.record import RECORDS_GROUP
 from sepdask.engine.worker import on_output, run_block
 from sepdask.errors import JobError, OutputExistsError, current_doubts
 from sepdask.geometry import Shape
+from sepdask.io.image.differences import SuspectResultsError
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.state import (
     OutputMetadata,
     OutputState,
+    confirm_owner,
     create_output,
     find_resumable,
     holds_output,
     mark_complete,
+    read_root,
 )
 
 _MAX_CHUNKS_NAMED = 10
@@ -138,12 +142,22 @@ def run_job(
         output = _open(job, folder, request, resuming=resuming)
         if options.dry_run:
             return _plan(output, request, options)
-        if not resuming:
-            output = _create(job, output, request, options, cluster)
-        is_replacing = False
-        if not (resuming and output.stamp.complete):  # a nightly run meets thousands of these
-            folder.sweep_siblings()
-        tallies = _finish(output, request, options, cluster)
+        is_finished = resuming and output.stamp.complete  # a nightly run meets thousands of these
+        try:
+            with unchanged_inputs(() if is_finished else job.inputs):
+                if not resuming:
+                    output = _create(job, output, request, options, cluster)
+                is_replacing = False
+                if not is_finished:
+                    folder.sweep_siblings()
+                tallies = _finish(output, request, options, cluster)
+        except SuspectResultsError:
+            _discard_shards(output)
+            raise
+        if not output.stamp.complete and options.part is None:
+            # Apart, or two runs that retried would go on sweeping away each other's files.
+            on_output(folder, folder.sweep)
+            on_output(folder, lambda: mark_complete(folder, output.stamp, output.layout))
     return JobReport(
         output=folder.location,
         voxels=tallies[0].voxels,
@@ -232,11 +246,22 @@ def _finish(
         tallies.append(_Tally(block, sum(1 for _ in shards_by_block(shards, block, wanted))))
         if plan is not None:
             _run_stage(stage, wanted, tallies[-1], output, cluster, options.progress)
-    if plan is not None and options.part is None:
-        # Apart, or two runs that retried would go on sweeping away each other's files.
-        on_output(output.folder, output.folder.sweep)
-        on_output(output.folder, lambda: mark_complete(output.folder, output.stamp, output.layout))
     return tallies
+
+
+def _discard_shards(output: _Output) -> None:
+    """Mark every shard as unfinished, so that none is kept even if the input is put back."""
+    folder = output.folder
+    try:
+        confirm_owner(folder, output.stamp)
+    except JobError:  # the job failed before it had an output
+        return
+    root = read_root(folder)
+    if root is None or root.attributes["complete"]:  # an earlier result, or another run's
+        return
+    for stage in reversed(output.stages):
+        keys = map(stage.record.key, np.flatnonzero(stage.record.finished(folder)).tolist())
+        list(folder.each(lambda key: on_output(folder, lambda: folder.delete(key)), keys))
 
 
 def _run_stage(

@@ -236,18 +236,15 @@ def test_what_is_lost_is_told_from_what_is_empty(inputs, s3):
             read(source)
 
 
-def test_a_changed_input_is_noticed_unless_the_job_never_looked(inputs, s3, model, monkeypatch):
-    def run(name):
-        return sd.segment(f"{inputs}/plain", model, f"{inputs}/{name}", shard=256, part="0/6")
+def test_a_changed_input_is_noticed(inputs, s3, model):
+    def run():
+        return sd.segment(f"{inputs}/plain", model, f"{inputs}/out", shard=256, part="0/6")
 
-    run("new")
-    with monkeypatch.context() as patch:
-        patch.setattr("sepdask.engine.fingerprints.chunk_versions", lambda _: {})
-        run("old")
+    run()
+    assert run().blocks_skipped == 1
     s3.copy(f"{inputs}/plain/0.0", f"{inputs}/plain/0.1")
-    with pytest.raises(sd.InputError, match=r"chunk_versions 0\.1"):
-        run("new")
-    assert run("old").blocks_skipped == 1
+    with pytest.raises(sd.InputError, match="chunk files were rewritten"):
+        run()
 
 
 def test_settings_travel_and_secrets_do_not(public, minio, monkeypatch, hasty):

@@ -98,13 +98,7 @@ def stretched(mask: Image, image: Image) -> Image:
         raise _refusal(mask, image, "it is larger along an axis")
     if any(m < n < _MIN_RATIO * m for m, n in zip(small, large, strict=True)):
         raise _refusal(mask, image, "it is so nearly the same along an axis that it looks cropped")
-    try:
-        axes = _by_coordinates(mask, image) or _by_shape(mask, image)
-    except InputError:
-        if (mask.stored.known_as is None) == (image.stored.known_as is None):
-            raise
-        # One may be an output made from the other by a version that did not read its origin.
-        axes = _by_coordinates(mask.as_recorded(), image.as_recorded()) or _by_shape(mask, image)
+    axes = _by_coordinates(mask, image) or _by_shape(mask, image)
     stored = RawImage(_StretchedReader(mask, axes, large), mask.name, mask.location)
     return Image(stored, axes="t" + image.spatial_axes)
 

@@ -44,8 +44,6 @@ class RawImage:
     provenance: Mapping[str, Any] | None = None  # the root attribute "sepdask" of our own outputs
     level: int = 0  # which one of a pyramid this is
     channel_names: Sequence[str] | None = None
-    # Without the spacing or origin that earlier versions did not read, as their outputs record it.
-    known_as: RawImage | None = None
 
 
 class Image:
@@ -56,6 +54,8 @@ class Image:
 
     def __init__(self, stored: RawImage, *, axes: str | None = None) -> None:
         self.stored = stored
+        self.opened = stored  # which views of this image keep
+        self.has_given_voxel_size = False
         self.name = without_credentials(stored.name)
         self.location = stored.location
         shape, dtype = stored.pixels.shape, stored.pixels.dtype
@@ -75,11 +75,6 @@ class Image:
         other._describe(stored)
         return other
 
-    def as_recorded(self) -> Image:
-        """With the spacing and origin that its fingerprint holds."""
-        known = self.stored.known_as
-        return self.like(replace(known, pixels=self.stored.pixels)) if known else self
-
     def with_voxel_size(self, voxel_size: Any) -> Image:
         """At this spacing, in micrometres. An origin that has no unit counts in voxels."""
         stored = self.stored
@@ -89,7 +84,9 @@ class Image:
             if i in origin:
                 origin[i] *= MICROMETRES.get(units.get(i, "")) or step / (scale.get(i) or 1.0)
             scale[i], units[i] = step, "micrometer"
-        return self.like(replace(stored, scale=scale, origin=origin, units=units, known_as=None))
+        resized = self.like(replace(stored, scale=scale, origin=origin, units=units))
+        resized.has_given_voxel_size = True
+        return resized
 
     def _checked_size(self, voxel_size: Any) -> list[float]:
         try:
@@ -123,7 +120,7 @@ class Image:
         self.channel_names = names if len(names) == self.n_channels else None
 
     def __repr__(self) -> str:
-        return f"Source({self.name!r}, {self.sizes}, {self.dtype})"
+        return f"Image({self.name!r}, {self.sizes}, {self.dtype})"
 
     @property
     def voxel_size(self) -> tuple[float, ...] | None:
@@ -153,15 +150,14 @@ class Image:
 
     def fingerprint(self) -> dict[str, Any]:
         """JSON that is equal when a rerun sees the same input."""
-        known = self.as_recorded()
         return {
             "location": self.location,
             "axes": {axis: self.positions[axis] for axis in self.axes},
             "shape": list(self.sizes.values()),
             "dtype": self.dtype.name,
-            "scale": known.scale,
-            "origin": known.origin,
-            "units": known.units,
+            "scale": self.scale,
+            "origin": self.origin,
+            "units": self.units,
             "pixels": self.stored.pixels.fingerprint(),
         }
 

@@ -151,9 +151,7 @@ def cropped(source: Image, region: Any) -> Image:
         start[i], stop[i] = span.start, span.stop
         origin[i] = origin.get(i, 0.0) + span.start * stored.scale.get(i, 1.0)
     pixels = _Box(stored.pixels, Region(tuple(start), tuple(stop)))
-    return source.like(
-        replace(stored, pixels=pixels, origin=origin, has_levels=False, known_as=None)
-    )
+    return source.like(replace(stored, pixels=pixels, origin=origin, has_levels=False))
 
 
 def _fits(span: object) -> bool:

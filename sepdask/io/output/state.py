@@ -10,6 +10,7 @@ from typing import Any
 
 from sepdask._version import __version__
 from sepdask.errors import InputError, JobError, OutputExistsError
+from sepdask.io.image.differences import differences
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS, Documents, Format, ome_attributes
@@ -17,7 +18,6 @@ from sepdask.io.output.metadata_copy import COPY_GROUP, copy_document
 from sepdask.storage.retries import with_retries
 
 FORMAT_VERSION = 1
-VERSIONS = "chunk_versions"
 _LIBRARIES = ("dask", "distributed", "numba", "numcodecs", "numpy", "zarr")
 _OVERWRITE = "Choose another output, or replace this one with --overwrite (overwrite=True)."
 
@@ -85,9 +85,9 @@ def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | N
             f"{folder} is an output in format {version!r}, and is damaged "
             f"or from a newer sepdask; this one writes format {FORMAT_VERSION}. {_OVERWRITE}"
         )
-    if differences := list(_differences(stamp.job, json.loads(json.dumps(job)))):
+    if found := differences(stamp.job, job, finished=stamp.complete):
         raise OutputExistsError(
-            f"{folder} is the output of another job: {'; '.join(differences)}. {_OVERWRITE}"
+            f"{folder} is the output of another job: {'; '.join(found)}. {_OVERWRITE}"
         )
     return stamp
 
@@ -193,25 +193,3 @@ def _parse(root: Root) -> OutputState | None:
         return OutputState(dict(attributes["job"]), tiling, attributes["complete"] is True)
     except (TypeError, KeyError, ValueError):
         return None
-
-
-def _differences(old: dict[str, Any], new: dict[str, Any], within: str = "") -> Iterator[str]:
-    for name in new | old:
-        before, now = old.get(name), new.get(name)
-        # Versions of chunks are known only where a run could look, and older runs did not.
-        is_unknown = VERSIONS in f"{within}{name}".split() and None in (before, now)
-        if before == now or is_unknown:
-            continue
-        if isinstance(before, dict) and isinstance(now, dict):
-            yield from _differences(before, now, f"{within}{name} ")
-        else:
-            yield f"its {within}{name} was {_brief(before)} and is now {_brief(now)}"
-
-
-def _brief(value: Any) -> str:
-    if value is None:
-        return "not given"
-    if isinstance(value, dict):
-        return "given"
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:30]}...{text[-47:]}"

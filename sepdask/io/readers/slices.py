@@ -107,7 +107,6 @@ def read_slices(location: str, files: Sequence[Location], *, as_labels: bool = F
         scale=_one_further(first.scale),
         origin=_one_further(first.origin),
         units=_one_further(first.units),
-        known_as=None,
     )
 
 

@@ -90,15 +90,15 @@ def _direct_block(
 
 @dataclass(frozen=True)
 class _Staging:
-    """The temporary output in ``folder``, of the image whose fingerprint is ``known_as``."""
+    """A temporary copy of the input, in flat tiles, in ``folder``."""
 
     copying: Copying
     folder: OutputFolder
-    known_as: dict[str, Any]
+    image_fingerprint: dict[str, Any]
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        return {"kind": "staging", "image": self.known_as}
+        return {"kind": "staging", "image": self.image_fingerprint}
 
     def exists(self) -> bool:
         """Anything else that has its name is not ours to use or remove."""

@@ -77,7 +77,7 @@ def test_coordinates_that_xarray_wrote(tmp_path, inner):
     np.testing.assert_array_equal(sd.open_image(source), VALUES)
     assert (source.voxel_size, source.channel_names) == ((2, 0.5, 0.5), ("a", "b"))
     assert source.origin == dict.fromkeys("zyx", 5)
-    assert source.fingerprint()["scale"] == {}  # as in outputs begun before these were read
+    assert source.fingerprint()["scale"] == {"z": 2, "y": 0.5, "x": 0.5}
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -149,7 +149,7 @@ def test_imagej_units_and_origin(tmp_path, unit):
     )
     source = as_image(tmp_path / "a.tif")
     assert (source.units["x"], source.voxel_size) == ("micrometer", (2, 0.5, 0.5))
-    assert (source.origin, source.fingerprint()["origin"]) == ({"x": 50}, {})
+    assert (source.origin, source.fingerprint()["origin"]) == ({"x": 50}, {"x": 50})
 
 
 def test_a_mask_made_before_the_origin_was_read_still_fits(tmp_path):

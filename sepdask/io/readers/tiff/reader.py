@@ -105,7 +105,7 @@ def read_tiff(path: Location, inner: str = "") -> RawImage:
         pixels, location, location, names, scale, units=units, channel_names=found.channel_names
     )
     origin = {i: found.origin[a] for i, a in enumerate(letters) if a in found.origin}
-    return replace(stored, origin=origin, known_as=stored) if any(origin.values()) else stored
+    return replace(stored, origin=origin) if any(origin.values()) else stored
 
 
 def _is_companion(path: Location) -> bool:

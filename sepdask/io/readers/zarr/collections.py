@@ -1,7 +1,6 @@
 """The images that a plate, a well or a bioformats2raw store lists, and xarray's coordinates."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import count, takewhile
 
 import numpy as np
@@ -40,4 +39,4 @@ def with_sibling_coordinates(stored: RawImage, parent: zarr.Group) -> RawImage:
             coordinates[position] = np.asarray(array[...]), unit
     if not coordinates:
         return stored
-    return replace(with_coordinates(stored, coordinates), known_as=stored)
+    return with_coordinates(stored, coordinates)

@@ -1,9 +1,11 @@
-"""A zarr array's pixels: straight from its files where its codecs allow, and else through zarr."""
+"""Read a zarr array: straight from its files where its codecs allow, and else through zarr."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import zarr
 
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region, Shape
+from sepdask.io.image.differences import changed
 from sepdask.io.readers.files import (
     cell_part,
     cells_in,
@@ -21,24 +24,39 @@ from sepdask.io.readers.zarr.archive import ArchiveStore
 from sepdask.io.readers.zarr.chunks import ChunkFiles, chunk_files
 from sepdask.io.readers.zarr.nodes import folder_of, location_of, url_of
 from sepdask.io.readers.zarr.remote_chunks import RemoteChunks, confirm_present
+from sepdask.io.readers.zarr.separators import as_stored, separator_of
+from sepdask.io.readers.zarr.versions import ChunkListing, list_chunks, probe_versions
 from sepdask.storage.locations import file_stamp
 
-_MAX_FILES_STAMPED = 4096
+# Evenly spaced samples, which the fingerprints in stored outputs depend on.
+_LOCAL_SAMPLE, _REMOTE_SAMPLE = 4096, 32
+_RANDOM_PROBES = 64
 
 
 class ZarrReader:
     def __init__(self, array: zarr.Array) -> None:
-        self.array = array
+        self.folder = folder_of(array)
+        self.array = array = as_stored(array, self.folder) if self.folder else array
+        self.listing: ChunkListing | None = None
         self.shape: Shape = array.shape
         self.dtype = array.dtype
         self.chunks: Shape = array.chunks
-        self.folder = folder_of(array)
+        self.grid = Grid(self.shape, array.shards or self.chunks)  # of files
         self.url = url_of(array)
         place = self.folder or self.url
         kind = ChunkFiles if self.folder else RemoteChunks
         self.files = chunk_files(array, place, kind) if place else None
 
     def read(self, region: Region) -> np.ndarray:
+        values = self._read(region)
+        if self.listing is not None and self.folder is not None:
+            for key in map(self.array.metadata.encode_chunk_key, cells_in(region, self.grid.cell)):
+                if change := self.listing.change_of(self.folder, key):
+                    reason = f"the chunk {key} was {change}"
+                    raise changed(self.folder, reason, is_suspect=not self.checks_every_read)
+        return values
+
+    def _read(self, region: Region) -> np.ndarray:
         if self.files is not None:
             return self.files.read(region)
         try:
@@ -53,7 +71,7 @@ class ZarrReader:
 
     def _read_file_by_file(self, region: Region) -> np.ndarray:
         out = np.empty(region.shape, self.dtype)
-        file_shape = self.array.shards or self.chunks
+        file_shape = self.grid.cell
         for cell in cells_in(region, file_shape):
             part = cell_part(cell, file_shape, region)
             try:
@@ -67,21 +85,56 @@ class ZarrReader:
         return out
 
     def fingerprint(self) -> dict[str, Any]:
-        """The metadata and, on a file system, the stamps of evenly spread chunk files."""
+        """A quick hash of the metadata and of some local chunk files. `list_chunks` sees more."""
         metadata = self.array.metadata
         layout = {k: v for k, v in metadata.to_dict().items() if k != "attributes"}
         digest = hashlib.sha256(json.dumps(layout, sort_keys=True, default=str).encode())
         if isinstance(store := self.array.store, ArchiveStore):
             digest.update(repr(store.stamp).encode())
         if self.folder is not None:
-            for key in self.spread_keys(_MAX_FILES_STAMPED):
+            for key in self._keys(self._evenly_spaced(_LOCAL_SAMPLE)):
                 path = self.folder / key
                 digest.update(repr(path.exists() and file_stamp(path)).encode())
         return {"array": location_of(self.array), "sha256": digest.hexdigest()}
 
-    def spread_keys(self, most: int) -> list[str]:
-        """The keys of evenly spread chunk files."""
-        grid = Grid(self.shape, self.array.shards or self.chunks)
-        numbers = range(0, len(grid), -(-len(grid) // most))
-        cells = (tuple(map(int, np.unravel_index(number, grid.counts))) for number in numbers)
+    def list_chunks(self) -> ChunkListing | None:
+        """The chunk files that exist now, or None if the store cannot be listed."""
+        if (place := self.folder or self.url) is None:
+            return None
+        is_flat = separator_of(self.array.metadata) == "."
+        try:
+            return list_chunks(place, self.grid.counts, is_flat=is_flat)
+        except OSError as error:
+            raise unreadable(place, error) from None
+
+    def expect(self, listing: ChunkListing | None) -> None:
+        """Make later reads fail where they meet a chunk that is no longer as it was listed."""
+        self.listing = listing
+        if isinstance(self.files, RemoteChunks):
+            self.files = replace(self.files, listing=listing)
+
+    @property
+    def checks_every_read(self) -> bool:
+        """Whether no read can return anything but what was listed."""
+        return self.folder is not None and self.listing is not None and self.listing.is_complete
+
+    def probe_chunks(self) -> dict[str, str]:
+        """The versions of a few remote chunks; more if the store could not be listed."""
+        if self.url is None:
+            return {}
+        numbers = list(self._evenly_spaced(_REMOTE_SAMPLE))
+        if self.listing is None:
+            # Specimens lie in the middle more often than at the edges.
+            spots = np.random.default_rng(0).triangular(
+                0, 0.5, 1, (_RANDOM_PROBES, len(self.shape))
+            )
+            cells = (spots * self.grid.counts).astype(int)
+            numbers += np.ravel_multi_index(tuple(cells.T), self.grid.counts).tolist()
+        return probe_versions(self.url, self._keys(sorted(set(numbers))))
+
+    def _evenly_spaced(self, most: int) -> range:
+        return range(0, len(self.grid), -(-len(self.grid) // most))
+
+    def _keys(self, numbers: Iterable[int]) -> list[str]:
+        cells = (tuple(map(int, np.unravel_index(n, self.grid.counts))) for n in numbers)
         return list(map(self.array.metadata.encode_chunk_key, cells))
