@@ -8,8 +8,9 @@ import argparse
 import numpy as np
 
 import sepdask as sd
+from sepdask.cluster.executor import Partitions
 from sepdask.learn.dictionary.learning import METHODS, refine
-from sepdask.learn.dictionary.partitions import Coding, Team
+from sepdask.learn.dictionary.partitions import Coding
 
 # (m/n, k/n): the paper's SIM for K-SVD, NS and S, which is the order of METHODS.
 PAPER = {
@@ -50,7 +51,7 @@ def recover(side, sparsity, n_samples, iterations, seed, update="exact"):
     for method in METHODS:
         start = gaussian(method, side, rng)
         coding = Coding(start, sparsity, None)
-        learned = refine(Team(None), [patches], coding, update=update, iterations=iterations)
+        learned = refine(Partitions(None, [patches]), coding, update=update, iterations=iterations)
         scores.append([sd.dictionary_similarity(truth, d) for d in (learned, start)])
     return scores
 

@@ -121,10 +121,10 @@ def main():
     budget = parser.parse_args().seconds
     with thread_cluster(1) as cluster, Client(cluster, set_as_default=False) as client:
         groups = drive_patches(client)
-        patches = [patch for group in client.gather(groups) for patch in group]
+        patches = [patch for group in groups.gather() for patch in group]
         values = on_canvases([patch.values for patch in patches])
         valid = on_canvases([patch.valid for patch in patches])
-        warm, coders = (Coders.of_patches(client, groups) for _ in range(2))
+        warm, coders = (Coders.of_patches(groups) for _ in range(2))
         iterate(first_state(warm, FILTERS, SIZE, np.random.default_rng(0)), warm)
         state = first_state(coders, FILTERS, SIZE, np.random.default_rng(0))
         first, steps = state.descent.filters, sepdask_steps(coders, state)

@@ -109,7 +109,3 @@ def wait_for_worker(client: Client) -> None:
     watch = ClusterMonitor(client)
     while not watch.threads():
         time.sleep(_POLL_SECONDS)
-
-
-def gather(client: Client, futures: Sequence[Future]) -> list[Any]:
-    return ClusterMonitor(client).gather(futures)

@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from sepdask.cluster.connect import capacity, connect, planned_capacity
-from sepdask.cluster.executor import hold, map_held, map_unordered
+from sepdask.cluster.executor import Partitions, map_unordered
 from sepdask.cluster.monitor import worker_timeout
 from sepdask.errors import InputError, JobError, MissingInputError
 
@@ -121,7 +121,7 @@ def test_a_late_joiner_gets_a_large_model_once_and_shares_the_work(tmp_path):
 
 def test_losing_every_worker_ends_in_a_time_out():
     with connect(workers=1) as client, dask.config.set({"sepdask.worker-timeout": "300ms"}):
-        held = hold(client, [1])
+        held = Partitions.scatter(client, [1])
         results = map_unordered(client, time.sleep, [0.02] * 5000)
         next(results)
         client.cluster.scale(0)
@@ -130,9 +130,9 @@ def test_losing_every_worker_ends_in_a_time_out():
         with pytest.raises(JobError, match="no workers"):
             list(map_unordered(client, abs, [1]))
         with pytest.raises(JobError, match="no workers"):
-            hold(client, [1])
+            Partitions.scatter(client, [1])
         with pytest.raises(JobError, match=r"no workers|dropped"):
-            map_held(client, max, [1], held)
+            held.map(abs)
 
 
 def test_losing_the_scheduler_is_an_error():

@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from distributed import Client, Future
+from distributed import Client
 
+from sepdask.cluster.executor import Partitions
 from sepdask.cluster.progress import progress as progress_bar
 from sepdask.errors import SepdaskWarning
 from sepdask.filters.archive import StrPath
@@ -74,7 +75,7 @@ def learn_bank(
 
     if file is not None and (saved := file.load()) is not None:
         state, partitions = saved
-        coders = Coders.restored(client, partitions)
+        coders = Coders(Partitions.scatter(client, partitions))
     else:
         rng = np.random.default_rng(seed)
         patches = _sample(client, sources, masks, channels, n_filters, size, rng, within)
@@ -87,7 +88,7 @@ def learn_bank(
                 stacklevel=2,
             )
             return FilterBank(unit(rng.standard_normal((n_filters, *size))))
-        coders = Coders.of_patches(client, patches)
+        coders = Coders.of_patches(patches)
         state = first_state(coders, n_filters, size, rng)
         if file is not None:
             file.save(state, coders.fetch())
@@ -146,7 +147,7 @@ def _sample(
     size: Shape,
     rng: np.random.Generator,
     within: Sequence[Area] | None = None,
-) -> list[Future]:
+) -> Partitions:
     """Enough patches for the bank: a list of them for each partition."""
     shape = patch_shape(size, sources)
     voxels = _VOXELS_PER_TAP * n_filters * math.prod(size)

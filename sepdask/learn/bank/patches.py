@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from distributed import Client, Future
+from distributed import Client
 
-from sepdask.cluster.monitor import gather, wait_for_worker
+from sepdask.cluster.executor import Partitions
 from sepdask.geometry import Grid, Shape
 from sepdask.io.image.image import Image, read_mask
 from sepdask.learn.bank.preparation import Patch, prepare
@@ -23,7 +23,7 @@ _CANDIDATES_PER_PATCH = 4
 class _Candidate:
     """Item ``index`` of a list of patches that a worker holds."""
 
-    harvest: Future
+    harvest: Partitions
     index: int
     structure: float
 
@@ -48,10 +48,10 @@ def sample_patches(
     partitions: int,
     rng: np.random.Generator,
     within: Sequence[Area] | None = None,
-) -> list[Future]:
+) -> Partitions:
     """Choose up to ``count`` patches of ``shape``, prepared for filters of ``size``.
 
-    Returns at most ``partitions`` futures, each a list of patches that stays on the workers;
+    Returns at most ``partitions`` lists of patches, which stay on the workers;
     none if all that was read is constant. Further blocks are read only while structure is scarce.
     """
     if within:
@@ -61,34 +61,28 @@ def sample_patches(
         blocks = choose_blocks(sources, channels, shape, rng)
     quota = math.ceil(_CANDIDATES_PER_PATCH * count / min(len(blocks), _BLOCKS_PER_ROUND))
     used = sorted({block.image for block in blocks})
-    wait_for_worker(client)
-    images = client.scatter([MaskedImage(sources[i], masks[i]) for i in used], hash=False)
-    held = dict(zip(used, images, strict=True))
+    images = Partitions.scatter(client, [MaskedImage(sources[i], masks[i]) for i in used])
     candidates: list[_Candidate] = []
     for first in range(0, len(blocks), _BLOCKS_PER_ROUND):
-        harvests = [
-            client.submit(_harvest, held[b.image], b, size, shape, quota, _seed(rng), pure=False)
-            for b in blocks[first : first + _BLOCKS_PER_ROUND]
-        ]
-        scores = gather(client, client.map(_structure, harvests))
-        for harvest, structures in zip(harvests, scores, strict=True):
+        batch = blocks[first : first + _BLOCKS_PER_ROUND]
+        seeds = [int(rng.integers(2**63)) for _ in batch]
+        harvests = images.take(used.index(block.image) for block in batch).apply(
+            _harvest, batch, seeds, spread=True, size=size, shape=shape, quota=quota
+        )
+        for number, structures in enumerate(harvests.map(_structure)):
+            harvest = harvests.take([number])
             candidates += [_Candidate(harvest, i, value) for i, value in enumerate(structures)]
         candidates = _draw(candidates, count, rng)
         if sum(candidate.structure > 0 for candidate in candidates) == count:
             break
-    groups = [candidates[i::partitions] for i in range(min(partitions, len(candidates)))]
-    return [
-        client.submit(_pick, [c.harvest for c in group], [c.index for c in group], pure=False)
-        for group in groups
-    ]
-
-
-def _seed(rng: np.random.Generator) -> int:
-    return int(rng.integers(2**63))
+    groups = [range(i, len(candidates), partitions) for i in range(len(candidates))[:partitions]]
+    chosen = sum((candidate.harvest for candidate in candidates), Partitions(client, []))
+    indices = [[candidates[i].index for i in group] for group in groups]
+    return chosen.take(groups).apply(_pick, indices, spread=True)
 
 
 def _harvest(
-    image: MaskedImage, block: SampledBlock, size: Shape, shape: Shape, quota: int, seed: int
+    image: MaskedImage, block: SampledBlock, seed: int, size: Shape, shape: Shape, quota: int
 ) -> list[Patch]:
     """Up to ``quota`` random patches of one block, those with structure before any others."""
     inside = read_mask(image.mask, block.region, block.frame)

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
 
 import numpy as np
 from distributed import Client
 from scipy.optimize import Bounds, minimize
 
-from sepdask.cluster.executor import hold, map_held
+from sepdask.cluster.executor import Partitions
 from sepdask.learn.sampling.samples import Samples
-
-Result = TypeVar("Result")
 
 _L1_PENALTY = 1e-4
 _BATCH = 512
@@ -95,27 +92,18 @@ def log_probabilities(logits: np.ndarray) -> np.ndarray:
     return scores - np.log(np.exp(np.maximum(scores, -30)).sum(axis=0))
 
 
-class _Partitions:
-    """Samples that stay on the workers, if there are enough for more than one partition.
+def _partition(samples: Samples, each: int, client: Client | None) -> Partitions:
+    """Split the samples into partitions of at least ``each``. A single one stays in this process.
 
     The partitions follow from the samples alone, so the result does not depend on the workers.
     """
+    count = 1 if client is None else max(len(samples) // each, 1)
+    parts = [samples[np.arange(i, len(samples), count)] for i in range(count)]
+    return Partitions.scatter(client if count > 1 else None, parts)
 
-    def __init__(self, samples: Samples, each: int, client: Client | None) -> None:
-        count = 1 if client is None else max(len(samples) // each, 1)
-        self._client = client if count > 1 else None
-        self._parts: list[Any] = [samples[np.arange(i, len(samples), count)] for i in range(count)]
-        if self._client is not None:
-            self._parts = hold(self._client, self._parts)
 
-    def __len__(self) -> int:
-        return len(self._parts)
-
-    def map(self, function: Callable[[Any, Samples], Result], items: Sequence[Any]) -> list[Result]:
-        """``function(item, partition)`` for each partition and its item."""
-        if self._client is None:
-            return [function(items[0], self._parts[0])]
-        return map_held(self._client, function, items, self._parts)
+def _loss(samples: Samples, network: Network) -> tuple[float, np.ndarray]:
+    return network.loss(samples)
 
 
 def fit_logistic(
@@ -125,14 +113,13 @@ def fit_logistic(
     widths = (samples.features.shape[1], n_classes - 1)
     shares = samples.weights / samples.weights.sum()
     data = Samples(samples.features.astype(np.float64), samples.targets, shares)
-    partitions = _Partitions(data, _LOGISTIC_PARTITION, client)
+    partitions = _partition(data, _LOGISTIC_PARTITION, client)
     prices = np.repeat([penalty, 0], [widths[0] * widths[1], widths[1]])
 
     # A weight is the difference of two non-negative parts, which makes the L1 norm smooth.
     def objective(parts: np.ndarray) -> tuple[float, np.ndarray]:
         plus, minus = np.split(parts, 2)
-        sums = partitions.map(Network.loss, [Network(widths, plus - minus)] * len(partitions))
-        loss, gradient = (sum(column) for column in zip(*sums, strict=True))
+        loss, gradient = partitions.sum(_loss, network=Network(widths, plus - minus))
         return loss + prices @ (plus + minus), np.append(prices + gradient, prices - gradient)
 
     options = {"maxiter": 300, "ftol": 1e-10, "gtol": 1e-7}
@@ -156,7 +143,7 @@ def fit_perceptron(
     Each partition takes ``steps`` on its own samples, and now and then all take their mean.
     """
     shares = (samples.weights / samples.weights.mean() / _BATCH).astype(np.float32)
-    partitions = _Partitions(replace(samples, weights=shares), _PERCEPTRON_PARTITION, client)
+    partitions = _partition(replace(samples, weights=shares), _PERCEPTRON_PARTITION, client)
     state = np.stack([start.parameters, *np.zeros((2, len(start.parameters)), np.float32)])
     for first in range(1, steps + 1, _STEPS_APART):
         these = range(first, min(first + _STEPS_APART, steps + 1))
@@ -176,7 +163,7 @@ class _Leg:
     rng: np.random.Generator
 
 
-def _descend(leg: _Leg, samples: Samples) -> np.ndarray:
+def _descend(samples: Samples, leg: _Leg) -> np.ndarray:
     parameters, mean, square = state = leg.state.copy()
     network, rng = Network(leg.widths, parameters), copy.deepcopy(leg.rng)  # a task may be rerun
     for step in leg.steps:

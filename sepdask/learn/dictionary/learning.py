@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from distributed import Client
 
+from sepdask.cluster.executor import Partitions
 from sepdask.cluster.progress import progress as progress_bar
 from sepdask.geometry import Shape
 from sepdask.io.image.image import Image
 from sepdask.learn.dictionary.atoms import default_size, first_dictionary, replace_idle
-from sepdask.learn.dictionary.partitions import Coding, ExactRounds, SummedRounds, Team
+from sepdask.learn.dictionary.partitions import Coding, ExactRounds, SummedRounds
 from sepdask.learn.dictionary.samples import Transform, Wanted, sample_partitions
 from sepdask.learn.dictionary.updates import assemble
 from sepdask.models.denoising.dictionaries import AnyDictionary
@@ -59,9 +59,8 @@ def fit_dictionary(
     # Any dictionary explains a patch with as many atoms as voxels, and so learns nothing.
     sparsity = sparsity or max(voxels // (2 if error else 8), 1)
     start = first_dictionary(method, size, n_atoms)
-    team = Team(client)
     partitions = sample_partitions(
-        team,
+        client,
         sources,
         masks,
         channels=channels,
@@ -72,7 +71,6 @@ def fit_dictionary(
     if not partitions:
         return start
     return refine(
-        team,
         partitions,
         Coding(start, min(sparsity, len(start)), error or None),
         update=update or ("summed" if len(start) <= MAX_SUMMED_ATOMS else "exact"),
@@ -82,16 +80,15 @@ def fit_dictionary(
 
 
 def refine(
-    team: Team,
-    partitions: Sequence[Any],
+    partitions: Partitions,
     coding: Coding,
     *,
     update: str,
     iterations: int,
     progress: bool = False,
 ) -> AnyDictionary:
-    """Improve ``coding.dictionary`` on the arrays of patches that ``team`` holds."""
-    rounds = UPDATES[update](team, partitions)
+    """Improve ``coding.dictionary`` on ``partitions``, which are arrays of patches."""
+    rounds = UPDATES[update](partitions)
     dictionary, history = coding.dictionary, []
     method, size = dictionary.method, dictionary.size
     with progress_bar("Learning atoms", iterations, show=progress) as advance:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from distributed import Client
 from numpy.lib.stride_tricks import sliding_window_view
 
+from sepdask.cluster.executor import Partitions
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import Image, read_mask
-from sepdask.learn.dictionary.partitions import Team
 from sepdask.learn.sampling.blocks import MaskedImage, SampledBlock, choose_blocks
 
 Transform = Callable[[np.ndarray], np.ndarray]
@@ -40,7 +40,7 @@ class Wanted:
 
 
 def sample_partitions(
-    team: Team,
+    client: Client | None,
     sources: Sequence[Image],
     masks: Sequence[Image | None],
     *,
@@ -48,7 +48,7 @@ def sample_partitions(
     wanted: Wanted,
     count: int,
     rng: np.random.Generator,
-) -> list[Any]:
+) -> Partitions:
     """Up to ``count`` distinct patches less their means, as arrays spread over the workers.
 
     Patches that noise alone could have made are taken only if clear ones are too few, and
@@ -57,26 +57,26 @@ def sample_partitions(
     blocks = choose_blocks(sources, channels, wanted.size, rng)
     quota = math.ceil(count * min(_CANDIDATES_PER_PATCH / min(len(blocks), _BLOCKS_PER_ROUND), 1))
     used = sorted({block.image for block in blocks})
-    images = dict(
-        zip(used, team.hold([MaskedImage(sources[i], masks[i]) for i in used]), strict=True)
-    )
-    harvests: list[Any] = []
+    images = Partitions.scatter(client, [MaskedImage(sources[i], masks[i]) for i in used])
+    harvests = Partitions(client, [])
     found = np.zeros((0, 2), int)  # clear and faint patches in each harvest
     while len(harvests) < len(blocks) and found[:, 0].sum() < count:
         batch = blocks[len(harvests) :][:_BLOCKS_PER_ROUND]
         faint = min(quota, max(count - found.sum(), 0))
-        orders = [(block, wanted, (quota, faint), int(rng.integers(2**63))) for block in batch]
-        harvests += team.keep(_harvest, orders, [images[b.image] for b in batch], spread=True)
-        counts = team.fetch(_count, [None] * len(batch), harvests[-len(batch) :])
-        found = np.vstack([found, counts])
+        seeds = [int(rng.integers(2**63)) for _ in batch]
+        new = images.take(used.index(block.image) for block in batch).apply(
+            _harvest, batch, seeds, spread=True, wanted=wanted, quotas=(quota, faint)
+        )
+        harvests += new
+        found = np.vstack([found, new.map(_count)])
 
     taken = np.zeros_like(found)
     for kind in range(2):
         number = min(count - taken.sum(), found[:, kind].sum())
         taken[:, kind] = rng.multivariate_hypergeometric(found[:, kind], number)
     runs = _share_out(taken, _count_partitions(int(taken.sum()), math.prod(wanted.size)))
-    held = [[harvests[harvest] for harvest, _, _ in run] for run in runs]
-    return team.keep(_collect, runs, held, spread=True)
+    needed = harvests.take([harvest for harvest, _, _ in run] for run in runs)
+    return needed.apply(_collect, runs, spread=True)
 
 
 def _count_partitions(patches: int, voxels: int) -> int:
@@ -97,19 +97,18 @@ def _share_out(taken: np.ndarray, partitions: int) -> list[list[tuple[int, int, 
     return runs
 
 
-def _count(_: None, harvest: list[np.ndarray]) -> list[int]:
+def _count(harvest: list[np.ndarray]) -> list[int]:
     return [len(patches) for patches in harvest]
 
 
-def _collect(run: list[tuple[int, int, slice]], harvests: list[list[np.ndarray]]) -> np.ndarray:
+def _collect(harvests: list[list[np.ndarray]], run: list[tuple[int, int, slice]]) -> np.ndarray:
     return np.concatenate([h[kind][rows] for (_, kind, rows), h in zip(run, harvests, strict=True)])
 
 
 def _harvest(
-    order: tuple[SampledBlock, Wanted, tuple[int, int], int], image: MaskedImage
+    image: MaskedImage, block: SampledBlock, seed: int, wanted: Wanted, quotas: tuple[int, int]
 ) -> list[np.ndarray]:
     """Random patches that start in one block: the clear ones, and the faint ones."""
-    block, wanted, quotas, seed = order
     size, voxels = wanted.size, math.prod(wanted.size)
     stop = np.minimum(np.add(block.region.stop, size) - 1, image.source.spatial_shape)
     region = Region(block.region.start, tuple(stop.tolist()))

@@ -8,7 +8,6 @@ import sepdask as sd
 from sepdask.cluster.connect import connect
 from sepdask.io.image.opening import as_sources
 from sepdask.learn.dictionary.learning import METHODS, fit_dictionary
-from sepdask.learn.dictionary.partitions import Team
 from sepdask.learn.dictionary.samples import Wanted, sample_partitions
 
 QUICK = {"n_patches": 4500, "iterations": 3}
@@ -34,8 +33,8 @@ def sample(image, count, sigma=0.0, mask=None, size=(3, 3)):
     sources, rng = as_sources(image, axes=None, level=None), np.random.default_rng(0)
     return np.concatenate(
         sample_partitions(
-            Team(None), sources, masks, channels=[0], wanted=wanted, count=count, rng=rng
-        )
+            None, sources, masks, channels=[0], wanted=wanted, count=count, rng=rng
+        ).gather()
     )
 
 

@@ -33,7 +33,7 @@ def sample(client, image, *, mask=None, count=6, channels=(0,), axes=None):
         partitions=4,
         rng=np.random.default_rng(0),
     )
-    return [patch for partition in client.gather(partitions) for patch in partition]
+    return [patch for partition in partitions.gather() for patch in partition]
 
 
 @pytest.mark.parametrize("noise", [0, 1])

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import sepdask as sd
+from sepdask.cluster.executor import Partitions
 from sepdask.learn.dictionary.atoms import first_dictionary, replace_idle
 from sepdask.learn.dictionary.learning import METHODS, refine
-from sepdask.learn.dictionary.partitions import Coding, Team
+from sepdask.learn.dictionary.partitions import Coding
 from sepdask.learn.dictionary.updates import (
     Products,
     assemble,
@@ -124,6 +125,6 @@ def test_a_known_dictionary_is_recovered(method, update):
     picks = rng.integers(len(truth), size=(1500, 2))
     patches = np.einsum("pk,pkyx->pyx", rng.normal(size=picks.shape), truth.atoms[picks])
     parts = np.split(patches.astype(np.float32), 3)
-    learned = refine(Team(None), parts, Coding(start, 2, None), update=update, iterations=30)
+    learned = refine(Partitions(None, parts), Coding(start, 2, None), update=update, iterations=30)
     assert sd.dictionary_similarity(truth, start) < 0.6
     assert sd.dictionary_similarity(truth, learned) > 0.9
