@@ -57,7 +57,7 @@ def vetted(client: Client, probes: Sequence[Probe]) -> Iterator[None]:
 
     client.subscribe_topic(name, note)
     try:
-        plugin = _Sent("Doorman", IDENTITY, pickle.dumps(probes), passed, client.id, name)
+        plugin = _Sent("WorkerCheck", IDENTITY, pickle.dumps(probes), passed, client.id, name)
         with registered(client, plugin, name):
             yield
     finally:

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from sepdask.engine.launch import parse_cluster
 
 import sepdask as sd
 from sepdask.cluster.launch import batch_jobs as fleet
+from sepdask.cluster.launch import parse_cluster
 from sepdask.cluster.launch.queues import SYSTEMS, Queue
 from sepdask.cluster.local import process_cluster
 from sepdask.errors import InputError, JobError
