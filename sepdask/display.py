@@ -45,3 +45,9 @@ def printable(text: str) -> str:
 def say(message: str) -> None:
     """Progress goes to stderr, so that stdout is only the result."""
     print(message, file=sys.stderr, flush=True)
+
+
+def throughput(voxels_per_second: float) -> str:
+    if voxels_per_second < 1e6:
+        return f"{voxels_per_second:,.0f} voxels a second"
+    return f"{voxels_per_second / 1e6:.1f} million voxels a second"

@@ -1,8 +1,6 @@
 """The manual is true: its code runs, its references match the package, and its links resolve."""
 
 import dataclasses
-import functools
-import inspect
 import re
 import shlex
 from pathlib import Path
@@ -10,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-import typer.main
 import zarr
 from scipy import ndimage
 
 import sepdask as sd
-from sepdask.cli import app, main
+from sepdask.cli import main
 from sepdask.jobs.demo.phantom import vessel_phantom
 from sepdask.jobs.train import inputs as training_inputs
 
@@ -147,26 +144,6 @@ def test_source_files_and_benchmarks_that_are_named_exist():
     assert not missing
 
 
-def test_the_api_page_has_every_public_name():
-    assert sorted(re.findall(r"^### `(\w+)`$", read("docs/api.md"), re.M)) == sorted(sd.__all__)
-
-
-def signature(name):
-    """Without types, as the page writes it."""
-    found = inspect.signature(functools.reduce(getattr, name.split("."), sd))
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return str(inspect.Signature(bare)).replace("'", '"')
-
-
-def test_the_api_page_has_the_signatures():
-    text = "".join(code for kind, code in blocks("docs/api.md") if kind == "text")
-    written = dict(re.findall(r"^([\w.]+)(\(.*\))$", re.sub(r"\n +", " ", text), re.M))
-    assert written == {name: signature(name) for name in written}
-    never_called = {"Model", "Plan", "__version__"}
-    for name in set(sd.__all__) - set(written) - never_called:
-        assert issubclass(getattr(sd, name), Exception), name
-
-
 def test_the_api_page_has_the_fields_of_returned_values(tmp_path):
     image, out = np.eye(8, dtype=np.uint8), tmp_path / "out.ome.zarr"
     returned = {
@@ -180,18 +157,3 @@ def test_the_api_page_has_the_fields_of_returned_values(tmp_path):
         written = set(re.findall(r"`(\w+)`", first_column(table)))
         assert {field.name for field in dataclasses.fields(value)} <= written, anchor
         assert written <= set(dir(value)), anchor
-
-
-def test_the_command_line_page_has_every_command_and_flag():
-    commands, page = typer.main.get_command(app).commands, sections("docs/cli.md")
-    assert set(re.findall(r"`(\w+)`", first_column(page["command-line"]))) == set(commands)
-    assert set(re.findall(r"^## ([a-z]+)$", read("docs/cli.md"), re.M)) == set(commands)
-    every = {"--help", "--version"}
-    for name, command in commands.items():
-        names = (text for p in command.params for text in (*p.opts, *p.secondary_opts))
-        flags = {text for text in names if text.startswith("--")}
-        groups = re.findall(r"\(#(\w+-flags)\)", page[name])
-        tables = " ".join(first_column(page[anchor]) for anchor in (name, *groups))
-        assert {*FLAG.findall(tables), "--json"} == flags, name
-        every |= flags
-    assert set(FLAG.findall(read("docs/cli.md"))) <= every

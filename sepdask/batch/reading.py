@@ -1,24 +1,23 @@
 """Reading a job file, and checking all of it."""
 
 import tomllib
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dask.utils import parse_timedelta
+from pydantic import Field, field_validator
 
-from sepdask.batch.faults import Faults, unknown_key
+from sepdask.batch.faults import Faults, Table
 from sepdask.batch.steps import Step, parse_steps
 from sepdask.cluster.launch import ClusterSpec, parse_cluster
-from sepdask.errors import InputError, MissingInputError
+from sepdask.errors import InputError, MissingInputError, counted
 from sepdask.storage.access import configured
 
 FORMAT_VERSION = 1
-_KEYS = ("version", "inputs", "min_age", "cluster", "storage", "steps")
-_STORAGE = ("endpoint", "anonymous")
 
 
 @dataclass(frozen=True)
@@ -33,37 +32,82 @@ class JobFile:
     steps: list[Step]
 
 
+class _Document(Table):
+    """The top level of a job file. Its tables are validated on their own."""
+
+    version: Any = Field(None, validate_default=True)
+    inputs: Any = Field(None, validate_default=True)
+    min_age: Any = Field("0s", validate_default=True)
+    cluster: Any = None
+    storage: Any = None
+    steps: Any = None
+
+    @field_validator("version")
+    @classmethod
+    def _check_version(cls, value: object) -> int:
+        if type(value) is not int or value != FORMAT_VERSION:
+            found = "missing" if value is None else repr(value)
+            raise InputError(f"version is {found}. Begin the file with: version = {FORMAT_VERSION}")
+        return value
+
+    @field_validator("inputs")
+    @classmethod
+    def _as_list(cls, value: object) -> list[str]:
+        if value is None:
+            raise InputError('inputs is missing. Above any [table], write: inputs = ["raw/*.tif"]')
+        listed: list[Any] = value if isinstance(value, list) and value else [value]
+        for item in listed:
+            if not isinstance(item, str) or not item or "\0" in item:
+                raise InputError(
+                    f"inputs holds {item!r}, but must be paths, URLs or globs, in quotes."
+                )
+        return listed
+
+    @field_validator("min_age")
+    @classmethod
+    def _as_seconds(cls, value: object) -> float:
+        with suppress(KeyError, ValueError):
+            if isinstance(value, str) and value[:1].isdigit() and value[-1].isalpha():
+                return float(parse_timedelta(value))
+        raise InputError(
+            f"min_age is {value!r}, but must be a time with its unit, such as '30 minutes'."
+        )
+
+
+class _Storage(Table):
+    """`configured` checks the values, and keeps any password in them out of its messages."""
+
+    endpoint: Any = None
+    anonymous: Any = None
+
+
 def read_job_file(path: Path) -> JobFile:
+    """Read a job file, or refuse it with a list of all its faults."""
     document = _read_toml(path)
     # Links are followed, so that the job is the same by whatever name it is called.
     folder = path.resolve().parent
-    faults = Faults()
     version = document.get("version")
     if type(version) is int and version > FORMAT_VERSION:
         raise InputError(
             f"{path} is a job file of version {version}, and this sepdask reads version "
             f"{FORMAT_VERSION}. Upgrade sepdask."
         )
-    if type(version) is not int or version != FORMAT_VERSION:
-        found = "missing" if version is None else repr(version)
-        faults.append(f"version is {found}. Begin the file with: version = {FORMAT_VERSION}")
-    _known_keys(document, _KEYS, faults)
-    with faults.noted():
-        inputs = _inputs(document.get("inputs"))
-    with faults.noted():
-        min_age = _seconds("min_age", document.get("min_age", "0s"))
+    faults = Faults()
+    top = faults.validated(_Document, document)
     with faults.noted():
         cluster = parse_cluster(_table(document, "cluster"), folder)
     with ExitStack() as opened:
-        with faults.noted("[storage]: "):
-            settings = _known_keys(_table(document, "storage"), _STORAGE, faults, "[storage]: ")
-            storage = partial(configured, **settings)
+        with faults.noted(where := "[storage]: "):
+            table = _table(document, "storage")
+            faults.validated(_Storage, table, where)
+            known = {key: table[key] for key in _Storage.model_fields if key in table}
+            storage = partial(configured, **known)
             opened.enter_context(storage())
         steps = parse_steps(document.get("steps"), folder, faults)
-    if faults:
-        count = "1 fault" if len(faults) == 1 else f"{len(faults)} faults"
+    if faults or top is None:
+        count = counted(len(faults), "fault")
         raise InputError("\n  ".join([f"{path} has {count}, so nothing was run:", *faults]))
-    return JobFile(folder, inputs, min_age, cluster, storage, steps)
+    return JobFile(folder, top.inputs, top.min_age, cluster, storage, steps)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -87,30 +131,3 @@ def _table(document: dict[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"{key} must be a table: a line [{key}], with its keys below it.")
     return table
-
-
-def _inputs(value: object) -> list[str]:
-    if value is None:
-        raise InputError('inputs is missing. Above any [table], write: inputs = ["raw/*.tif"]')
-    listed: list[Any] = value if isinstance(value, list) and value else [value]
-    for item in listed:
-        if not isinstance(item, str) or not item or "\0" in item:
-            raise InputError(f"inputs holds {item!r}, but must be paths, URLs or globs, in quotes.")
-    return listed
-
-
-def _seconds(key: str, value: object) -> float:
-    try:
-        if isinstance(value, str) and value[:1].isdigit() and value[-1].isalpha():
-            return float(parse_timedelta(value))
-    except (KeyError, ValueError):
-        pass
-    raise InputError(f"{key} is {value!r}, but must be a time with its unit, such as '30 minutes'.")
-
-
-def _known_keys(
-    table: dict[str, Any], known: Sequence[str], faults: Faults, where: str = ""
-) -> dict[str, Any]:
-    """The values of the others are never shown, since people try to put their secrets there."""
-    faults.extend(f"{where}{unknown_key(key, known)}" for key in table if key not in known)
-    return {key: value for key, value in table.items() if key in known}

@@ -11,21 +11,22 @@ from distributed import Client
 
 from sepdask.batch.inputs import find_inputs, seconds_unchanged
 from sepdask.batch.reading import JobFile
-from sepdask.batch.steps import STEPS, function_of
+from sepdask.batch.steps import IMAGE, main_input
 from sepdask.display import printable, say
 from sepdask.engine.planning.plan import Plan
+from sepdask.engine.prepared import output_state
 from sepdask.engine.run import JobReport
-from sepdask.engine.worker import own_attributes
 from sepdask.errors import (
     InputError,
     JobError,
     OutputExistsError,
     SepdaskError,
     StoppedError,
+    collect_doubts,
     without_credentials,
 )
 from sepdask.io.output.folder import OutputFolder
-from sepdask.io.output.state import holds_output
+from sepdask.jobs.declaration.writing import WritingJob
 
 _READING = ("image", "axes", "level")
 _REMAKE = "To have it made again, delete it and the outputs made from it."
@@ -35,11 +36,15 @@ _REMAKE = "To have it made again, delete it and the outputs made from it."
 class Task:
     """One step for one input. ``found`` is what its output was when the run reached it."""
 
-    run: str
+    spec: Any
     keywords: dict[str, Any]
     found: str = "new"
     plan: Plan | None = None
     report: JobReport | None = None
+
+    @property
+    def run(self) -> str:
+        return self.spec.command
 
     @property
     def out(self) -> str:
@@ -53,8 +58,14 @@ class Task:
             if key != "out" and isinstance(value, str) and f"{value}/".startswith(f"{other.out}/")
         ]
 
-    def call(self, **keywords: Any) -> Any:
-        return function_of(self.run)(**self.keywords | keywords)
+    def declared(self, **changes: Any) -> WritingJob[Any]:
+        keywords = self.keywords | changes
+        keywords[main_input(self.spec)] = keywords.pop(IMAGE)
+        return self.spec(**keywords)
+
+    def call(self, **changes: Any) -> Any:
+        with collect_doubts():
+            return self.declared(**changes).execute()
 
 
 @dataclass
@@ -110,10 +121,9 @@ class Batch:
 
     def _survey(self, outcome: StepResult) -> bool:
         """Find an input's state without a cluster, and return whether there is work to do."""
-        tasks = [Task(step.run, step.keywords(outcome.input)) for step in self.job.steps]
+        tasks = [Task(step.spec, step.keywords(outcome.input)) for step in self.job.steps]
         for task in tasks:
-            if holds_output(OutputFolder.at(task.out)):
-                task.found = "finished" if own_attributes(task.out)["complete"] else "unfinished"
+            task.found = output_state(OutputFolder.at(task.out))
         outcome.tasks = tasks
         found = {task.found for task in tasks}
         outcome.state = found.pop() if len(found) == 1 else "unfinished"
@@ -187,7 +197,7 @@ def _stand_in(task: Task, earlier: list[Task]) -> dict[str, Any] | None:
     if not awaited:
         return {}
     maker = awaited[0]
-    is_like = STEPS[maker.run] and task.keywords["image"] == maker.out and task.found == "new"
+    is_like = maker.spec.keeps_shape and task.keywords["image"] == maker.out and task.found == "new"
     if not is_like or len(awaited) > 1 or task.reads(maker) != ["image"]:
         return None
     if maker.keywords.keys() & {"region", "channel"}:  # its output is only a part of its input

@@ -1,128 +1,117 @@
-"""The steps of a job file. A step's keys are the keywords of the function that it runs."""
+"""The steps of a job file. A step's keys are the fields of the job that it runs."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import sepdask as sd
-from sepdask.batch.faults import Faults, unknown_key
+from pydantic import AfterValidator, ValidationInfo, create_model
+
+from sepdask.batch.faults import Faults, Table
 from sepdask.batch.paths import Template
-from sepdask.batch.settings import rule_for
 from sepdask.errors import InputError, one_of
-from sepdask.jobs.convert.tiff import is_tiff
-from sepdask.jobs.features import load_bank_or_model
-from sepdask.models.loading import load, load_model
+from sepdask.jobs.declaration.base import JobSpec, declared_jobs
+from sepdask.jobs.declaration.parameters import Parameter, parameters_of
+from sepdask.jobs.declaration.writing import WritingJob
 
-# Each is a public function that takes image, out, dry_run, part and client. True if its output is
-# an image like its input, so that the steps after it can be planned before it has run.
-STEPS = {"convert": True, "denoise": True, "features": False, "segment": False, "threshold": False}
-_FUNCTION_NAMES = {"features": "write_features"}  # where it is not the command's
-
-_NOT_STEPS = {
-    "train": "Train once, with 'sepdask train', and give that file as a segment step's model.",
-    "verify": "It would read every output in every run. Use 'sepdask verify' on an output.",
-}
-_SET_ELSEWHERE = {
-    **dict.fromkeys(("client", "workers", "scheduler", "memory"), "The cluster is in [cluster]."),
-    "dry_run": "Use sepdask run --dry-run.",
-    "part": "Use sepdask run --part.",
-    "progress": "Progress is always shown.",
-    "overwrite": "A job file never replaces an output. Delete one to have it made again.",
-}
-
-
-# Keys that name a place, each with what opens it if that is the same for all inputs.
-_PLACES: dict[str, Callable[[str], object] | None] = {
-    "image": None,
-    "out": None,
-    "mask": None,
-    "model": load_model,
-    "dictionary": load,
-    "bank": load_bank_or_model,
-}
+IMAGE = "image"
+"""The key of a step's main input, whatever its job calls that."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """``places`` always has the image and the output."""
+    """``places`` are the keys that hold paths or URLs, and always include the main input."""
 
-    run: str
+    spec: type[JobSpec[Any]]
     places: Mapping[str, Template]
     settings: Mapping[str, Any]
 
     def keywords(self, location: str) -> dict[str, Any]:
-        """Those of the step's function, for the input at ``location``."""
+        """The keys' values for the input at ``location``."""
         return {key: place.fill(location) for key, place in self.places.items()} | {**self.settings}
 
 
 def parse_steps(tables: object, folder: Path, faults: Faults) -> list[Step]:
-    """What is returned is of use only if there are no ``faults``."""
+    """Return the steps, which are of use only if there are no ``faults``."""
     if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
         faults.append("There must be at least one step, each under its own line [[steps]].")
         return []
     steps: dict[int, Step] = {}
-    previous = Template.parse("image", "{input}", folder)
+    previous = Template.parse(IMAGE, "{input}", folder)
     for number, table in enumerate(tables, start=1):
-        with faults.noted(f"step {number}: "):
-            run = _function_name(table)
-            places, settings = _parse_keys(run, table, folder, faults, f"step {number}: ")
-            steps[number] = Step(run, {"image": previous} | places, settings)
+        with faults.noted(where := f"step {number}: "):
+            spec = _job_of(table)
+            places, settings = _parse_keys(spec, table, folder, faults, where)
+            steps[number] = Step(spec, {IMAGE: previous} | places, settings)
             previous = places.get("out", previous)
     faults.extend(_misordered(steps))
     return list(steps.values())
 
 
-def function_of(run: str) -> Callable[..., Any]:
-    return getattr(sd, _FUNCTION_NAMES.get(run, run))
+def main_input(spec: type[JobSpec[Any]]) -> str:
+    """The name of the field that a step's key "image" stands for."""
+    return parameters_of(spec)[0].name
 
 
-def _function_name(table: dict[str, Any]) -> str:
+def _job_of(table: dict[str, Any]) -> type[JobSpec[Any]]:
+    jobs = {spec.command: spec for spec in declared_jobs() if spec.command}
+    steps = [name for name, spec in jobs.items() if issubclass(spec, WritingJob)]
     if "run" not in table:
-        raise InputError(f"run is missing, and must be one of {', '.join(STEPS)}.")
+        raise InputError(f"run is missing, and must be one of {', '.join(steps)}.")
     run = table["run"]
-    if isinstance(run, str) and run in _NOT_STEPS:
-        raise InputError(f"run is {run!r}, which is not a step. {_NOT_STEPS[run]}")
-    return one_of("run", run, list(STEPS))
+    if isinstance(run, str) and run in jobs and jobs[run].not_a_step:
+        raise InputError(f"run is {run!r}, which is not a step. {jobs[run].not_a_step}")
+    return jobs[one_of("run", run, steps)]
 
 
 def _parse_keys(
-    run: str, table: dict[str, Any], folder: Path, faults: Faults, where: str
+    spec: type[JobSpec[Any]], table: dict[str, Any], folder: Path, faults: Faults, where: str
 ) -> tuple[dict[str, Template], dict[str, Any]]:
-    function = function_of(run)
-    parameters = inspect.signature(function).parameters
-    known = [key for key in parameters if key not in _SET_ELSEWHERE]
-    places, settings = {}, {}
-    for key, value in table.items():
-        with faults.noted(where):
-            if key in _SET_ELSEWHERE:
-                raise InputError(f"{key!r} is not a key of a step. {_SET_ELSEWHERE[key]}")
-            if key == "run":
-                continue
-            if key not in known:
-                raise unknown_key(key, known)
-            if key in _PLACES:
-                places[key] = Template.parse(key, value, folder)
-                _open_if_shared(key, places[key])
-                if (run, key) == ("convert", "out") and is_tiff(value):
-                    raise InputError("out is a TIFF, but a step writes OME-Zarr, which resumes.")
-            else:
-                rule_for(function, key)(key, value)
-                settings[key] = value
-    for key in known:
-        is_required = key == "out" or parameters[key].default is inspect.Parameter.empty
-        if is_required and key != "image" and key not in table:
-            faults.append(f"{where}{key} is missing, and {run} needs it.")
-    return places, settings
+    given = {key: value for key, value in table.items() if key != "run"}
+    if IMAGE not in given and main_input(spec) in given:
+        given[IMAGE] = given.pop(main_input(spec))
+    for parameter in parameters_of(spec):
+        if (instead := parameter.option.not_in_step) and parameter.name in given:
+            faults.append(f"{where}{parameter.name!r} is not a key of a step. {instead}")
+            del given[parameter.name]
+    places: dict[str, Template] = {}
+    model, name = step_table(spec), str(spec.command)
+    faults.validated(model, given, where, needed_by=name, context=(folder, places))
+    return places, {key: value for key, value in given.items() if key not in places}
 
 
-def _open_if_shared(key: str, place: Template) -> None:
-    if (opener := _PLACES[key]) and not place.varies:
-        try:
-            opener(place.fill("/"))
-        except (InputError, OSError) as error:
-            raise InputError(f"{key} cannot be used: {error}") from None
+def step_table(spec: type[JobSpec[Any]]) -> type[Table]:
+    """The pydantic model of a step that runs this job."""
+    fields: dict[str, Any] = {}
+    for parameter in parameters_of(spec):
+        option = parameter.option
+        if option.not_in_step:
+            continue
+        is_main = parameter.name == main_input(spec)
+        key = IMAGE if is_main else parameter.name
+        is_required = not is_main and (parameter.is_required or option.is_required_flag)
+        kind = option.toml if isinstance(option.toml, type) else parameter.kind
+        kind = kind if kind in (bool, int, float, str) else Any
+        validator = AfterValidator(partial(_validate, parameter, key))
+        fields[key] = (Annotated[kind, validator], ... if is_required else None)
+    return create_model(spec.__name__, __base__=Table, **fields)
+
+
+def _validate(parameter: Parameter, key: str, value: Any, info: ValidationInfo) -> Any:
+    option = parameter.option
+    if option.place:
+        assert info.context is not None
+        folder, places = info.context
+        places[key] = place = Template.parse(key, value, folder)
+        if option.load and not place.varies:
+            try:
+                option.load(place.fill("/"))
+            except (InputError, OSError) as error:
+                raise InputError(f"{key} cannot be used: {error}") from None
+    if option.toml is not None and not isinstance(option.toml, type):
+        option.toml(key, value)
+    return parameter.checked(value)
 
 
 def _misordered(steps: Mapping[int, Step]) -> Iterator[str]:

@@ -1,44 +1,16 @@
-"""The list of commands. Each turns flags into the keywords of one job, and prints its result."""
+"""The list of commands: one for each declared job, and a few others."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 from typer import Option
 
-import sepdask as sd
-from sepdask.cli.convert import convert
+from sepdask._version import __version__
 from sepdask.cli.demo import demo
-from sepdask.cli.denoise import denoise
-from sepdask.cli.evaluate import evaluate
-from sepdask.cli.features import features
-from sepdask.cli.flag_groups import with_groups_spread
 from sepdask.cli.info import info
-from sepdask.cli.measure import objects, tubes
-from sepdask.cli.report import report
+from sepdask.cli.jobs import command_for
 from sepdask.cli.run import run
-from sepdask.cli.segment import segment
-from sepdask.cli.threshold import threshold
-from sepdask.cli.train import train
-from sepdask.cli.verify import verify
-
-# In the order of the help.
-_COMMANDS: list[Callable[..., None]] = [
-    demo,
-    train,
-    segment,
-    threshold,
-    denoise,
-    convert,
-    features,
-    objects,
-    tubes,
-    verify,
-    info,
-    report,
-    evaluate,
-    run,
-]
+from sepdask.jobs.declaration.base import declared_jobs
 
 app = typer.Typer(
     help="Segment and denoise very large microscopy images with learned separable filters.",
@@ -52,7 +24,7 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"sepdask {sd.__version__}")
+        print(f"sepdask {__version__}")
         raise typer.Exit
 
 
@@ -65,5 +37,7 @@ def _before_any_command(
     pass
 
 
-for command in _COMMANDS:
-    app.command()(with_groups_spread(command))
+_commands = {spec.command: command_for(spec) for spec in declared_jobs() if spec.command}
+_commands |= {command.__name__: command for command in (demo, info, run)}
+for name, command in sorted(_commands.items()):
+    app.command(name)(command)

@@ -4,18 +4,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from sepdask.cli.options import Json, Workers
-from sepdask.cli.results import score_lines, show, throughput
-from sepdask.display import say
+from sepdask.cli.printing import Json, show
+from sepdask.display import say, throughput
+from sepdask.jobs.declaration.base import Summary
+from sepdask.jobs.evaluate.spec import score_lines
 
 
 def demo(
     folder: Annotated[Path, Argument(metavar="[DIR]", help="Where its files go.")] = Path(
         "sepdask-demo"
     ),
-    workers: Workers = None,
+    workers: Annotated[
+        int | None,
+        Option(metavar="N", help="Processes. By default one a core, up to 4."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train on synthetic vessels, segment others, and save a picture."""
@@ -30,4 +34,4 @@ def demo(
         f"Output:     {result.output}",
         f"Picture:    {result.picture}",
     ]
-    show(asdict(result), lines, as_json=as_json)
+    show(Summary(asdict(result), lines), as_json=as_json)

@@ -2,18 +2,20 @@
 
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
-from sepdask.cli.options import Axes, Json
-from sepdask.cli.results import show
+from sepdask.cli.printing import Json, show
 from sepdask.display import printable
+from sepdask.jobs.declaration.base import Summary
 
 
 def info(
     source: Annotated[
         str, Argument(metavar="SOURCE", help="An image, an output, a model, bank or dictionary.")
     ],
-    axes: Axes = None,
+    axes: Annotated[
+        str | None, Option(metavar="LETTERS", help="The stored axes, such as zyx.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Describe an image, an output (finished or not) or a saved model."""
@@ -21,7 +23,7 @@ def info(
 
     fields = describe(source, axes=axes)
     rows = [f"{name + ':':<12}{value}" for name, value in _rows(fields).items() if value]
-    show(fields, map(printable, [fields["source"], *rows]), as_json=as_json)
+    show(Summary(fields, list(map(printable, [fields["source"], *rows]))), as_json=as_json)
 
 
 def _rows(fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from sepdask.cli.options import Json
-from sepdask.cli.results import show
+from sepdask.cli.printing import Json, show
 from sepdask.cluster.stopping import interrupting
 from sepdask.display import printable
 from sepdask.errors import StoppedError, without_credentials
+from sepdask.jobs.declaration.base import Summary
 
 if TYPE_CHECKING:
     from sepdask.batch.runner import StepResult, Task
@@ -38,14 +38,13 @@ def run(
     try:
         with interrupting(signals):  # also while the libraries load
             outcomes = _run(job.expanduser(), signals, dry_run=dry_run, part=part)
-            show(_fields(outcomes), _lines(outcomes, dry_run, part), as_json=as_json)
+            fields, lines = _fields(outcomes), list(_lines(outcomes, dry_run, part))
     except BaseException as error:
         # Compiled code that is interrupted may raise something else.
         if not (signals or isinstance(error, KeyboardInterrupt)):
             raise
         raise StoppedError(f"Stopped before {job} was finished. Run it again to resume.") from None
-    if any(outcome.state == "failed" for outcome in outcomes):
-        raise Exit(1)
+    show(Summary(fields, lines, fields["ok"]), as_json=as_json)
 
 
 def _run(

@@ -4,27 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 
-from sepdask.errors import InputError
 from sepdask.geometry import Region
 from sepdask.kernels.classify.pointwise import decide, to_bytes
 from sepdask.kernels.separable.program import tiles_of
 
 _TINY = np.float32(1e-30)
-
-
-def check_threshold(threshold: object) -> float:
-    if isinstance(threshold, Real) and not isinstance(threshold, bool):
-        value = float(threshold)
-        if 0 < value <= 1 and np.float32(value):
-            return value
-    raise InputError(
-        f"threshold is {threshold!r}, but must be a probability above 0 and up to 1, "
-        "even for uint8 probabilities, where 1 stands for 255."
-    )
 
 
 @dataclass(frozen=True)

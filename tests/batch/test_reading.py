@@ -1,4 +1,3 @@
-import inspect
 import re
 import shutil
 from pathlib import Path
@@ -8,9 +7,11 @@ import pytest
 import tifffile
 
 import sepdask as sd
-from sepdask.batch import steps
+from sepdask.batch.faults import Faults
 from sepdask.batch.paths import placeholders_of
-from sepdask.batch.settings import rule_for
+from sepdask.batch.steps import step_table
+from sepdask.jobs.declaration.base import declared_jobs
+from sepdask.jobs.declaration.writing import WritingJob
 
 ROOT = Path(__file__).parents[2]
 
@@ -144,32 +145,12 @@ def test_bom_crlf_and_odd_names(job):
     assert made == {"Hülle µm.zarr", "{name} {0}.zarr", "~[a].zarr"}
 
 
-@pytest.mark.parametrize("run", steps.STEPS)
-def test_every_keyword_of_a_step_is_checked(run):
-    function = steps.function_of(run)
-    settings = inspect.signature(function).parameters.keys() - steps._SET_ELSEWHERE.keys()
-    for key in settings - steps._PLACES.keys():
-        with pytest.raises(sd.InputError, match=key):
-            rule_for(function, key)(key, {"a": "table"})
-
-
-def test_a_new_keyword_needs_no_row(job, monkeypatch):
-    seen = []
-
-    def segment(image, model, out, *, cut: float | None = None, **options):
-        seen.append(cut)
-        return real(image, model, out, **options)
-
-    real, whole = sd.segment, inspect.signature(segment)
-    segment.__signature__ = whole.replace(parameters=list(whole.parameters.values())[:-1])
-    monkeypatch.setattr(sd, "segment", segment, raising=False)
-    job.add("raw/a.tif")
-    job.write(more="cut = true")
-    assert job.run() == 2
-    assert "cut is True, but must be a number" in job.err
-    job.write(more="cut = 1")
-    assert job.states() == {"raw/a.tif": "done"}
-    assert set(seen) == {1}
+@pytest.mark.parametrize("spec", [job for job in declared_jobs() if issubclass(job, WritingJob)])
+def test_every_keyword_of_a_step_is_checked(spec):
+    table, faults = step_table(spec), Faults()
+    given = {key: {"a": "table"} for key in table.model_fields}
+    assert faults.validated(table, given, context=(Path(), {})) is None
+    assert [fault.split()[0] for fault in faults] == list(given)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import functools
 import os
 import shutil
 import signal
@@ -10,6 +9,7 @@ import pytest
 import sepdask as sd
 from sepdask.cluster.launch.spec import LocalSpec
 from sepdask.errors import JobError
+from sepdask.jobs.segment.spec import Segment
 
 DENOISE = '[[steps]]\nrun = "denoise"\nsigma = 0\nshard = 16\nout = "clean/{name}.zarr"'
 
@@ -27,16 +27,15 @@ def after_segment(monkeypatch):
     """Have something happen each time that segment has run on the cluster."""
 
     def arrange(action):
-        @functools.wraps(real)
-        def segment(**keywords):
-            result = real(**keywords)
-            if keywords.get("progress"):
-                action(keywords)
+        def execute(spec):
+            result = real(spec)
+            if spec.progress:
+                action(vars(spec))
             return result
 
-        monkeypatch.setattr(sd, "segment", segment, raising=False)
+        monkeypatch.setattr(Segment, "execute", execute)
 
-    real = sd.segment
+    real = Segment.execute
     return arrange
 
 

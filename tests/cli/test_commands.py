@@ -102,7 +102,7 @@ def test_warnings_and_failures_are_plain_lines(run, monkeypatch, error, status, 
         warnings.warn("Look out.", sd.SepdaskWarning, stacklevel=1)
         raise error
 
-    monkeypatch.setattr("sepdask.jobs.evaluate.job.evaluate", fail)
+    monkeypatch.setattr("sepdask.jobs.evaluate.job.run", fail)
     assert run("evaluate a --truth b") == (status, "", f"Warning: Look out.\n{line}\n")
 
 

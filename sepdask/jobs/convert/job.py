@@ -1,26 +1,21 @@
 """Copy an image of any size into OME-Zarr with a pyramid, or into OME-TIFF."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from distributed import Client
 
 from sepdask.engine.estimates import EstimatedJob, Estimates
-from sepdask.engine.fingerprints import input_fingerprint
 from sepdask.engine.job import Job, Stage
-from sepdask.engine.options import RunOptions
-from sepdask.engine.planning.layout import LayoutOptions, ShapeLike
+from sepdask.engine.prepared import PreparedJob
 from sepdask.engine.pyramid import Pyramid
-from sepdask.errors import InputError, check_bool
+from sepdask.engine.run import JobReport
+from sepdask.errors import InputError
 from sepdask.io.image.image import Image
 from sepdask.io.image.opening import as_image
 from sepdask.io.image.views import channel_indices, cropped, with_channels
 from sepdask.io.output.arrays import ShardLayout
-from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.ome import image_attributes
 from sepdask.jobs.convert.channel_display import (
     is_photograph,
@@ -30,82 +25,35 @@ from sepdask.jobs.convert.channel_display import (
     with_display,
 )
 from sepdask.jobs.convert.copying import Copying
+from sepdask.jobs.convert.spec import Convert, is_tiff
 from sepdask.jobs.convert.staging import run_copy
-from sepdask.jobs.convert.tiff import check_tiff_options, convert_to_tiff, is_tiff
+from sepdask.jobs.convert.tiff import check_tiff_options, convert_to_tiff
 from sepdask.kernels.downsample import first_object, mean
 
 
-def convert(
-    image: Any,
-    out: str | os.PathLike[str],
-    *,
-    channel: int | str | Sequence[int | str] | None = None,
-    region: str | Sequence[slice] | None = None,
-    labels: bool = False,
-    axes: str | None = None,
-    level: int | None = None,
-    voxel_size: Sequence[float] | None = None,
-    chunk: ShapeLike = None,
-    shard: ShapeLike = None,
-    block: ShapeLike = None,
-    ome_version: str | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
-    part: str | None = None,
-    client: Client | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    memory: str | int | None = None,
-    progress: bool = False,
-) -> Any:
-    """Copy ``image`` to OME-Zarr with a pyramid at ``out``, and return a report.
-
-    Values, type, axes, voxel size, origin and channel names are kept. Running the same job again
-    resumes it. An ``out`` that ends in .ome.tif or .ome.tiff is one OME-TIFF file instead, which
-    this process writes in one go.
-
-    Parameters
-    ----------
-    channel
-        Only this one, or these, by index or name.
-    region
-        Only this box, in voxels: "10:20,100:200,:", or slices. It keeps its physical place.
-    labels
-        The values are labels, so coarser levels pick one of them in place of the mean.
-    axes, level, voxel_size
-        As for `open_image`.
-    chunk, shard, block, ome_version, overwrite, dry_run, part
-        As for `segment`.
-    client, workers, scheduler, memory, progress
-        As for `segment`.
-    """
-    cluster = {"client": client, "workers": workers, "scheduler": scheduler, "memory": memory}
-    options = RunOptions.parse(
-        overwrite=overwrite, dry_run=dry_run, part=part, progress=progress, **cluster
-    )
-    labels = check_bool("labels", labels)
-    if as_tiff := is_tiff(out):
-        layout = {"chunk": chunk, "shard": shard, "block": block, "ome_version": ome_version}
-        check_tiff_options(out, **layout, **cluster, part=part, dry_run=dry_run or None)
-    folder = OutputFolder.at(out)
-    folder.refuse_overlap("image", image)
-    whole = as_image(image, axes=axes, level=level, voxel_size=voxel_size)
-    source = cropped(with_channels(whole, channel_indices(whole, channel)), region)
+def prepare(spec: Convert) -> PreparedJob[JobReport]:
+    """Open and check the image, and return the job."""
+    if as_tiff := is_tiff(spec.out):
+        names = ("chunk", "shard", "block", "ome_version", *spec.cluster, "part", "report")
+        given = {name: getattr(spec, name) for name in names}
+        check_tiff_options(spec.out, **given, dry_run=spec.dry_run or None)
+    out = spec.destination()
+    whole = as_image(spec.image, **spec.reading)
+    source = cropped(with_channels(whole, channel_indices(whole, spec.channel)), spec.region)
     if source.dtype.itemsize > 8:
         raise InputError(f"{source.name} holds {source.dtype}, which no output can. Use float64.")
     if as_tiff:
-        return convert_to_tiff(source, folder, overwrite=overwrite, show=progress)
-    request = LayoutOptions.parse(
-        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version
-    )
+        execute = partial(convert_to_tiff, source, out.folder)
+        return PreparedJob(out.folder, out.options, execute, lambda report: report)
     asked = {
         "kind": "convert",
-        "image": input_fingerprint(source, "image", folder),
+        "image": out.fingerprint(source, "image"),
         "channel_names": source.channel_names,
-        "labels": labels,
+        "labels": spec.labels,
     }
-    conversion = _Conversion(source, asked, Pyramid.of(source, folder, overwrite=overwrite))
-    return run_copy(conversion.job_reading, source, folder, request, options)
+    conversion = _Conversion(source, asked, out.pyramid(source))
+    copy = partial(run_copy, conversion.job_reading, source, out.folder, out.layout(source))
+    return PreparedJob(out.folder, out.options, copy, lambda report: report)
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,12 @@ from typing import Any
 
 from sepdask.cluster.progress import progress
 from sepdask.engine.fingerprints import input_fingerprint
+from sepdask.engine.options import RunOptions
 from sepdask.engine.run import JobReport
 from sepdask.errors import InputError
 from sepdask.io.export.tiff import check_replaceable, reading_boxes, write_ome_tiff
 from sepdask.io.image.image import Image
 from sepdask.io.output.folder import OutputFolder
-
-
-def is_tiff(out: object) -> bool:
-    """Whether ``out`` asks for OME-TIFF. A folder of zarr is never called like a TIFF."""
-    name = os.fspath(out).lower() if isinstance(out, str | os.PathLike) else ""
-    if name.endswith((".tif", ".tiff")) and not name.endswith((".ome.tif", ".ome.tiff")):
-        raise InputError(f"out is {out}. End it in .ome.tif for OME-TIFF, or else in .ome.zarr.")
-    return name.endswith((".tif", ".tiff"))
 
 
 def check_tiff_options(out: str | os.PathLike[str], **options: Any) -> None:
@@ -32,7 +25,8 @@ def check_tiff_options(out: str | os.PathLike[str], **options: Any) -> None:
         )
 
 
-def convert_to_tiff(image: Image, place: OutputFolder, *, overwrite: bool, show: bool) -> JobReport:
+def convert_to_tiff(image: Image, place: OutputFolder, options: RunOptions) -> JobReport:
+    overwrite, show = options.overwrite, options.progress
     started = time.perf_counter()
     path = Path(place.location)
     input_fingerprint(image, "image", place)  # which refuses an output that could harm the input

@@ -14,10 +14,10 @@ from sepdask.cluster.resources import usable_cores
 from sepdask.errors import InputError, OutputExistsError
 from sepdask.io.image.opening import open_image
 from sepdask.jobs.demo.phantom import vessel_phantom
-from sepdask.jobs.evaluate.job import evaluate
 from sepdask.jobs.evaluate.metrics import Scores
-from sepdask.jobs.segment.job import segment
-from sepdask.jobs.train.job import train
+from sepdask.jobs.evaluate.spec import evaluate
+from sepdask.jobs.segment.spec import segment
+from sepdask.jobs.train.spec import train
 from sepdask.report.comparison import save_comparison
 
 _TRAINING_SHAPE, _TEST_SHAPE = (64, 96, 96), (128, 256, 256)

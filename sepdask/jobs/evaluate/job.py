@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from pathlib import Path
 
 import numpy as np
-from distributed import Client
 
-from sepdask.cluster.connect import connect
-from sepdask.errors import InputError, whole_number
+from sepdask.errors import InputError, OutputExistsError
 from sepdask.jobs.evaluate.class_pairs import pair_classes
 from sepdask.jobs.evaluate.comparison import open_comparison
 from sepdask.jobs.evaluate.connectivity import centreline_dice
@@ -18,7 +16,9 @@ from sepdask.jobs.evaluate.metrics import (
     Scores,
 )
 from sepdask.jobs.evaluate.predictions import Prediction
+from sepdask.jobs.evaluate.spec import Evaluate
 from sepdask.jobs.evaluate.tally import name_classes, scores_from, take_tally
+from sepdask.storage.local import is_writable_folder
 
 _NOTHING_TO_CUT = (
     "A threshold was given, but the prediction has no probabilities of the class that is scored. "
@@ -27,68 +27,45 @@ _NOTHING_TO_CUT = (
 _ONE_CLASS_TO_CUT = "A threshold cuts one class from the rest. Say which with label= or --label."
 
 
-def evaluate(
-    prediction: Any,
-    truth: Any,
-    *,
-    mask: Any = None,
-    label: int | None = None,
-    threshold: float | None = None,
-    cl_dice: bool = False,
-    axes: str | None = None,
-    level: int | None = None,
-    client: Client | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    memory: str | int | None = None,
-    progress: bool = False,
-) -> Scores:
-    """Score ``prediction`` against ``truth`` (F1, AUC and more), without loading either whole.
-
-    Parameters
-    ----------
-    prediction
-        An output of `segment` (F1 is that of its labels, as written); a label image; the
-        foreground's probability; or every class's, class axis first, as from `predict_proba`.
-    truth
-        A label image of the same shape. Two masks need not use the same non-zero value.
-        For a preview (``region=``), it and the mask may be of the whole image.
-    mask
-        Only voxels where this is not zero are compared.
-    label
-        Score only this class, against all the others.
-    threshold
-        Score the voxels whose probability is at least this (0 to 1), instead of the labels.
-    cl_dice
-        Also score connectivity. This takes a second, much slower pass to find skeletons.
-    axes, level
-        As for `open_image`, for the inputs that they fit.
-    client, workers, scheduler, memory, progress
-        As for `segment`.
-    """
-    if label is not None:
-        label = whole_number("label", label, minimum=0)
-    inputs = open_comparison(prediction, truth, mask, axes, level)
-    if threshold is not None:
-        inputs = replace(inputs, threshold=_check_threshold(threshold))
+def run(spec: Evaluate) -> Scores:
+    """Compare the prediction with the truth on the cluster, and return the scores."""
+    curves = None if spec.curves is None else Path(spec.curves).expanduser()
+    if curves is not None:
+        _check_curves_destination(curves)
+    inputs = open_comparison(spec.prediction, spec.truth, spec.mask, spec.axes, spec.level)
+    if spec.threshold is not None:
+        inputs = replace(inputs, threshold=_check_threshold(spec.threshold))
         image = inputs.prediction.sources[0]
         if image.dtype.kind != "f" and image.dtype != np.uint8:
             raise InputError(_NOTHING_TO_CUT)
-        if image.n_channels > 2 and label is None:
+        if image.n_channels > 2 and spec.label is None:
             raise InputError(_ONE_CLASS_TO_CUT)
     read = [*inputs.prediction.sources, inputs.truth, inputs.mask]
-    with connect(
-        client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
-    ) as cluster:
-        tally, named = name_classes(take_tally(cluster, inputs, progress), inputs)
+    with spec.connect(read) as cluster:
+        tally, named = name_classes(take_tally(cluster, inputs, spec.progress), inputs)
         inputs = replace(inputs, prediction=named)
-        pairs = pair_classes(set(tally), named, label)
-        if threshold is not None:
+        pairs = pair_classes(set(tally), named, spec.label)
+        if spec.threshold is not None:
             _check_cut(named, pairs)
         connectivity = {}
-        if cl_dice and pairs:
-            connectivity = centreline_dice(cluster, inputs, pairs, progress=progress)
-    return scores_from(tally, inputs, pairs, connectivity)
+        if spec.cl_dice and pairs:
+            connectivity = centreline_dice(cluster, inputs, pairs, progress=spec.progress)
+    scores = scores_from(tally, inputs, pairs, connectivity)
+    if curves is not None:
+        from sepdask.report.curves import plot_curves  # matplotlib is slow to import
+
+        plot_curves(scores).savefig(curves, dpi=110)
+    return scores
+
+
+def _check_curves_destination(path: Path) -> None:
+    """Refuse before scoring. No file is replaced, since inputs are often PNG files too."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--curves is {path}, but must end in .png, .svg or .pdf.")
+    if path.exists():
+        raise OutputExistsError(f"--curves is {path}, which exists. Delete it or use another name.")
+    if not is_writable_folder(path.parent):
+        raise InputError(f"--curves is {path}, but {path.parent} is not a writable folder.")
 
 
 def _check_threshold(threshold: object) -> float:

@@ -1,20 +1,19 @@
 """Prove that an output is whole, or find what is not."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from distributed import Client
 
-from sepdask.cluster.connect import check_cluster, connect, seeing_output
+from sepdask.cluster.connect import check_cluster, seeing_output
 from sepdask.cluster.progress import progress as progress_bar
 from sepdask.engine.audit import audit, drop_entries
 from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.record import RECORDS_GROUP
-from sepdask.errors import InputError, JobError, MissingInputError, check_bool
+from sepdask.errors import InputError, JobError, MissingInputError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS
+from sepdask.jobs.inspect.spec import Verify
 
 _MAX_LISTED = 1000
 
@@ -47,31 +46,10 @@ class Verification:
         return self.ok
 
 
-def verify(
-    out: str | os.PathLike[str],
-    *,
-    repair: bool = False,
-    client: Client | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    memory: str | int | None = None,
-    progress: bool = False,
-) -> Verification:
-    """Check every file of an output against its record. Neither model nor input is needed.
-
-    The result is true only if the output is finished and whole.
-
-    Parameters
-    ----------
-    repair
-        Mark a damaged output as unfinished, restore its metadata, and drop from the record each
-        damaged shard and those made from it. Running its job again then makes only those.
-    client, workers, scheduler, memory, progress
-        As for `segment`.
-    """
-    repair = check_bool("repair", repair)
-    check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
-    folder = OutputFolder.at(out)
+def run(spec: Verify) -> Verification:
+    """Check every file of the output against its record, and repair it if asked."""
+    check_cluster(**spec.cluster)
+    folder = OutputFolder.at(spec.out)
     inventory = take_inventory(folder)
     if inventory is None:
         raise _not_an_output(folder)
@@ -80,9 +58,9 @@ def verify(
     damaged = {record.stage: np.zeros(len(record.shards), bool) for record in inventory.records}
     shards = sum(map(len, damaged.values()))
     with (
-        connect(client, workers=workers, scheduler=scheduler, memory=memory) as cluster,
+        spec.connect() as cluster,
         seeing_output(cluster, folder),
-        progress_bar("verify", shards, show=progress, unit="shards") as advance,
+        progress_bar("verify", shards, show=spec.progress, unit="shards") as advance,
     ):
         for record in inventory.records:
             for found in audit(cluster, folder, record, advance):
@@ -93,7 +71,7 @@ def verify(
                 damaged[record.stage][found.number] = True
                 if len(damage) < _MAX_LISTED:
                     damage[found.key] = found.problem
-    repairing = repair and files > 0 and inventory.repairable
+    repairing = spec.repair and files > 0 and inventory.repairable
     return Verification(
         output=folder.location,
         finished=inventory.finished,

@@ -2,19 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from distributed import Client
-
-from sepdask.cluster.connect import connect
 from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.run import JobReport
-from sepdask.errors import InputError, check_bool, whole_number, without_credentials
+from sepdask.errors import InputError, without_credentials
 from sepdask.filters.archive import StrPath, located
 from sepdask.io.output.folder import OutputFolder
+from sepdask.jobs.inspect.spec import WriteReport
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.jobs.train.labels import label_sources, open_labels
 from sepdask.learn.sampling.labels import Labelling
@@ -25,56 +23,21 @@ from sepdask.report.output import output_content
 from sepdask.report.page import report_destination, write_page
 
 
-def write_report(
-    subject: Model | JobReport | StrPath,
-    out: StrPath,
-    *,
-    images: Any = None,
-    labels: Any = None,
-    masks: Any = None,
-    zero: str | None = None,
-    offsets: Any = None,
-    trace_units: str | None = None,
-    held_out: bool = False,
-    run: StrPath | None = None,
-    axes: str | None = None,
-    level: int | None = None,
-    voxel_size: Sequence[float] | None = None,
-    seed: int = 0,
-    client: Client | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    memory: str | int | None = None,
-    progress: bool = False,
-) -> Path:
-    """Write a self-contained HTML report to ``out``, and return its path.
-
-    An earlier report there is replaced, and no other kind of file.
-
-    Parameters
-    ----------
-    subject
-        A model or its file; or an output, by its path or as what its job returned.
-    images, labels, masks, zero, offsets, trace_units, voxel_size
-        For a model, as for `train`: they add scores and overlays. The classifier is refitted
-        on spatial folds, so that no score comes from labels that it has seen.
-        For an output, ``images`` is the job's image, if that is not the file that it names.
-    held_out
-        The model was not trained on these labels, so score it on them as it is.
-    run
-        A file that holds what the output's job printed with ``--json``, for its throughput.
-    client, workers, scheduler, memory
-        Where to refit and score a model, as for `segment`.
-    """
-    painting = {"zero": zero, "offsets": offsets, "trace_units": trace_units}
-    for_labels = painting | {"masks": masks, "held_out": held_out, "voxel_size": voxel_size}
+def run(spec: WriteReport) -> Path:
+    """Write the report of a model or of an output, and return its path."""
+    subject, images, labels, masks = spec.subject, spec.images, spec.labels, spec.masks
+    painting = {"zero": spec.zero, "offsets": spec.offsets, "trace_units": spec.trace_units}
+    for_labels = painting | {
+        "masks": masks,
+        "held_out": spec.held_out,
+        "voxel_size": spec.voxel_size,
+    }
     place = subject.output if isinstance(subject, JobReport) else subject
-    path = report_destination(out, _flattened([place, images, labels, masks]))
-    held_out, seed = check_bool("held_out", held_out), whole_number("seed", seed, minimum=0)
+    path = report_destination(spec.out, _flattened([place, images, labels, masks]))
     if not isinstance(place, Model | str | os.PathLike):
         raise InputError(
             f"There is no report for a {type(subject).__name__}. Give a model, an output, or "
-            "what a job returned (not a dry run)."
+            "what a job returned (not a dry spec.run)."
         )
     if not isinstance(place, Model) and (output := _as_output(place)):
         _refuse_unused("an output", labels=labels, **for_labels)
@@ -82,33 +45,35 @@ def write_report(
             raise InputError(f"An output has one image, but {len(given)} were given.")
         folder, inventory = output
         if isinstance(subject, JobReport):
-            _refuse_unused("what a job returned", run=run)
+            _refuse_unused("what a job returned", run=spec.run)
             timing: JobReport | None = subject
         else:
-            timing = None if run is None else _read_run(run, inventory.attributes["job"])
+            timing = None if spec.run is None else _read_run(spec.run, inventory.attributes["job"])
         content = output_content(
-            folder, inventory, timing, image=given[0], axes=axes, level=level, seed=seed
+            folder,
+            inventory,
+            timing,
+            image=given[0],
+            axes=spec.axes,
+            level=spec.level,
+            seed=spec.seed,
         )
         write_page(path, "output.html", content)
         return path
 
     model = load_model(place)
-    _refuse_unused("a model", run=run)
+    _refuse_unused("a model", run=spec.run)
     name = None if isinstance(place, Model) else without_credentials(str(located(place)))
     content = model_content(model, name)
     if images is None and labels is None:
         _refuse_unused("a model without labels", **for_labels)
     else:
-        labelling = _labelling(
-            model, images, labels, masks, painting, axes=axes, level=level, voxel_size=voxel_size
-        )
+        labelling = _labelling(model, images, labels, masks, painting, **spec.reading)
         if len(model.axes) < len(labelling.examples[0].image.spatial_axes):
             model = model.one_slice_deep()
         read = [s for e in labelling.examples for s in (e.image, e.mask)] + label_sources(labelling)
-        with connect(
-            client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
-        ) as cluster:
-            assessment = Assessment(model, labelling, held_out, seed, progress)
+        with spec.connect(read) as cluster:
+            assessment = Assessment(model, labelling, spec.held_out, spec.seed, spec.progress)
             content = assessment.added_to(content, cluster)
     write_page(path, "model.html", content)
     return path

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from distributed import Client
 
-from sepdask.cluster.connect import connect
-from sepdask.errors import InputError, SepdaskWarning, check_bool, whole_number
-from sepdask.filters.archive import StrPath
-from sepdask.filters.banks import Bank
+from sepdask.errors import InputError, SepdaskWarning, whole_number
 from sepdask.jobs.train.bank import BankChoice
+from sepdask.jobs.train.destination import check_model_destination
 from sepdask.jobs.train.inputs import MAX_FILTERS, TrainingImages
 from sepdask.jobs.train.labels import (
-    Names,
     background_class,
     check_names,
     class_names,
     label_sources,
     open_labels,
 )
+from sepdask.jobs.train.spec import Train
 from sepdask.learn.classifiers.fitting import check_classifier, fit_classifier
 from sepdask.learn.network.fitting import DeepOptions, fit_deep
 from sepdask.learn.sampling.blocks import Area
@@ -33,125 +29,54 @@ from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.features import Features
 from sepdask.models.model import Model
 
-_MIN_SAMPLES = 1000
+
+def run(spec: Train) -> Model:
+    """Train the model, and save it if ``out`` was given."""
+    if spec.out is not None:
+        check_model_destination(spec)
+    model = _train(spec)
+    if spec.out is not None:
+        model.save(spec.out)
+    return model
 
 
-def train(
-    images: Any,
-    labels: Any,
-    *,
-    masks: Any = None,
-    bank: Bank | Model | StrPath | None = None,
-    classifier: Any = "mlp",
-    filters: int | None = None,
-    size: int | Sequence[int] | None = None,
-    rank: int | None = None,
-    samples: int | None = None,
-    steps: int | None = None,
-    minutes: float | None = None,
-    replicas: int | None = None,
-    augment: bool = True,
-    channel: int | str | Sequence[int | str] | None = None,
-    zero: str | None = None,
-    background: int | None = None,
-    names: Names | None = None,
-    offsets: Any = None,
-    trace_units: str | None = None,
-    per_slice: bool = False,
-    voxel_size: Sequence[float] | None = None,
-    axes: str | None = None,
-    level: int | None = None,
-    seed: int = 0,
-    checkpoint: StrPath | None = None,
-    client: Client | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    memory: str | int | None = None,
-    progress: bool = False,
-) -> Model:
-    """Learn filters, make them separable, and fit a classifier to their responses.
-
-    Parameters
-    ----------
-    images, labels, masks
-        One item or a list, paired in order. An item is a path, a URL or an array of any size.
-        Voxels where the mask is 0 are ignored. Labels may also be a crop of the image, an ilastik
-        project or an SWC trace, and one image may have a list of them.
-    bank
-        A bank to use as it is instead of learning one, or a model whose bank is reused, or the
-        path of either. With ``rank``, it is made separable first.
-    classifier
-        "mlp", "logistic", "forest", "deep", or a scikit-learn classifier, whose copy is fitted.
-    filters, size, rank
-        Learn ``filters`` of ``size``, and replace them by ``rank`` separable ones. The defaults
-        are 121, 21 and 25 in 2D, and 49, 13 and 16 in 3D; filters are shorter along axes where
-        the voxels are longer. "deep" tunes its filters, and unless ``filters`` or ``bank`` is
-        given, they start as ``rank`` Gaussian derivatives of ``size``.
-    samples
-        About how many labelled voxels to fit to, shared evenly among the classes. The default is
-        600,000 for "mlp" and "logistic", and 100,000 otherwise. Not for "deep".
-    steps, minutes, replicas, augment
-        For "deep": the length of training, by default from the amount of labels; a time after
-        which it is to end sooner; how many copies train at once (2); and whether patches are
-        mirrored and varied in brightness.
-    channel
-        The indices or names of the channels to use; by default all.
-    zero
-        What 0 means in the labels: "background", "unlabelled", or the background of
-        "instances". Needed if there is more than one non-zero value.
-    background
-        The class that is not wanted; by default one named "background" or "bg", or the lowest.
-    names
-        Names for the classes, by value or in their order. By default, those in the labels' files.
-    offsets
-        For each item of ``labels``, the index in the image of its first voxel; or None, where it
-        is as large as the image or has coordinates that place it.
-    trace_units
-        What SWC traces are measured in: "voxels" or "micrometres".
-    per_slice
-        Train a 2D model on the slices of stacks.
-    voxel_size
-        Micrometres along each spatial axis, in place of what the images declare.
-    checkpoint
-        A file that keeps the progress of learning filters, as for `learn_filters`; or for
-        "deep", of training.
-    client, workers, scheduler, memory
-        Where to run, as for `segment`. The model does not depend on it.
-    """
-    check_classifier(classifier)
-    check_names(names)
-    seed = whole_number("seed", seed, minimum=0)
-    rank = None if rank is None else whole_number("rank", rank, maximum=MAX_FILTERS)
-    samples = None if samples is None else whole_number("samples", samples, minimum=_MIN_SAMPLES)
+def _train(spec: Train) -> Model:
+    check_classifier(spec.classifier)
+    check_names(spec.names)
+    rank = None if spec.rank is None else whole_number("rank", spec.rank, maximum=MAX_FILTERS)
     deep = _deep_options(
-        classifier, samples, DeepOptions(steps, minutes, replicas, augment, checkpoint)
+        spec.classifier,
+        spec.samples,
+        DeepOptions(spec.steps, spec.minutes, spec.replicas, spec.augment, spec.checkpoint),
     )
-    inputs = TrainingImages.open(
-        images, masks, channel=channel, axes=axes, level=level, voxel_size=voxel_size
-    )
+    inputs = TrainingImages.open(spec.images, spec.masks, channel=spec.channel, **spec.reading)
     labelling = open_labels(
-        inputs, labels, zero=zero, offsets=offsets, trace_units=trace_units, axes=axes, level=level
+        inputs,
+        spec.labels,
+        zero=spec.zero,
+        offsets=spec.offsets,
+        trace_units=spec.trace_units,
+        axes=spec.axes,
+        level=spec.level,
     )
     choice = BankChoice.of(
         inputs,
-        bank,
-        filters=filters,
-        size=size,
+        spec.bank,
+        filters=spec.filters,
+        size=spec.size,
         rank=rank,
-        per_slice=check_bool("per_slice", per_slice),
-        checkpoint=None if deep else checkpoint,
+        per_slice=spec.per_slice,
+        checkpoint=None if deep else spec.checkpoint,
         deep=deep is not None,
     )
     ndim = len(choice.size)
     spacing = _shared_voxel_size(inputs.voxel_sizes)
 
     read = [*inputs.sources, *inputs.masks, *label_sources(labelling)]
-    with connect(
-        client, workers=workers, scheduler=scheduler, memory=memory, inputs=read
-    ) as cluster:
-        census = take_census(cluster, labelling, show=progress)
-        named = class_names(names, labelling, census.classes)
-        background = background_class(background, census.classes, names, labelling)
+    with spec.connect(read) as cluster:
+        census = take_census(cluster, labelling, show=spec.progress)
+        named = class_names(spec.names, labelling, census.classes)
+        background = background_class(spec.background, census.classes, spec.names, labelling)
         channels = inputs.channels
         sampler = Sampler(
             cluster,
@@ -159,20 +84,20 @@ def train(
             census,
             channels=channels,
             background=background,
-            seed=seed,
-            show=progress,
+            seed=spec.seed,
+            show=spec.progress,
         )
-        banks = choice.banks(sampler, _labelled_areas(labelling, census), seed)
+        banks = choice.banks(sampler, _labelled_areas(labelling, census), spec.seed)
         features = Features(sampler.normalisation(), banks)
         if deep:
             lengths = spacing[-ndim:] if spacing and min(spacing) > 0 else (1.0,) * ndim
-            features, fitted = fit_deep(sampler, features, lengths, deep, seed)
+            features, fitted = fit_deep(sampler, features, lengths, deep, spec.seed)
         else:
             applied = features.one_slice_deep() if choice.on_slices else features
-            fitted = fit_classifier(classifier, sampler, applied, samples, seed)
+            fitted = fit_classifier(spec.classifier, sampler, applied, spec.samples, spec.seed)
         intensities = sampler.intensities()
 
-    if zero is None and 0 in census.classes and fitted.precision < 0.5:
+    if spec.zero is None and 0 in census.classes and fitted.precision < 0.5:
         warnings.warn(
             f"{1 - fitted.precision:.0%} of what the model finds in the training images is "
             "labelled 0, which was taken to be background. If only some objects were painted, "

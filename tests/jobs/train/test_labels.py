@@ -9,7 +9,6 @@ import zarr
 from sklearn.metrics import f1_score
 
 import sepdask as sd
-from sepdask.cli.train import train as train_command
 from sepdask.filters.archive import Archive
 from sepdask.io.readers.zarr.reader import ZarrReader
 from sepdask.jobs.train.inputs import TrainingImages
@@ -138,16 +137,16 @@ def test_a_model_keeps_names_and_intensities_and_lends_its_bank(tmp_path):
             sd.train(both, 2 - truth, bank=BANK, names=names)
 
 
-def test_the_command_trains_a_2d_model_on_a_crop_of_a_stack(tmp_path, capsys):
+def test_the_command_trains_a_2d_model_on_a_crop_of_a_stack(tmp_path, run, monkeypatch):
     image, truth = blobs((3, 48, 48))
     np.save(tmp_path / "image.npy", image)
     np.save(tmp_path / "crop.npy", truth[1, 8:])
-    files = [[str(tmp_path / name)] for name in ("image.npy", "crop.npy")]
-    flags = {"offset": ["1,8,0"], "names": "1=cell", "voxel_size": "5,1,1", "channel": ["0"]}
-    out = str(tmp_path / "model")
-    train_command(*files, out, filters=3, size="5", per_slice=True, as_json=True, **flags, **QUICK)
-    assert json.loads(capsys.readouterr().out)["class_names"] == {"1": "cell"}
-    model = sd.load(out)
+    monkeypatch.chdir(tmp_path)
+    words = "train --image image.npy --labels crop.npy --out model --filters 3 --size 5 --per-slice"
+    words += " --offset 1,8,0 --names 1=cell --voxel-size 5,1,1 --channel 0 --json"
+    _, out, _ = run(*words.split(), *(f"--{name}={value}" for name, value in QUICK.items()))
+    assert json.loads(out)["class_names"] == {"1": "cell"}
+    model = sd.load("model")
     assert (model.axes, model.voxel_size) == ("yx", (1, 1))
     assert f1_score(truth[2].ravel(), model.predict_proba(image[2])[1].ravel() > 0.5) > 0.7
 

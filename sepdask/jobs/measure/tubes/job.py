@@ -3,34 +3,29 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from distributed import Client
 
-from sepdask.engine.fingerprints import input_fingerprint
 from sepdask.engine.job import Job
-from sepdask.engine.options import RunOptions
 from sepdask.engine.packs import Packs
-from sepdask.engine.planning.layout import LayoutOptions, ShapeLike
-from sepdask.engine.planning.plan import Plan
-from sepdask.engine.pyramid import Pyramid
-from sepdask.engine.run import JobReport, run_job
-from sepdask.errors import InputError, SepdaskWarning, check_bool
+from sepdask.engine.prepared import PreparedJob
+from sepdask.engine.run import JobReport
+from sepdask.errors import InputError, SepdaskWarning
 from sepdask.io.export.tables import TableFile
 from sepdask.io.image.coarse_masks import with_values
 from sepdask.io.image.image import Image
 from sepdask.io.image.opening import open_aligned
-from sepdask.io.output.folder import OutputFolder
+from sepdask.io.image.views import cropped
 from sepdask.io.output.state import holds_output
 from sepdask.jobs.measure.selection import Selection
+from sepdask.jobs.measure.tubes.spec import MeasureTubes
 from sepdask.jobs.measure.tubes.totals import Totals, TubeMeasures, columns
 from sepdask.jobs.measure.tubes.tracing import STAGE, Tracer
 
@@ -49,9 +44,9 @@ class TubesReport(JobReport):
     table: Path | None = None
 
     def description(self) -> dict[str, str]:
-        return self.estimates() | super().description()
+        return self.totals() | super().description()
 
-    def estimates(self) -> dict[str, str]:
+    def totals(self) -> dict[str, str]:
         if self.total is None:
             return {}
         unit = {"micrometer": "µm", "voxel": "voxels"}.get(self.unit, "units of the voxel size")
@@ -64,105 +59,52 @@ class TubesReport(JobReport):
         }
 
 
-def measure_tubes(
-    segmentation: Any,
-    out: str | os.PathLike[str],
-    *,
-    label: int | None = None,
-    max_radius: float | None = None,
-    hollow: bool = False,
-    regions: Any = None,
-    table: str | os.PathLike[str] | None = None,
-    axes: str | None = None,
-    level: int | None = None,
-    voxel_size: Sequence[float] | None = None,
-    chunk: ShapeLike = None,
-    shard: ShapeLike = None,
-    block: ShapeLike = None,
-    ome_version: str | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
-    part: str | None = None,
-    client: Client | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    memory: str | int | None = None,
-    progress: bool = False,
-) -> Any:
-    """Measure the tubes in an image of any size, and write their centrelines to ``out``.
-
-    The output is OME-Zarr that holds the radius on each centreline, and 0 elsewhere.
-
-    Parameters
-    ----------
-    segmentation
-        An output of `segment` or `label_objects`, or any label image: a path, a URL or an array.
-    label
-        The class to use. By default all but the background, together.
-    max_radius
-        In micrometres, or in voxels if their size is unknown. By default it is ten times the
-        voxel's shortest side. Wider tubes are left out of length and radius, with a warning.
-    hollow
-        First fill what the tubes enclose in any plane along the axes, up to the widest tube.
-    regions
-        A label image of the same field, such as an atlas, for each of whose values there are
-        separate figures. It may be coarser.
-    table
-        A .csv or .parquet file to write, with a row for the whole and for each region.
-    axes, level, voxel_size, chunk, shard, block, ome_version, overwrite, dry_run, part
-        As for `segment`, and so are the rest.
-    """
-    options = RunOptions.parse(
-        overwrite=overwrite,
-        dry_run=dry_run,
-        part=part,
-        progress=progress,
-        client=client,
-        workers=workers,
-        scheduler=scheduler,
-        memory=memory,
-    )
-    folder = OutputFolder.at(out)
-    selection = Selection.open(
-        segmentation, label=label, axes=axes, level=level, voxel_size=voxel_size
-    )
-    source, radius = selection.source, _checked_radius(max_radius, selection)
-    atlas = None if regions is None else _open_regions(regions, source, axes, level)
-    file = None
-    if table is not None:
+def prepare(spec: MeasureTubes) -> PreparedJob[TubesReport]:
+    """Open and check the segmentation, the atlas and the table, and return the job."""
+    out = spec.destination()
+    folder = out.folder
+    whole = Selection.open(spec.segmentation, label=spec.label, **spec.reading)
+    selection = replace(whole, source=cropped(whole.source, spec.region))
+    source, radius = selection.source, _checked_radius(spec.max_radius, selection)
+    atlas = file = None
+    if spec.regions is not None:
+        atlas = _open_regions(spec.regions, whole.source, spec.axes, spec.level)
+        atlas = cropped(atlas, spec.region)
+    if spec.table is not None:
         places = [folder.location, selection.segmented, source.location, atlas and atlas.location]
         file = TableFile.at(
-            table, columns(selection), places, overwrite=overwrite, is_rerun=holds_output(folder)
+            spec.table,
+            columns(selection),
+            places,
+            overwrite=spec.overwrite,
+            is_rerun=holds_output(folder),
         )
-    request = LayoutOptions.parse(
-        source.spatial_axes, source.spatial_shape, chunk, shard, block, ome_version
-    )
     fingerprint = {
         "kind": "tubes",
         **selection.fingerprint(folder),
-        "regions": atlas and input_fingerprint(atlas, "regions", folder),
+        "regions": out.fingerprint(atlas, "regions"),
         "max_radius": radius,
-        "hollow": check_bool("hollow", hollow),
+        "hollow": spec.hollow,
     }
-    tracer = Tracer(selection, atlas, radius, bool(hollow))
-    build = partial(tracer.build, Pyramid.of(source, folder, overwrite=overwrite))
-    ran = run_job(Job(fingerprint, tracer.work, build, (source, atlas)), folder, request, options)
-    if isinstance(ran, Plan):
-        return ran
-    report = partial(TubesReport, **vars(ran), unit=selection.unit, max_radius=radius)
-    if not ran.complete:
-        return report()
-    totals = Totals.of(Packs.of(folder, STAGE), selection)
-    if file is not None:
-        file.write([totals.batch(with_regions=atlas is not None)])
-    total = totals.whole()
-    if not total.tube_volume:
-        selection.warn_of_absent_label()
-    for doubt in _doubts(total, radius, 0 if hollow else totals.lumen_share):
-        warnings.warn(doubt, SepdaskWarning, stacklevel=2)
-    return report(
-        total=total, regions=totals.by("region") if atlas else {}, table=file.path if file else None
-    )
+    tracer = Tracer(selection, atlas, radius, spec.hollow)
+
+    def finish(ran: JobReport) -> TubesReport:
+        report = TubesReport(**vars(ran), unit=selection.unit, max_radius=radius)
+        if not ran.complete:
+            return report
+        totals = Totals.of(Packs.of(folder, STAGE), selection)
+        if file is not None:
+            file.write([totals.batch(with_regions=atlas is not None)])
+        total = totals.whole()
+        if not total.tube_volume:
+            selection.warn_of_absent_label()
+        for doubt in _doubts(total, radius, 0 if spec.hollow else totals.lumen_share):
+            warnings.warn(doubt, SepdaskWarning, stacklevel=2)
+        regions = totals.by("region") if atlas else {}
+        return replace(report, total=total, regions=regions, table=file.path if file else None)
+
+    job = Job(fingerprint, tracer.work, partial(tracer.build, out.pyramid(source)), (source, atlas))
+    return out.prepare_with(job, source, finish)
 
 
 def _doubts(total: TubeMeasures, radius: float, lumen_share: float) -> Iterator[str]:

@@ -1,4 +1,4 @@
-from sepdask.cli.results import throughput
+from sepdask.display import throughput
 
 
 def test_a_slow_job_does_not_round_to_nothing():

@@ -1,19 +1,27 @@
 """Find out before training, not after, that the model cannot be saved."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from sepdask.errors import InputError, OutputExistsError
+from sepdask.filters.archive import check_url_for_saving, located
+from sepdask.jobs.train.spec import Train
+from sepdask.models.loading import load_model
+from sepdask.storage.access import is_within
 from sepdask.storage.local import is_writable_folder
+from sepdask.storage.locations import Location
 
 
-def check_model_destination(out: str | Path, inputs: Iterable[str], *, overwrite: bool) -> None:
-    # Imported here, so that help is quick.
-    from sepdask.filters.archive import check_url_for_saving, located
-    from sepdask.storage.access import is_within
-
+def check_model_destination(spec: Train) -> None:
+    """Refuse a file that cannot be written, must not be replaced, or is among the inputs."""
+    assert spec.out is not None
+    out, overwrite = os.fspath(spec.out), spec.overwrite
     target = located(out)
-    for item in inputs:
+    if spec.checkpoint is not None and _is_same(target, located(spec.checkpoint)):
+        raise InputError(f"--checkpoint and --out are both {out}. Give each its own file.")
+    for item in _paths_in([spec.images, spec.labels, spec.masks]):
         if (
             target.resolve().is_relative_to(Path(item).expanduser().resolve())
             if isinstance(target, Path)
@@ -45,10 +53,22 @@ def _check_folder(out: str | Path, target: Path) -> None:
 
 
 def _is_a_model(path: str) -> bool:
-    from sepdask.models.loading import load_model
-
     try:
         load_model(path)
     except InputError:
         return False
     return True
+
+
+def _is_same(one: Location, other: Location) -> bool:
+    if isinstance(one, Path) and isinstance(other, Path):
+        return one.resolve() == other.resolve()
+    return one == other
+
+
+def _paths_in(given: Any) -> Iterator[str]:
+    if isinstance(given, list | tuple):
+        for item in given:
+            yield from _paths_in(item)
+    elif isinstance(given, str | os.PathLike):
+        yield os.fspath(given)

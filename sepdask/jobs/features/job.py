@@ -8,17 +8,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from distributed import Client
 
 from sepdask.engine.estimates import EstimatedJob, Estimates
-from sepdask.engine.fingerprints import input_fingerprint
 from sepdask.engine.job import Block, Job, Stage
-from sepdask.engine.options import RunOptions
 from sepdask.engine.output_region import OutputRegion
-from sepdask.engine.planning.layout import LayoutOptions, ShapeLike
 from sepdask.engine.planning.memory import MemoryModel, TimingSample
+from sepdask.engine.prepared import PreparedJob
 from sepdask.engine.pyramid import Pyramid
-from sepdask.engine.run import run_job
+from sepdask.engine.run import JobReport
 from sepdask.errors import InputError
 from sepdask.filters.banks import Bank
 from sepdask.filters.convolution import check_bank, direct_convolution
@@ -27,10 +24,10 @@ from sepdask.io.image.image import Image
 from sepdask.io.image.opening import as_image
 from sepdask.io.image.views import channel_indices, cropped, with_channels
 from sepdask.io.output.arrays import OutputArray, ShardLayout
-from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.ome import image_attributes
 from sepdask.jobs.convert.channel_display import plain_windows, sampled_windows, with_display
 from sepdask.jobs.convert.copying import SHARD_BYTES
+from sepdask.jobs.features.spec import WriteFeatures
 from sepdask.jobs.segment.suitability import feeding_channels, warn_of_spacing
 from sepdask.kernels.downsample import mean
 from sepdask.kernels.separable.program import NUMERICS_VERSION
@@ -42,88 +39,37 @@ _FLOAT = np.dtype(np.float32)
 _SAMPLE_SIDE = {2: 128, 3: 24}
 
 
-def write_features(
-    image: Any,
-    bank: Bank | Model | str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    *,
-    channel: int | str | Sequence[int | str] | None = None,
-    region: str | Sequence[slice] | None = None,
-    axes: str | None = None,
-    level: int | None = None,
-    voxel_size: Sequence[float] | None = None,
-    chunk: ShapeLike = None,
-    shard: ShapeLike = None,
-    block: ShapeLike = None,
-    ome_version: str | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
-    part: str | None = None,
-    client: Client | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    memory: str | int | None = None,
-    progress: bool = False,
-) -> Any:
-    """Write the responses of ``image`` to ``bank`` as OME-Zarr at ``out``, and return a report.
-
-    The output is float32, with a channel for each filter of each of the image's channels in turn.
-    A 2D bank filters a stack slice by slice. Running the same job again resumes it.
-
-    Parameters
-    ----------
-    bank
-        A bank, which gives what `convolve` does; or a model, which gives what its classifier
-        sees, after its normalisation; or the path of either.
-    channel
-        Only this one, or these, by index or name. By default all, or those that a model reads.
-    region
-        Only this box, in voxels: "10:20,100:200,:", or slices. It equals that part of a full run.
-    axes, level, voxel_size
-        As for `open_image`.
-    chunk, shard, block, ome_version, overwrite, dry_run, part
-        As for `segment`.
-    client, workers, scheduler, memory, progress
-        As for `segment`.
-    """
-    cluster = {"client": client, "workers": workers, "scheduler": scheduler, "memory": memory}
-    options = RunOptions.parse(
-        overwrite=overwrite, dry_run=dry_run, part=part, progress=progress, **cluster
-    )
-    folder = OutputFolder.at(out)
-    if str(folder).lower().endswith((".tif", ".tiff")):
+def prepare(spec: WriteFeatures) -> PreparedJob[JobReport]:
+    """Open and check the image and the bank, and return the job."""
+    out = spec.destination()
+    if str(out.folder).lower().endswith((".tif", ".tiff")):
         raise InputError(
-            f"out is {out}, but features are written as OME-Zarr. End it in .ome.zarr, and "
+            f"out is {spec.out}, but features are written as OME-Zarr. End it in .ome.zarr, and "
             "convert that if you need a TIFF."
         )
-    folder.refuse_overlap("image", image)
-    folder.refuse_overlap("bank", bank)
-    loaded = load_bank_or_model(bank)
-    whole = as_image(image, axes=axes, level=level, voxel_size=voxel_size)
-    channels, features = _features_for(whole, loaded, channel)
+    loaded = load_bank_or_model(spec.bank)
+    whole = as_image(spec.image, **spec.reading)
+    channels, features = _features_for(whole, loaded, spec.channel)
     if isinstance(loaded, Model):
         warn_of_spacing(loaded, whole)
     source = with_channels(whole, channels)
-    filtering = _Filtering(source, OutputRegion.of(source, region), features)
-    request = LayoutOptions.parse(
-        source.spatial_axes, filtering.preview.box.shape, chunk, shard, block, ome_version
-    )
+    filtering = _Filtering(source, OutputRegion.of(source, spec.region), features)
     names = _response_names(whole, channels, len(features.banks[0]))
     content = features.to_archive().to_bytes() + b"%d" % NUMERICS_VERSION
     asked = {
         "kind": "features",
-        "image": input_fingerprint(source, "image", folder),
+        "image": out.fingerprint(source, "image"),
         "bank": hashlib.sha256(content).hexdigest(),
         **filtering.preview.record,
     }
-    pyramid = Pyramid.of(filtering.field, folder, overwrite=overwrite)
+    pyramid = out.pyramid(filtering.field)
 
     def define(windows: Estimates) -> Job:
         return Job(asked, filtering.work, partial(filtering.build, pyramid, names, windows))
 
     guess = partial(plain_windows, len(features))
-    enquiry = EstimatedJob(asked, guess, lambda _: filtering.windows(), define, (source,))
-    return run_job(enquiry, folder, request, options)
+    job = EstimatedJob(asked, guess, lambda _: filtering.windows(), define, (source,))
+    return out.prepare(job, filtering.field)
 
 
 def load_bank_or_model(bank: Any) -> Bank | Model:

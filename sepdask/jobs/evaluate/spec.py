@@ -1,0 +1,75 @@
+"""The declaration of `evaluate`."""
+
+from dataclasses import KW_ONLY, asdict
+from typing import TYPE_CHECKING, Annotated
+
+from sepdask.jobs.declaration.base import JobSpec, Summary, declare
+from sepdask.jobs.declaration.groups import ClusterOptions, InputOptions
+from sepdask.jobs.declaration.parameters import Option
+from sepdask.jobs.declaration.types import ClassValue, ImageInput, StrPath
+
+if TYPE_CHECKING:
+    from sepdask.jobs.evaluate.metrics import ClassScores, Scores
+
+
+class Evaluate(JobSpec["Scores"], InputOptions, ClusterOptions):
+    """Score a prediction against true labels, without loading either whole."""
+
+    prediction: ImageInput
+    """An output of segment, whose labels are scored as written; a label image; the foreground's
+    probability; or every class's, class axis first."""
+    truth: ImageInput
+    """A label image of the same shape, or of the whole image if the prediction is of a region.
+    Two masks need not use the same non-zero value."""
+    _: KW_ONLY
+    mask: ImageInput = None
+    """Compare only where this is not zero."""
+    label: ClassValue = None
+    """Score only this class, against all the others."""
+    threshold: Annotated[float | None, Option("P")] = None
+    """Score the voxels whose probability is at least this (0 to 1), in place of the labels."""
+    cl_dice: bool = False
+    """Also score connectivity. This takes a second, much slower pass to find skeletons."""
+    curves: Annotated[StrPath | None, Option("FILE.png", place="output")] = None
+    """A new PNG, SVG or PDF file in which to draw the ROC and precision-recall curves."""
+
+    def execute(self) -> "Scores":
+        from sepdask.jobs.evaluate.job import run
+
+        return run(self)
+
+    def summarise(self, result: "Scores") -> Summary:
+        return Summary(asdict(result), score_lines(result))
+
+
+evaluate = declare(Evaluate, "evaluate")
+
+
+def score_lines(scores: "Scores", *, rounded: bool = False) -> list[str]:
+    """Unless ``rounded``, a threshold has every digit, so that --threshold gives its F1 again."""
+    lines = [f"{_score_line(scores)}  ({scores.voxels:,} voxels)", *_further_lines(scores, rounded)]
+    if len(scores.classes) > 1:
+        for value, own in scores.classes.items():
+            lines.append(f"  class {value}: {_score_line(own)}")
+            lines += [f"    {line}" for line in _further_lines(own, rounded)]
+    information, rand_index = scores.variation_of_information, scores.rand_index
+    return [*lines, f"Variation of information {information:.4f} bits  Rand index {rand_index:.4f}"]
+
+
+def _further_lines(scores: "Scores | ClassScores", rounded: bool) -> list[str]:
+    lines = []
+    if scores.pr_auc is not None:
+        best, digits = scores.best_threshold, ".3f" if rounded else ""
+        where = "" if best is None else f" at threshold {best:{digits}}"
+        lines.append(f"PR-AUC {scores.pr_auc:.4f}  best F1 {scores.best_f1:.4f}{where}")
+    if scores.cl_dice is not None:
+        lines.append(f"clDice {scores.cl_dice:.4f}")
+    return lines
+
+
+def _score_line(scores: "Scores | ClassScores") -> str:
+    auc = "n/a" if scores.auc is None else f"{scores.auc:.4f}"
+    return (
+        f"F1 {scores.f1:.4f}  AUC {auc}  "
+        f"precision {scores.precision:.4f}  recall {scores.recall:.4f}"
+    )

@@ -1,0 +1,1 @@
+"""Writing the responses of an image to a bank."""
