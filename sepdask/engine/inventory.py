@@ -11,12 +11,13 @@ from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import InputError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS, Documents, Format
-from sepdask.io.output.metadata_copy import COPY_GROUP, canonical, copied_documents
+from sepdask.io.output.metadata_copy import COPY_GROUP, canonical, copied_documents, with_additions
+from sepdask.io.output.notes import NOTES
 from sepdask.io.output.state import FORMAT_VERSION, mark_unfinished
 from sepdask.storage.retries import with_retries
 
 # Runs that finish one output together each write these, and may differ in them.
-_OF_THE_RUN = ("complete", "version", "libraries")
+_OF_THE_RUN = ("complete", "version", "libraries", "discarded", *NOTES)
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Inventory:
         for key, intact in sorted(documents.items(), key=lambda d: (d[0] != root, len(d[0]))):
             # The root comes first, as a rerun looks only at its mark.
             if key in self.damaged or key == root:
-                document = copy.deepcopy(intact) if key in self.damaged else _read(folder, key)
+                document = stored = _read(folder, key)
+                if key in self.damaged:
+                    document = with_additions(copy.deepcopy(intact), stored, intact, self.form)
                 if own := _own(document, self.form):
                     own["complete"] = False
                 folder.write_json(key, document)
@@ -80,7 +83,7 @@ def _inventory_as(form: Format, folder: OutputFolder) -> Inventory | None:
         stages = [node.name for node in inner if form.is_array(str(node), intact)]
         records = [Record.from_metadata(folder, form, name, intact.get) for name in stages]
         stored = dict(zip(intact, folder.each(lambda key: _read(folder, key), intact), strict=True))
-        bad = [key for key in intact if _lasting(stored[key], form) != _lasting(intact[key], form)]
+        bad = [key for key in intact if not _is_intact(stored[key], intact[key], form)]
         images = [intact[k] if k in bad else stored[k] for k in intact if _own(intact[k], form)]
     damaged = {key: "damaged" if folder.exists(key) else "missing" for key in bad}
     finished = all(_own(image, form).get("complete") is True for image in images)
@@ -134,6 +137,11 @@ def _read(folder: OutputFolder, key: str) -> Any:
 def _own(document: Any, form: Format) -> dict[str, Any]:
     own = form.attributes(document).get("sepdask")
     return own if isinstance(own, dict) else {}
+
+
+def _is_intact(stored: Any, written: Any, form: Format) -> bool:
+    """Whether a metadata file still says all that was written. Others may add to it."""
+    return _lasting(stored, form) == _lasting(with_additions(written, stored, written, form), form)
 
 
 def _lasting(document: Any, form: Format) -> str:

@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +18,6 @@ from sepdask.geometry import Grid, Region, Shape, round_up
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.folder import OutputFolder
-from sepdask.io.output.ome import stored_level_count
 from sepdask.kernels.downsample import Rule
 from sepdask.storage.access import store_of
 from sepdask.storage.ranges import FETCH_MEMORY
@@ -25,26 +26,41 @@ from sepdask.storage.ranges import FETCH_MEMORY
 _LOADED_AT_ONCE = {2: 512, 3: 256}
 
 
+_building_in: ContextVar[OutputFolder] = ContextVar("building_in")
+
+
+@contextmanager
+def building_in(folder: OutputFolder) -> Iterator[None]:
+    """Make the stages that are built meanwhile read earlier stages from ``folder``."""
+    token = _building_in.set(folder)
+    try:
+        yield
+    finally:
+        _building_in.reset(token)
+
+
 @dataclass(frozen=True)
 class Pyramid:
-    """The levels of the output in ``folder``. ``steps`` are the factors from each to the next."""
+    """The levels of an output. ``steps`` are the factors from each level to the next."""
 
-    folder: OutputFolder
     steps: tuple[Shape, ...]
 
+    @property
+    def folder(self) -> OutputFolder:
+        """Where the stages that are being built write: the output, or its replacement."""
+        return _building_in.get()
+
     @classmethod
-    def of(cls, image: Image, folder: OutputFolder, *, overwrite: bool) -> "Pyramid":
-        """An output that is resumed keeps the number of levels that it was begun with."""
-        begun_with = None if overwrite else stored_level_count(folder)
+    def of(cls, image: Image, folder: object = None, *, overwrite: bool = False) -> "Pyramid":
+        """Return the levels for an output with the shape and voxel size of ``image``."""
         shape = image.spatial_shape
         voxel = [abs(size) or 1.0 for size in image.voxel_size or (1.0,) * len(shape)]
         steps: list[Shape] = []
-        longest = 1 if begun_with else _LOADED_AT_ONCE[len(shape)]
-        while max(shape) > longest and len(steps) + 1 != begun_with:
+        while max(shape) > _LOADED_AT_ONCE[len(shape)]:
             steps.append(_factors(shape, voxel))
             shape = Grid(shape, steps[-1]).counts
             voxel = [size * factor for size, factor in zip(voxel, steps[-1], strict=True)]
-        return cls(folder, tuple(steps))
+        return cls(tuple(steps))
 
     def stages(self, first: Stage, rules: Sequence[Sequence[Rule]]) -> list[Stage]:
         """``first`` and its coarser levels. Each array but a last pack has a rule a channel."""

@@ -1,11 +1,12 @@
 """Running a job's stages block by block, into an output that can be resumed."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from distributed import Client
@@ -21,17 +22,29 @@ from sepdask.engine.estimates import EstimatedJob
 from sepdask.engine.fingerprints import unchanged_inputs
 from sepdask.engine.job import Job, Stage
 from sepdask.engine.options import RunOptions, on_demand
+from sepdask.engine.ownership import OwnFiles
 from sepdask.engine.parts import WHOLE, shards_by_block, unfinished_blocks
 from sepdask.engine.planning.layout import LayoutOptions, choose_block, choose_tiling
 from sepdask.engine.planning.plan import Plan, make_plan
+from sepdask.engine.pyramid import building_in
 from sepdask.engine.record import RECORDS_GROUP
+from sepdask.engine.replacement import (
+    check_replaceable,
+    finish_swap,
+    remove_output,
+    replacement_of,
+    swap_in,
+)
 from sepdask.engine.worker import on_output, run_block
-from sepdask.errors import JobError, OutputExistsError, current_doubts
+from sepdask.errors import InputError, JobError, OutputExistsError, current_doubts
 from sepdask.geometry import Shape
 from sepdask.io.image.differences import SuspectResultsError
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.formats import OME_05
+from sepdask.io.output.notes import add_notes, read_doubts, write_doubt
 from sepdask.io.output.state import (
+    SWAP_JOURNAL,
     OutputMetadata,
     OutputState,
     confirm_owner,
@@ -41,6 +54,11 @@ from sepdask.io.output.state import (
     mark_complete,
     read_root,
 )
+from sepdask.storage.local import format_suffix
+
+logger = logging.getLogger(__name__)
+
+Report = TypeVar("Report")
 
 _MAX_CHUNKS_NAMED = 10
 
@@ -82,6 +100,7 @@ class JobReport:
             "block shape": " × ".join(map(str, self.block)),
             **({"part": self.part} if self.part else {}),
             "after this run": "complete" if self.complete else "unfinished",
+            **({"doubts": " ".join(self.doubts)} if self.doubts else {}),
         }
 
 
@@ -108,11 +127,26 @@ class _Output:
         if stamp is None:
             raise JobError(f"The output {folder} was removed just now. Run the job again.")
         _refuse_other_tiling(folder, stamp.tiling, request)
-        return cls._built(job, folder, stamp)
+        output = cls._built(job, folder, stamp)
+        if not stamp.complete:
+            output.check_arrays()
+        return output
+
+    def check_arrays(self) -> None:
+        """Refuse to resume an output that lacks an array which this job writes."""
+        folder, keys = self.folder, list(self.layout.arrays)
+        found = on_output(folder, lambda: list(folder.each(folder.exists, keys)))
+        if not all(found):
+            raise OutputExistsError(
+                f"{folder} cannot be resumed, as {keys[found.index(False)]} is missing from it. "
+                "It is damaged (run `sepdask verify --repair`), or another version of sepdask "
+                "began it (start again with --overwrite, overwrite=True)."
+            )
 
     @classmethod
     def _built(cls, job: Job, folder: OutputFolder, stamp: OutputState) -> "_Output":
-        stages, groups = job.build(stamp.tiling)
+        with building_in(folder):
+            stages, groups = job.build(stamp.tiling)
         return cls(folder, stamp, [stage.with_file_buffer() for stage in stages], groups)
 
     @property
@@ -121,6 +155,12 @@ class _Output:
         arrays += [stage.record.documents() for stage in self.stages]
         documents = {key: document for array in arrays for key, document in array.items()}
         return OutputMetadata(self.groups | {RECORDS_GROUP: {}}, documents)
+
+    @property
+    def own_files(self) -> OwnFiles:
+        layout, form = self.layout, self.stamp.tiling.form
+        groups = [key for path in layout.groups for key in form.group(path, {})]
+        return OwnFiles([*layout.arrays, *groups], [stage.record for stage in self.stages])
 
 
 @dataclass
@@ -134,30 +174,39 @@ class _Tally:
 def run_job(
     job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, options: RunOptions
 ) -> JobReport | Plan:
-    """Plan a job; then create or resume its output, and finish that or one part of it."""
+    """Plan a job; then create or resume its output, and finish that or one part of it.
+
+    With ``overwrite``, the job writes beside the old output, which it replaces once it is whole.
+    """
     started = time.perf_counter()
     is_replacing = options.overwrite
     with stoppable(folder, lambda: is_replacing), on_demand(options, job.inputs) as cluster:
-        resuming = holds_output(folder) and not options.overwrite
-        output = _open(job, folder, request, resuming=resuming)
+        overwrite = options.overwrite
+        if not options.dry_run and _has_journal(folder):
+            on_output(folder, lambda: finish_swap(folder))
+            overwrite = overwrite and not _begun(job, folder, request, overwrite=True)
+        output, resuming = _open(job, folder, request, overwrite=overwrite)
+        is_replacing = output.folder != folder
         if options.dry_run:
             return _plan(output, request, options)
         is_finished = resuming and output.stamp.complete  # a nightly run meets thousands of these
         try:
             with unchanged_inputs(() if is_finished else job.inputs):
                 if not resuming:
-                    output = _create(job, output, request, options, cluster)
-                is_replacing = False
+                    output = _create(job, output, folder, request, options, cluster)
                 if not is_finished:
-                    folder.sweep_siblings()
+                    output.folder.sweep_siblings()
+                    _keep_doubts(output.folder)
                 tallies = _finish(output, request, options, cluster)
         except SuspectResultsError:
             _discard_shards(output)
             raise
-        if not output.stamp.complete and options.part is None:
-            # Apart, or two runs that retried would go on sweeping away each other's files.
-            on_output(folder, folder.sweep)
-            on_output(folder, lambda: mark_complete(folder, output.stamp, output.layout))
+        if options.part is None and not output.stamp.complete:
+            _complete(output)
+        if options.part is None and is_replacing:
+            on_output(folder, lambda: swap_in(folder))
+        complete = options.part is None or (output.stamp.complete and not is_replacing)
+        doubts = _keep_doubts(folder if complete else output.folder)
     return JobReport(
         output=folder.location,
         voxels=tallies[0].voxels,
@@ -166,26 +215,81 @@ def run_job(
         blocks_skipped=sum(tally.blocks - tally.computed for tally in tallies),
         block=tallies[0].block,
         part=None if options.part is None else str(options.part),
-        complete=output.stamp.complete or options.part is None,
-        doubts=tuple(current_doubts()),
+        complete=complete,
+        doubts=doubts,
     )
+
+
+def with_doubts(report: Report) -> Report:
+    """Return a job's report with the doubts collected since `run_job`, and keep those too."""
+    if not isinstance(report, JobReport) or set(current_doubts()) <= set(report.doubts):
+        return report
+    if report.complete:
+        _keep_doubts(OutputFolder.at(report.output))
+    return replace(report, doubts=tuple(sorted({*report.doubts, *current_doubts()})))
+
+
+def _keep_doubts(folder: OutputFolder) -> tuple[str, ...]:
+    """Store the doubts that have been collected so far, and return them with those stored."""
+    root = on_output(folder, lambda: read_root(folder))
+    if root is None:
+        return tuple(current_doubts())
+    stored = on_output(folder, lambda: read_doubts(folder, root.attributes))
+    new = set(current_doubts()).difference(stored)
+    if new and root.attributes["complete"]:
+        with suppress(OSError):  # a finished output may be read-only
+            add_notes(folder, doubts=new)
+    else:
+        on_output(folder, lambda: [write_doubt(folder, doubt) for doubt in new])
+    return tuple(sorted(new.union(stored)))
 
 
 def lay_out(
     job: EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, overwrite: bool
 ) -> tuple[OutputState, Sequence[Stage]]:
-    """What `run_job` would begin with, or its refusal. Writes nothing."""
-    output = _open(job, folder, request, resuming=holds_output(folder) and not overwrite)
+    """Return the state and the stages that `run_job` would begin with. Writes nothing."""
+    output, _ = _open(job, folder, request, overwrite=overwrite)
     return output.stamp, output.stages
 
 
+def _has_journal(folder: OutputFolder) -> bool:
+    return holds_output(folder) and on_output(folder, lambda: folder.exists(SWAP_JOURNAL))
+
+
 def _open(
-    job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, resuming: bool
-) -> _Output:
-    if resuming:
-        return _Output.existing(job, folder, request)
-    folder.check_creatable()
-    return _Output.new(job.sketch() if isinstance(job, EstimatedJob) else job, folder, request)
+    job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, overwrite: bool
+) -> tuple[_Output, bool]:
+    """Return the job laid out where it is to write, and whether it has begun there."""
+    exists = holds_output(folder)
+    target = replacement_of(folder) if exists else folder
+    if exists and (begun := _begun(job, target, request, overwrite=overwrite)):
+        return begun, True
+    is_swapping = exists and _has_journal(folder)
+    if exists and not (overwrite or is_swapping):
+        return _Output.existing(job, folder, request), True
+    if suffix := format_suffix(folder.name):
+        raise InputError(
+            f"The output {folder} is named like a {suffix} file, but this job writes a folder of "
+            "OME-Zarr. End the name in .ome.zarr. `sepdask convert` makes an .ome.tif of that."
+        )
+    target.check_creatable()
+    output = _Output.new(job.sketch() if isinstance(job, EstimatedJob) else job, target, request)
+    if exists and not is_swapping:
+        holds_output(target)  # which refuses anything else of that name
+        on_output(folder, lambda: check_replaceable(folder, output.own_files))
+    return output, False
+
+
+def _begun(
+    job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, overwrite: bool
+) -> _Output | None:
+    """Return the output in ``folder``, if an earlier run of this job began it."""
+    if overwrite and request.ome_version is None:
+        request = replace(request, ome_version=OME_05.ome_version)
+    with suppress(OutputExistsError, OSError):  # keys to a store may be good for the output only
+        if read_root(folder) is not None:
+            return _Output.existing(job, folder, request)
+    return None
 
 
 def _refuse_other_tiling(folder: OutputFolder, stored: ShardLayout, request: LayoutOptions) -> None:
@@ -213,18 +317,27 @@ def _plan(output: _Output, request: LayoutOptions, options: RunOptions) -> Plan:
 def _create(
     job: Job | EstimatedJob,
     output: _Output,
+    destination: OutputFolder,
     request: LayoutOptions,
     options: RunOptions,
     cluster: Callable[[], Client],
 ) -> _Output:
-    """If another run gets there first, its shards and findings are adopted."""
+    """Create the output. If another run gets there first, adopt its shards and estimates."""
     _plan(output, request, options)  # which refuses a budget that cannot work
     if is_elsewhere(**options.cluster):
         with place_probe(output.folder) as probe:
             check_workers(cluster(), [probe])
     if isinstance(job, EstimatedJob):
         output = _Output.new(job.settle(cluster), output.folder, request)
-    if create_output(output.folder, output.stamp, output.layout, overwrite=options.overwrite):
+    with suppress(OSError):
+        abandoned = replacement_of(destination)
+        if not (
+            output.folder == abandoned
+            and _begun(job, abandoned, request, overwrite=options.overwrite)
+        ):
+            remove_output(abandoned)
+    stamp = replace(output.stamp, notes={"doubts": current_doubts()})
+    if create_output(output.folder, stamp, output.layout):
         return output
     return _Output.existing(job, output.folder, request)
 
@@ -262,6 +375,14 @@ def _discard_shards(output: _Output) -> None:
     for stage in reversed(output.stages):
         keys = map(stage.record.key, np.flatnonzero(stage.record.finished(folder)).tolist())
         list(folder.each(lambda key: on_output(folder, lambda: folder.delete(key)), keys))
+
+
+def _complete(output: _Output) -> None:
+    """Delete the files that killed runs left half written, and mark the output as finished."""
+    folder, own = output.folder, output.own_files
+    # Retried apart, or two runs would go on deleting each other's unfinished files.
+    on_output(folder, lambda: folder.delete_all([key for key in folder.drafts() if key in own]))
+    on_output(folder, lambda: mark_complete(folder, output.stamp, output.layout))
 
 
 def _run_stage(

@@ -11,10 +11,11 @@ from distributed import Reschedule, Status, get_worker
 
 from sepdask.engine.job import Block, Stage
 from sepdask.engine.record import Record
-from sepdask.errors import JobError, UnreachableError, UnreadableError
+from sepdask.errors import JobError, SepdaskError, UnreachableError, UnreadableError, collect_doubts
 from sepdask.io.output.arrays import crc32
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import attributes_at
+from sepdask.io.output.notes import write_doubt
 from sepdask.io.output.state import OutputState, confirm_owner
 from sepdask.storage.retries import with_retries
 
@@ -62,6 +63,8 @@ def on_output(folder: OutputFolder, action: Callable[[], Result]) -> Result:
     """Do something repeatable to the output, with retries and a failure that says what to do."""
     try:
         return with_retries(action)
+    except SepdaskError:
+        raise
     except OSError as error:
         raise JobError(
             f"The storage of {folder} failed: {error}. What was finished is kept: "
@@ -96,13 +99,18 @@ def _compute_and_store(
     def commit(number: int, encoded: list[list[bytes]]) -> None:
         # A task can outlive its run, and must not write into the output that replaced its own.
         confirm_owner(folder, stamp)
+        # Before the shard, which no later run computes again.
+        for doubt in set(doubts) - kept:
+            write_doubt(folder, doubt)
+            kept.add(doubt)
         stage.record.commit(folder, number, encoded)
         stored.append(number)
 
     _end_if_unwanted()
-    results = stage.compute(block)
+    kept: set[str] = set()
     last = next(reversed(block.shards))
-    with ThreadPoolExecutor(1) as writer:
+    with collect_doubts() as doubts, ThreadPoolExecutor(1) as writer:
+        results = stage.compute(block)
         storing = None
         for number in block.shards:
             try:

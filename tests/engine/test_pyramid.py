@@ -186,16 +186,15 @@ def test_a_damaged_shard_is_never_read_as_zeros(make_model, harm):
         sd.segment(PLANE, make_model("yx"), "out")
 
 
-def test_an_output_keeps_the_levels_that_it_was_begun_with(make_model, monkeypatch):
+def test_an_output_with_other_levels_stays_finished_but_is_not_resumed(make_model, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setitem(pyramid._LOADED_AT_ONCE, 2, 10**6)
         sd.segment(PLANE, make_model("yx"), "out", shard=(32, 256))
-    before = shards("out")
-    Path("out/sepdask/segment/c.0.0.0").unlink()
+    assert sd.segment(PLANE, make_model("yx"), "out").voxels == 0
     root = json.loads(Path("out/zarr.json").read_text())
     root["attributes"]["sepdask"]["complete"] = False
     Path("out/zarr.json").write_text(json.dumps(root))
-    assert sd.segment(PLANE, make_model("yx"), "out").voxels == 21 * 256
-    assert (len(levels("out")), shards("out")) == (1, before)
+    with pytest.raises(sd.InputError, match="cannot be resumed"):
+        sd.segment(PLANE, make_model("yx"), "out")
     sd.segment(PLANE, make_model("yx"), "out", overwrite=True)
     assert len(levels("out")) == 3

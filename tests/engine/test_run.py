@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -176,20 +175,6 @@ def test_a_file_that_another_run_sweeps_away_is_written_again(segment, monkeypat
     assert files("out") == files("clean")
 
 
-def test_what_a_killed_run_left_beside_its_output_is_cleared(segment, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
-        segment(out="clean", overwrite=True)
-        others = set(Path().glob(".sepdask*"))
-        segment()
-        patch.setattr("sepdask.engine.run._finish", lambda *_: signal.raise_signal(signal.SIGTERM))
-        with pytest.raises(sd.StoppedError):
-            segment(overwrite=True)
-    assert set(Path().glob(".sepdask*")) > others > set()
-    segment()
-    assert set(Path().glob(".sepdask*")) == others
-
-
 @pytest.mark.parametrize(
     ("code", "failures", "tries"),
     [(errno.EIO, 2, 3), (errno.ESTALE, 9, 3), (errno.ENOSPC, 9, 1), (errno.EACCES, 9, 1)],
@@ -352,19 +337,6 @@ def test_a_signal_does_not_wait_for_a_block_or_for_learning(segment, stop, busy)
     assert (job.returncode, b"Traceback" in errors) == (75, False), errors
 
 
-def test_a_stop_before_the_old_output_is_replaced_says_so(segment, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patched:
-        patched.setattr("sepdask.engine.run.create_output", interrupt)
-        with pytest.raises(sd.StoppedError, match=r"still there.* with --overwrite"):
-            segment(out="clean", overwrite=True)
-    monkeypatch.setattr("sepdask.engine.run._finish", interrupt)
-    with pytest.raises(sd.StoppedError, match="without --overwrite"):
-        segment(out="clean", overwrite=True)
-
-
 def test_a_lost_shard_of_an_output_is_not_read_as_zeros(segment):
     mask = np.ones(IMAGE.shape, bool)
     mask[:, : SHARD[1]] = False
@@ -389,7 +361,7 @@ def test_a_mask_that_is_short_only_in_z_is_refused(make_model, tmp_path):
 
 def test_leftovers_are_looked_for_only_beside_an_output_with_work_to_do(segment):
     segment(part="0/2")
-    leftovers = [LocalFolder.at(name)._sibling("new") for name in ("out", "clean")]
+    leftovers = [LocalFolder.at(name)._temporary("new") for name in ("out", "clean")]
     for path in leftovers:
         path.mkdir()
     segment()

@@ -86,25 +86,27 @@ def test_a_run_killed_while_creating_is_resumed(model, local, s3, bucket, monkey
     assert files(s3, out) == local
 
 
-def test_a_run_killed_while_replacing_mixes_nothing(model, local, s3, bucket, monkeypatch):
-    out, checks = f"{bucket}/out", iter([True, False])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_run_killed_while_replacing_loses_nothing(model, local, s3, bucket, monkeypatch, steps):
+    out, copy, left = f"{bucket}/out", ObjectFolder._copy, iter(range(steps))
 
-    def dying(*_):
-        if not next(checks):
+    def dying(*arguments):
+        if next(left, None) is None:
             raise Killed
+        copy(*arguments)
 
     sd.segment(IMAGE[::-1], model, out, shard=128)
+    s3.pipe(f"{out}/labels/proofread/strokes", b"mine")
     with pytest.raises(sd.InputError, match="another job"):
         sd.segment(IMAGE, model, out)
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(ObjectFolder, "_confirm_claim", dying)
+        patch.setattr(ObjectFolder, "_copy", dying)
         sd.segment(IMAGE, model, out, shard=256, overwrite=True)
     with pytest.raises(sd.InputError):
         sd.open_image(f"{out}/labels/segmentation")
-    with pytest.raises(sd.InputError, match="killed while replacing"):
-        sd.segment(IMAGE, model, out)
-    sd.segment(IMAGE, model, out, shard=256, overwrite=True)
-    assert files(s3, out) == local
+    assert sd.segment(IMAGE, model, out, shard=256, overwrite=True).voxels == 0
+    assert files(s3, out) == local | {"labels/proofread/strokes": b"mine"}
+    assert len(s3.ls(bucket)) == 1
 
 
 def test_what_is_not_an_output_is_left_alone(model, s3, bucket):

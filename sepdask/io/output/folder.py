@@ -3,18 +3,22 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sepdask.errors import InputError
+from sepdask.storage.local import real_path
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+CLAIM = ".sepdask-claim"
+"""In an object store, the file that decides which run creates the output."""
+
 
 class OutputFolder(ABC):
-    """Picklable, and the same place on every worker. Failures of its storage are OSErrors."""
+    """A local folder or a prefix in an object store. It is picklable, and raises OSError."""
 
     @staticmethod
     def at(out: str | os.PathLike[str]) -> "OutputFolder":
@@ -26,7 +30,7 @@ class OutputFolder(ABC):
         location = os.fspath(out).removeprefix("file://")
         if "://" in location:
             return ObjectFolder.of(location)
-        return LocalFolder(Path(os.path.realpath(Path(location).expanduser())))
+        return LocalFolder(real_path(location))
 
     def __str__(self) -> str:
         return str(self.location)
@@ -48,7 +52,7 @@ class OutputFolder(ABC):
         items: Iterable[Item],
         size: Callable[[Item], int] = lambda _: 0,
     ) -> Iterator[Result]:
-        """As `map`, for requests in any order. A store runs ahead, by the results' ``size``."""
+        """Return ``map(function, items)``. A store runs calls ahead, limited by their ``size``."""
         return map(function, items)
 
     def read_json(self, key: str) -> Any:
@@ -66,6 +70,15 @@ class OutputFolder(ABC):
     def location(self) -> Path | str:
         """An absolute path, or a URL."""
 
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The last part of the location."""
+
+    @abstractmethod
+    def sibling(self, name: str) -> "OutputFolder":
+        """Return the folder of that name beside this one."""
+
     @abstractmethod
     def parents(self) -> list["OutputFolder"]:
         """The folders around this one, nearest first."""
@@ -78,16 +91,12 @@ class OutputFolder(ABC):
     def is_vacant(self) -> bool:
         """Whether an output can be made here without touching anything of the user's."""
 
-    def is_half_made(self) -> bool:
-        """Whether a run was killed inside `create`, where that takes more than one step."""
-        return False
-
     @abstractmethod
     def check_creatable(self) -> None:
         """Refuse a place where `create` is sure to fail. Writes nothing."""
 
     @abstractmethod
-    def create(self, documents: Mapping[str, Any], *, replace: bool) -> bool:
+    def create(self, documents: Mapping[str, Any]) -> bool:
         """Make the folder with its JSON ``documents``. False if another run got there first."""
 
     @abstractmethod
@@ -109,8 +118,16 @@ class OutputFolder(ABC):
     def delete(self, key: str) -> None: ...
 
     @abstractmethod
-    def remove(self) -> None:
-        """Delete the whole folder. What a killed call leaves is nothing, or still an output."""
+    def delete_all(self, keys: Sequence[str]) -> None:
+        """Delete those of the files that exist, and the folders that this leaves empty."""
+
+    @abstractmethod
+    def move_all(self, keys: Sequence[str], target: "OutputFolder") -> None:
+        """Move those of the files that exist to the same keys in a `sibling`."""
+
+    @abstractmethod
+    def files(self) -> Iterator[str]:
+        """Yield the key of every file at any depth. A link counts as a file."""
 
     @abstractmethod
     def folders(self, prefix: str) -> list[str]:
@@ -122,8 +139,8 @@ class OutputFolder(ABC):
 
     @abstractmethod
     def sweep_siblings(self) -> None:
-        """Remove what killed runs left of making or replacing the output, which now exists."""
+        """Remove what killed runs left of creating the output, which now exists."""
 
     @abstractmethod
-    def sweep(self) -> None:
-        """Remove what killed writers left half written. One that is alive writes it again."""
+    def drafts(self) -> list[str]:
+        """Return the keys of the files that are named as `atomic_write` names unfinished ones."""

@@ -5,16 +5,15 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sepdask.errors import InputError
 from sepdask.io.output.folder import OutputFolder
+from sepdask.storage import local
 
-_PARTIAL = ".partial"
 _READ_BYTES = 4 * 2**20
 
 
@@ -28,13 +27,20 @@ class LocalFolder(OutputFolder):
     def location(self) -> Path:
         return self.path
 
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def sibling(self, name: str) -> OutputFolder:
+        return LocalFolder(self.path.with_name(name))
+
     def parents(self) -> list[OutputFolder]:
         return [LocalFolder(parent) for parent in self.path.parents]
 
     def _relation_to(self, location: str) -> str | None:
         if "://" in location:
             return None
-        named = Path(location).expanduser().absolute()
+        named = local.expand_path(location).absolute()
         real = Path(os.path.realpath(named))
         if _same(self.path, real):
             return "is"
@@ -49,35 +55,26 @@ class LocalFolder(OutputFolder):
         return not self.path.exists()
 
     def check_creatable(self) -> None:
-        parent = next(path for path in self.path.parents if path.exists())
-        if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
-            raise InputError(
-                f"The output {self} cannot be created, as {parent} is not a folder that you can "
-                "write to. Choose another place."
-            )
+        local.check_creatable(self.path, "output")
 
-    def create(self, documents: Mapping[str, Any], *, replace: bool) -> bool:
-        draft = LocalFolder(self._sibling("new"))
-        old = self._sibling("old")
+    def create(self, documents: Mapping[str, Any]) -> bool:
+        draft = LocalFolder(self._temporary("new"))
         try:
             for key, document in documents.items():
                 draft.write_json(key, document)
             if not all((draft.path / key).exists() for key in documents):
                 raise _swept(draft.path)
-            if replace:
-                self.path.rename(old)
             draft.path.rename(self.path)
         except OSError:
-            if replace or self.is_vacant():
+            if self.is_vacant():
                 raise
             return False
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
-            shutil.rmtree(old, ignore_errors=True)
-        _sync_folder(self.path.parent)
+        local.sync_folder(self.path.parent)
         return True
 
-    def _sibling(self, purpose: str) -> Path:
+    def _temporary(self, purpose: str) -> Path:
         return self.path.with_name(f".sepdask-{purpose}-{self._tag}-{uuid.uuid4().hex}")
 
     @property
@@ -87,10 +84,10 @@ class LocalFolder(OutputFolder):
 
     def sweep_siblings(self) -> None:
         with suppress(OSError):
-            for path in list(self.path.parent.glob(f".sepdask-???-{self._tag}-*")):
+            for path in list(self.path.parent.glob(f".sepdask-new-{self._tag}-*")):
                 with suppress(OSError):
                     # Moved first, so that a run that is alive cannot publish half of its draft.
-                    shutil.rmtree(path.rename(self._sibling("old")), ignore_errors=True)
+                    shutil.rmtree(path.rename(self._temporary("new")), ignore_errors=True)
 
     def read(self, key: str) -> bytes | None:
         try:
@@ -113,66 +110,76 @@ class LocalFolder(OutputFolder):
             return []
 
     def write(self, key: str, pieces: Iterable[bytes]) -> None:
-        target = self.path / key
-        _make_folder(target.parent)
-        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}{_PARTIAL}")
         try:
-            with draft.open("wb") as file:
+            with local.atomic_write(self.path / key) as draft, draft.open("wb") as file:
                 file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
         except FileNotFoundError:
-            raise _swept(draft) from None
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
-        _sync_folder(target.parent)
+            raise _swept(self.path / key) from None
 
     def delete(self, key: str) -> None:
         (self.path / key).unlink(missing_ok=True)
 
-    def remove(self) -> None:
-        with suppress(FileNotFoundError):
-            self.path.rename(self._sibling("old"))
-        self.sweep_siblings()
+    def delete_all(self, keys: Sequence[str]) -> None:
+        for path in (self.path / key for key in keys):
+            if not path.is_dir() or path.is_symlink():
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    path.unlink()
+        self._prune(keys)
+
+    def move_all(self, keys: Sequence[str], target: OutputFolder) -> None:
+        root = Path(target.location)
+        for key in keys:
+            local.make_folder((root / key).parent)
+            if (root / key).is_dir():  # as for an array with more axes, which is gone
+                for folder, _, _ in os.walk(root / key, topdown=False):
+                    Path(folder).rmdir()
+            with suppress(FileNotFoundError):
+                (self.path / key).replace(root / key)
+            if os.path.lexists(self.path / key):
+                raise _swept(root / key)
+        for parent in {(root / key).parent for key in keys}:
+            local.sync_folder(parent)
+        self._prune(keys)
+
+    def _prune(self, keys: Sequence[str]) -> None:
+        """Remove the folders around ``keys`` that are empty, up to and including this one."""
+        folders = {Path(key).parent for key in keys}
+        for folder in sorted(folders.union(*(f.parents for f in folders)), reverse=True):
+            with suppress(OSError):
+                (self.path / folder).rmdir()
+
+    def files(self) -> Iterator[str]:
+        return _walk(self.path, "")
 
     def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         with suppress(FileNotFoundError), os.scandir(self.path / prefix) as entries:
             for entry in entries:
-                if not entry.name.endswith(_PARTIAL):
+                if not local.DRAFT_SUFFIX.search(entry.name):
                     with suppress(FileNotFoundError):
                         yield entry.name, entry.stat().st_size
 
-    def sweep(self) -> None:
-        _sweep(self.path)
+    def drafts(self) -> list[str]:
+        return list(filter(local.DRAFT_SUFFIX.search, self.files()))
 
 
-def _sweep(folder: Path) -> None:
-    # Not rglob, which would hold a folder's whole listing in memory.
-    with os.scandir(folder) as entries:
+def _walk(folder: Path, prefix: str) -> Iterator[str]:
+    # Not rglob, which would hold a folder's whole listing in memory. A folder that cannot be
+    # read is another user's.
+    with suppress(FileNotFoundError, PermissionError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
-                _sweep(Path(entry.path))
-            elif entry.name.endswith(_PARTIAL):
-                Path(entry.path).unlink(missing_ok=True)
+                yield from _walk(Path(entry.path), f"{prefix}{entry.name}/")
+            else:
+                yield prefix + entry.name
 
 
 def _swept(draft: Path) -> OSError:
-    """An error that is worth a retry."""
+    """Return a transient error, so that the write is retried."""
     return OSError(errno.EAGAIN, "Another run removed a file that was being written", str(draft))
 
 
-def _make_folder(path: Path) -> None:
-    """A file survives a power cut only if the folders above it do."""
-    if not path.is_dir():
-        _make_folder(path.parent)
-        path.mkdir(exist_ok=True)
-        _sync_folder(path.parent)
-
-
 def _same(a: Path, b: Path) -> bool:
-    """Also across bind mounts, hard links and file systems that ignore case."""
+    """Whether two paths are one file, also across bind mounts or where case is ignored."""
     try:
         return a.samefile(b)
     except OSError:
@@ -181,13 +188,3 @@ def _same(a: Path, b: Path) -> bool:
 
 def _folders_named(path: Path) -> list[Path]:
     return list(Path(os.path.normpath(path)).parents)
-
-
-def _sync_folder(path: Path) -> None:
-    # Windows and some network file systems cannot sync a folder.
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

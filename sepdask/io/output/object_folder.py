@@ -8,24 +8,21 @@ write that metadata out, the root last, so the death of the winner holds no othe
 import errno
 import json
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sepdask.errors import InputError, JobError, OutputExistsError
-from sepdask.io.output.folder import Item, OutputFolder, Result
-from sepdask.io.output.formats import FORMATS, OME_04
-from sepdask.io.output.metadata_copy import COPY_GROUP
-from sepdask.storage.access import WRITABLE, Access
+from sepdask.errors import InputError, OutputExistsError
+from sepdask.io.output.folder import CLAIM, Item, OutputFolder, Result
+from sepdask.io.output.formats import FORMATS
+from sepdask.storage.access import WRITABLE, Access, store_of
 from sepdask.storage.locations import Url
 from sepdask.storage.ranges import LONGEST_REQUEST, concurrently
 from sepdask.storage.stores import filesystem
 
-_CLAIM = ".sepdask-claim"
 _ROOTS = [form.group_file for form in FORMATS.values()]
 _NODE_FILES = {name for form in FORMATS.values() for name in (form.group_file, form.array_file)}
-_DELETED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,15 @@ class ObjectFolder(OutputFolder):
 
     @property
     def path(self) -> str:
-        """It begins with the bucket."""
+        """The bucket and the prefix."""
         return self.location.partition("://")[2]
+
+    @property
+    def name(self) -> str:
+        return self.url.name
+
+    def sibling(self, name: str) -> OutputFolder:
+        return ObjectFolder(self.url.parents[0] / name)
 
     def parents(self) -> list[OutputFolder]:
         return [ObjectFolder(url) for url in self.url.parents[:-1]]
@@ -84,10 +88,10 @@ class ObjectFolder(OutputFolder):
     def is_vacant(self) -> bool:
         # Listed first: a claim precedes every other file, and goes only after the root has come.
         entries = self.url.entries()
-        return not any(e["size"] or e["name"] != self.path for e in entries) or self.is_half_made()
+        return not any(e["size"] or e["name"] != self.path for e in entries) or self._is_half_made()
 
-    def is_half_made(self) -> bool:
-        return self.exists(_CLAIM) and not self._has_root()
+    def _is_half_made(self) -> bool:
+        return self.exists(CLAIM) and not self._has_root()
 
     def _has_root(self) -> bool:
         return any(map(self.exists, _ROOTS))
@@ -107,24 +111,18 @@ class ObjectFolder(OutputFolder):
             "Make the bucket, or check its name and the endpoint."
         )
 
-    def create(self, documents: Mapping[str, Any], *, replace: bool) -> bool:
+    def create(self, documents: Mapping[str, Any]) -> bool:
         run = uuid.uuid4().hex
-        claim = {"run": run, "clearing": replace, "documents": documents}
-        if replace:
-            self.write_json(_CLAIM, claim)
-            self._clear(run)
-            self.write_json(_CLAIM, claim | {"clearing": False})
-        else:
-            self._write_if_absent(_CLAIM, claim)
-        standing = self.read_json(_CLAIM)
+        self._write_if_absent(CLAIM, {"run": run, "documents": documents})
+        standing = self.read_json(CLAIM)
         if self._has_root():
             return False
         if standing is None:
             raise OSError(errno.EAGAIN, "Another run removed the claim to the output")
-        if standing["clearing"]:
+        if standing.get("clearing"):
             raise OutputExistsError(
-                f"{self} is being replaced, or a run was killed while replacing it. "
-                "If none is running, start again with --overwrite (overwrite=True)."
+                f"An earlier sepdask was killed while it cleared {self}. Delete what is left "
+                "there, or choose another output."
             )
         documents = standing["documents"]
         # Zarr 2's attributes first, or a group would for a while not say that it is unfinished.
@@ -134,26 +132,6 @@ class ObjectFolder(OutputFolder):
             # Never over a document, which a quicker run may have marked as finished.
             list(self.each(lambda key: self._write_if_absent(key, documents[key]), keys))
         return bool(standing["run"] == run)
-
-    def _clear(self, run: str) -> None:
-        """Metadata goes first, so that no reader takes half an image for a whole one."""
-        for key in (*_ROOTS, OME_04.key("")):
-            self.delete(key)
-        found = self.url.request(lambda fs: fs.find(self.path))
-        paths = [path for path in found if path != f"{self.path}/{_CLAIM}"]
-        metadata = [path for path in paths if _is_node(path)]
-        rest = [path for path in paths if not _is_node(path)]
-        for group in (metadata, rest):
-            for start in range(0, len(group), _DELETED_AT_ONCE):
-                self._confirm_claim(run)
-                batch = group[start : start + _DELETED_AT_ONCE]
-                # One by one: fsspec's rm takes names for patterns, and hides some failures.
-                list(self.each(self.delete, (path[len(self.path) + 1 :] for path in batch)))
-        self._confirm_claim(run)
-
-    def _confirm_claim(self, run: str) -> None:
-        if (self.read_json(_CLAIM) or {}).get("run") != run:
-            raise JobError(f"Another run is replacing {self} too. Let that one finish.")
 
     def _write_if_absent(self, key: str, document: Any) -> None:
         content = json.dumps(document, indent=2).encode()
@@ -185,15 +163,28 @@ class ObjectFolder(OutputFolder):
         with suppress(FileNotFoundError):
             self.url.request(lambda fs: fs.rm_file(f"{self.path}/{key}"))
 
-    def remove(self) -> None:
+    def delete_all(self, keys: Sequence[str]) -> None:
+        # One by one: fsspec's rm takes names for patterns, and hides some failures.
+        list(self.each(self.delete, keys))
+
+    def move_all(self, keys: Sequence[str], target: OutputFolder) -> None:
+        def move(key: str) -> None:
+            with suppress(FileNotFoundError):
+                self._copy(key, target)
+            self.delete(key)
+
+        list(self.each(move, keys, lambda _: LONGEST_REQUEST))
+
+    def _copy(self, key: str, target: OutputFolder) -> None:
+        if store_of(self.location) == "az":  # whose own copy may still be pending when it returns
+            target.write(key, [(self.url / key).read_bytes()])
+        else:
+            self.url.request(lambda fs: fs.cp_file(f"{self.location}/{key}", f"{target}/{key}"))
+
+    def files(self) -> Iterator[str]:
         found = self.url.request(lambda fs: fs.find(self.path))
-        keys = {path[len(self.path) + 1 :] for path in found}
-        roots = keys & {*_ROOTS, OME_04.key("")}
-        metadata = set(filter(_is_node, keys)) | roots
-        # The record goes before the shards, so that it never vouches for one that is gone.
-        entries = {key for key in keys - metadata if key.startswith(f"{COPY_GROUP}/")}
-        for group in (entries, keys - metadata - entries, metadata - roots, roots):
-            list(self.each(self.delete, group))
+        inside = (path for path in found if path.startswith(f"{self.path}/"))
+        return (path[len(self.path) + 1 :] for path in inside if not path.endswith("/"))
 
     def folders(self, prefix: str) -> list[str]:
         return sorted(_name(e) for e in (self.url / prefix).entries() if e["type"] == "directory")
@@ -203,11 +194,11 @@ class ObjectFolder(OutputFolder):
 
     def sweep_siblings(self) -> None:
         with suppress(OSError):
-            if self.exists(_CLAIM) and self._has_root():
-                self.delete(_CLAIM)
+            if self.exists(CLAIM) and self._has_root():
+                self.delete(CLAIM)
 
-    def sweep(self) -> None:
-        """An object appears whole, so a killed writer leaves no part of one."""
+    def drafts(self) -> list[str]:
+        return []  # an object appears whole or not at all
 
 
 def _is_node(key: str) -> bool:

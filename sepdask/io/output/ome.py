@@ -9,8 +9,6 @@ import numpy as np
 from sepdask.geometry import Shape
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray
-from sepdask.io.output.folder import OutputFolder
-from sepdask.io.output.formats import attributes_at, ome_attributes
 
 _AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
 _GOLDEN_RATIO = 0.618034
@@ -58,16 +56,6 @@ def label_attributes(
     if named := [{"label-value": v, "name": names[v]} for v in values if v in names]:
         label["properties"] = named
     return {"ome": _multiscales(array, like, steps, name) | {"image-label": label}}
-
-
-def stored_level_count(folder: OutputFolder) -> int | None:
-    """How many levels the output in ``folder`` declares, or None if there is none to read."""
-    try:
-        return len(
-            ome_attributes(attributes_at("", folder.read_json))["multiscales"][0]["datasets"]
-        )
-    except (OSError, TypeError, LookupError):
-        return None
 
 
 def _multiscales(

@@ -3,7 +3,7 @@
 import json
 import platform
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -14,10 +14,18 @@ from sepdask.io.image.differences import differences
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS, Documents, Format, ome_attributes
-from sepdask.io.output.metadata_copy import COPY_GROUP, copy_document
+from sepdask.io.output.metadata_copy import (
+    COPY_GROUP,
+    copied_documents,
+    copy_document,
+    with_additions,
+)
+from sepdask.io.output.notes import doubt_files, merged_notes
 from sepdask.storage.retries import with_retries
 
 FORMAT_VERSION = 1
+SWAP_JOURNAL = ".sepdask-swap"
+"""The file that an output has while its replacement is moved in."""
 _LIBRARIES = ("dask", "distributed", "numba", "numcodecs", "numpy", "zarr")
 _OVERWRITE = "Choose another output, or replace this one with --overwrite (overwrite=True)."
 
@@ -29,6 +37,7 @@ class OutputState:
     job: dict[str, Any]
     tiling: ShardLayout
     complete: bool
+    notes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,8 @@ def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | N
     root = _existing_root(folder)
     if root is None:
         return None
+    if root.attributes.get("discarded"):
+        raise OutputExistsError(f"{folder} was being replaced or removed. {_OVERWRITE}")
     stamp = _parse(root)
     if stamp is None:
         version = root.attributes["format_version"]
@@ -92,24 +103,17 @@ def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | N
     return stamp
 
 
-def create_output(
-    folder: OutputFolder, stamp: OutputState, layout: OutputMetadata, *, overwrite: bool
-) -> bool:
-    """Make an unfinished output. False if another run has just made one there."""
+def create_output(folder: OutputFolder, stamp: OutputState, layout: OutputMetadata) -> bool:
+    """Make an unfinished output. Return False if another run has just made one there."""
     documents = layout.arrays | _groups_with_copy(stamp, layout)
-
-    def create() -> bool:
-        replace = overwrite and (read_root(folder) is not None or folder.is_half_made())
-        return folder.create(documents, replace=replace)
-
     try:
-        return with_retries(create)
+        return with_retries(lambda: folder.create(documents))
     except OutputExistsError:
         raise
     except OSError as error:
         raise InputError(
             f"The output {folder} cannot be created: {error.strerror}. "
-            "Choose a new folder in a place that you can write to."
+            "Choose a place that you can write to, and that has room."
         ) from error
 
 
@@ -127,25 +131,40 @@ def confirm_owner(folder: OutputFolder, stamp: OutputState) -> None:
 
 
 def mark_complete(folder: OutputFolder, stamp: OutputState, layout: OutputMetadata) -> None:
+    """Mark the output as finished, keeping its notes and what other programs have added."""
     confirm_owner(folder, stamp)
-    documents = _groups_with_copy(OutputState(stamp.job, stamp.tiling, True), layout)
+    form, doubts = stamp.tiling.form, doubt_files(folder)
+    root = form.attributes(folder.read_json(form.key(""))).get("sepdask", {})
+    notes = merged_notes(root, stamp.notes, {"doubts": doubts.values()})
+    documents = _groups_with_copy(replace(stamp, complete=True, notes=notes), layout)
+    written = copied_documents(folder.read_json(form.key(COPY_GROUP)), form) or documents
+    for key in documents.keys() & written.keys() - {form.key(COPY_GROUP)}:
+        documents[key] = with_additions(documents[key], folder.read_json(key), written[key], form)
     # The root last, as a rerun looks only at its mark.
     last = [stamp.tiling.form.key(path) for path in (COPY_GROUP, "")]
     inner = [key for key in documents if key not in last]
     list(folder.each(lambda key: folder.write_json(key, documents[key]), inner))
     for key in last:
         folder.write_json(key, documents[key])
+    folder.delete_all(list(doubts))
 
 
-def mark_unfinished(folder: OutputFolder, form: Format) -> None:
-    """Call this before deleting entries of the record, so that a rerun looks at it."""
+def mark_unfinished(folder: OutputFolder, form: Format, **marks: bool) -> None:
+    """Mark the output and its label images as unfinished, so that a rerun reads the record."""
     labels = form.attributes(folder.read_json(form.key("labels")))
     names = ome_attributes(labels).get("labels", [])
-    for key in map(form.key, ["", *(f"labels/{name}" for name in names)]):
-        document = folder.read_json(key)
-        if own := form.attributes(document).get("sepdask"):
-            own["complete"] = False
-            folder.write_json(key, document)
+    for path in ["", *(f"labels/{name}" for name in names)]:
+        document = folder.read_json(form.key(path))
+        own = form.attributes(document).get("sepdask")
+        if own and not (path and "job" in own):  # a label image with a job is another output
+            own |= {"complete": False, **marks}
+            folder.write_json(form.key(path), document)
+
+
+def mark_discarded(folder: OutputFolder) -> None:
+    """Mark an output that is about to lose files, so that it is neither read nor resumed."""
+    if root := read_root(folder):
+        mark_unfinished(folder, root.form, discarded=True)
 
 
 def _groups_with_copy(stamp: OutputState, layout: OutputMetadata) -> Documents:
@@ -164,6 +183,7 @@ def _group_documents(
         if not path:
             own |= {"chunk": stamp.tiling.chunk, "shard": stamp.tiling.shard}
             own |= {"job": stamp.job, "version": __version__, "libraries": _library_versions()}
+            own |= {"doubts": []} | merged_notes(stamp.notes)
         if not path or "multiscales" in attributes.get("ome", {}):
             attributes["sepdask"] = own
         yield from stamp.tiling.form.group(path, attributes).items()
@@ -186,10 +206,15 @@ def read_root(folder: OutputFolder, likely: Format | None = None) -> Root | None
 
 def _parse(root: Root) -> OutputState | None:
     attributes = root.attributes
-    if attributes["format_version"] != FORMAT_VERSION:
+    if attributes["format_version"] != FORMAT_VERSION or attributes.get("discarded"):
         return None
     try:
         tiling = ShardLayout(tuple(attributes["chunk"]), tuple(attributes["shard"]), root.form)
-        return OutputState(dict(attributes["job"]), tiling, attributes["complete"] is True)
+        return OutputState(
+            dict(attributes["job"]),
+            tiling,
+            attributes["complete"] is True,
+            merged_notes(attributes),
+        )
     except (TypeError, KeyError, ValueError):
         return None

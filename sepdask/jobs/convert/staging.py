@@ -25,6 +25,7 @@ from sepdask.engine.options import RunOptions
 from sepdask.engine.planning.layout import LayoutOptions, choose_block, fitting_blocks
 from sepdask.engine.planning.memory import MemoryModel
 from sepdask.engine.planning.plan import Plan, make_plan
+from sepdask.engine.replacement import remove_output
 from sepdask.engine.run import JobReport, lay_out, run_job
 from sepdask.engine.worker import on_output
 from sepdask.errors import OutputExistsError, StoppedError
@@ -33,9 +34,8 @@ from sepdask.io.image.image import Image
 from sepdask.io.image.opening import as_image
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
-from sepdask.io.output.formats import OME_05
 from sepdask.io.output.ome import image_attributes
-from sepdask.io.output.state import find_resumable, holds_output, mark_unfinished, read_root
+from sepdask.io.output.state import find_resumable, holds_output, read_root
 from sepdask.jobs.convert.copying import Copying
 
 # Below 2, as the sample for the display window decodes a few chunks once more.
@@ -54,7 +54,7 @@ def run_copy(
     direct = Copying.of(image)
     job = job_reading(direct)
     staging = _Staging(direct, OutputFolder.at(f"{folder}.staging"), job.asked["image"])
-    is_begun = not options.overwrite and staging.exists()
+    is_begun = staging.exists()
     if is_begun and not holds_output(folder):
         request = staging.as_begun(request)
     stamp, _ = lay_out(job, folder, request, overwrite=options.overwrite)
@@ -69,7 +69,7 @@ def run_copy(
         else:
             result = run_job(job, folder, replace(request, block=request.block or block), options)
     if isinstance(result, JobReport) and result.complete and staging.exists():
-        on_output(staging.folder, staging.remove)
+        staging.remove()
     return result
 
 
@@ -118,8 +118,7 @@ class _Staging:
         return replace(request, chunk=chunk, shard=shard)
 
     def remove(self) -> None:
-        mark_unfinished(self.folder, OME_05)  # as a store may be left with only some of it
-        self.folder.remove()
+        on_output(self.folder, lambda: remove_output(self.folder))
 
     def _refuse_other_kind(self) -> None:
         """--overwrite speaks of the output, not of another that happens to have this name."""
@@ -196,7 +195,11 @@ class _Staging:
             root = image_attributes(array, image, (), "staging") | {"sepdask": {"output": output}}
             return [stage], {"": root}
 
-        begun = None if options.overwrite else find_resumable(self.folder, self.fingerprint)
+        if options.overwrite and not options.dry_run:  # which is meant for the real output
+            if not self.exists():
+                self.remove()
+            options = replace(options, overwrite=False)
+        begun = find_resumable(self.folder, self.fingerprint) if self.exists() else None
         tiling = begun.tiling if begun else tiling
         request = LayoutOptions(tiling.chunk, tiling.shard, tiling.shard)
         try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sepdask.engine.inventory import Inventory, take_inventory
+from sepdask.engine.replacement import refuse_swapping
 from sepdask.errors import InputError, without_credentials
 from sepdask.io.image.image import Image, RawImage, stored_of
 from sepdask.io.image.opening import find_image
@@ -111,6 +112,7 @@ def _image(location: str, axes: str | None, *, ours: bool = False) -> dict[str, 
 def _output(
     path: str, folder: OutputFolder, inventory: Inventory, axes: str | None
 ) -> dict[str, Any]:
+    refuse_swapping(folder)
     if inventory.damaged:
         raise InputError(
             f"The metadata of the output {folder} is damaged ({', '.join(inventory.damaged)}). "

@@ -10,6 +10,7 @@ from sepdask.cluster.progress import progress as progress_bar
 from sepdask.engine.audit import audit, drop_entries
 from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.record import RECORDS_GROUP
+from sepdask.engine.replacement import refuse_swapping
 from sepdask.errors import InputError, JobError, MissingInputError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS
@@ -50,6 +51,7 @@ def run(spec: Verify) -> Verification:
     """Check every file of the output against its record, and repair it if asked."""
     check_cluster(**spec.cluster)
     folder = OutputFolder.at(spec.out)
+    refuse_swapping(folder)
     inventory = take_inventory(folder)
     if inventory is None:
         raise _not_an_output(folder)

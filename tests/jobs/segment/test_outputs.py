@@ -120,7 +120,7 @@ def test_a_lazy_array_resumes_only_while_its_files_are_unchanged():
     assert segment(da.from_zarr("data/in.zarr") * 2).voxels == 0
     refused("its image", image=da.from_zarr("data/in.zarr") * 3)
     zarr.open_array("data/in.zarr")[0] = 1
-    refused("its image files", image=da.from_zarr("data/in.zarr") * 2)
+    refused("its image pixels", image=da.from_zarr("data/in.zarr") * 2)
 
 
 def test_overwriting_leaves_nothing_of_the_old_output():
