@@ -16,6 +16,7 @@ from .filters.designed import gaussian_bank as gaussian_bank
 from .filters.flux import oriented_flux as oriented_flux
 from .filters.transformer import BankTransformer as BankTransformer
 from .io.image.opening import open_image as open_image
+from .jobs.apply.spec import apply as apply
 from .jobs.convert.spec import convert as convert
 from .jobs.denoise.spec import denoise as denoise
 from .jobs.evaluate.quality import psnr as psnr

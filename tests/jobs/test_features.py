@@ -49,7 +49,7 @@ def test_what_does_not_fit_is_refused(tmp_path, make_model):
         sd.write_features(IMAGE[0, 0], BANK, tmp_path / "out")
     with pytest.raises(sd.InputError, match="--channel"):
         sd.write_features(IMAGE, make_model(), tmp_path / "out", axes="czyx")
-    with pytest.raises(sd.InputError, match="as OME-Zarr"):
+    with pytest.raises(sd.InputError, match="folder of OME-Zarr"):
         sd.write_features(IMAGE[0], BANK, tmp_path / "out.ome.tif")
     assert not any(tmp_path.iterdir())
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from sepdask.cluster.stopping import stoppable
 from sepdask.display import say, throughput
+from sepdask.engine.task import BlockTask
 from sepdask.jobs.declaration.base import JobSpec, Summary
 from sepdask.jobs.declaration.groups import (
     ClusterOptions,
@@ -18,6 +19,7 @@ from sepdask.jobs.declaration.parameters import parameters_of
 if TYPE_CHECKING:
     from sepdask.engine.prepared import Destination, PreparedJob
     from sepdask.engine.run import JobReport
+    from sepdask.io.image.image import Image
 
 Report = TypeVar("Report", bound="JobReport")
 
@@ -103,6 +105,22 @@ class WritingJob(JobSpec[Report], InputOptions, OutputOptions, ResumeOptions, Cl
     @property
     def _out(self) -> Any:
         return self.out  # type: ignore[attr-defined]
+
+
+class BlockJob(WritingJob["JobReport"]):
+    """A job that is one `BlockTask` on one image."""
+
+    def task(self, image: "Image") -> BlockTask:
+        """Check the opened image, and return what is computed from it."""
+        raise TypeError(f"{type(self).__name__} must define task.")
+
+    def prepare(self) -> "PreparedJob[JobReport]":
+        from sepdask.engine.blockwise import prepare_task
+        from sepdask.io.image.opening import as_image
+
+        out = self.destination()
+        image = as_image(next(iter(self.inputs.values())), **self.reading)
+        return prepare_task(str(self.command), self.task(image), out, self.region)
 
 
 def report_fields(report: "JobReport") -> dict[str, Any]:

@@ -3,23 +3,23 @@
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated
 
+from sepdask.engine.task import BlockTask
 from sepdask.jobs.declaration.base import declare
 from sepdask.jobs.declaration.parameters import Option
 from sepdask.jobs.declaration.types import Bank, Channels, ImageInput, Model, StrPath, ZarrOutput
-from sepdask.jobs.declaration.writing import WritingJob
+from sepdask.jobs.declaration.writing import BlockJob
 
 if TYPE_CHECKING:
-    from sepdask.engine.prepared import PreparedJob
-    from sepdask.engine.run import JobReport
+    from sepdask.io.image.image import Image
 
 
 def _load(path: str) -> object:
-    from sepdask.jobs.features.job import load_bank_or_model
+    from sepdask.jobs.features.task import load_bank_or_model
 
     return load_bank_or_model(path)
 
 
-class WriteFeatures(WritingJob["JobReport"]):
+class WriteFeatures(BlockJob):
     """Write the responses of an image of any size to a bank, as OME-Zarr.
 
     The output is float32, with a channel for each filter of each of the image's channels in turn.
@@ -35,10 +35,10 @@ class WriteFeatures(WritingJob["JobReport"]):
     channel: Channels = None
     """Only these channels, by name or by index from 0. By default all, or those of a model."""
 
-    def prepare(self) -> "PreparedJob[JobReport]":
-        from sepdask.jobs.features.job import prepare
+    def task(self, image: "Image") -> BlockTask:
+        from sepdask.jobs.features.task import task_for
 
-        return prepare(self)
+        return task_for(self, image)
 
 
 write_features = declare(WriteFeatures, "write_features", command="features")

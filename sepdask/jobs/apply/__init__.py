@@ -1,0 +1,1 @@
+"""Running the user's own function or ONNX network over an image."""
