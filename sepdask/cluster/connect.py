@@ -171,7 +171,8 @@ def planned_capacity(
             return capacity(reached)
     if workers is not None or memory is not None:
         count, limit = _process_sizes(workers, memory)
-        return Capacity.of(count, 1, limit)
+        return replace(Capacity.of(count, 1, limit), is_memory_given=memory is not None)
     if client := client or _current_client():
         return capacity(client)
-    return Capacity.of(1, usable_cores(), usable_memory(), in_process=True)
+    threads = Capacity.of(1, usable_cores(), usable_memory(), in_process=True)
+    return replace(threads, is_memory_given=False)

@@ -37,6 +37,7 @@ class Capacity:
     task_memory: int
     worker_threads: int = 1
     in_process: bool = False
+    is_memory_given: bool = True  # if not, ``task_memory`` is merely a share of the machine's
 
     @classmethod
     def of(cls, workers: int, threads: int, memory: int, *, in_process: bool = False) -> "Capacity":

@@ -13,6 +13,7 @@ from sepdask.errors import (
     UnreachableError,
     without_credentials,
 )
+from sepdask.io.image.coarse_masks import unstretched
 from sepdask.io.image.dependencies import stored_behind
 from sepdask.io.image.differences import (
     CHUNK_FILES,
@@ -81,8 +82,7 @@ def unchanged_inputs(inputs: Iterable[Image | None]) -> Iterator[None]:
 
 def _as_opened(source: Image) -> RawImage:
     """What the reader found, before any crop, choice of channels or stretching of a mask."""
-    coarse = getattr(underlying(source.stored.pixels), "coarse", None)
-    return source.opened if coarse is None else _as_opened(coarse)
+    return unstretched(source).opened
 
 
 def _stored_images(source: Image) -> list[RawImage]:

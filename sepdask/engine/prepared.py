@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from distributed import Client
@@ -19,6 +19,7 @@ from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import JobReport, run_job
 from sepdask.engine.worker import own_attributes
 from sepdask.io.image.image import Image
+from sepdask.io.image.label_values import refuse_mask_without_zero
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.state import holds_output
 
@@ -71,7 +72,20 @@ class Destination:
 
     def fingerprint(self, image: Image | None, role: str) -> dict[str, Any] | None:
         """The fingerprint of an input, which is refused if the output could harm it."""
-        return None if image is None else input_fingerprint(image, role, self.folder)
+        if image is None:
+            return None
+        fingerprint = input_fingerprint(image, role, self.folder)
+        if role == "mask" and self.recorded_job is None:
+            refuse_mask_without_zero(image)
+        return fingerprint
+
+    @cached_property
+    def recorded_job(self) -> dict[str, Any] | None:
+        """The fingerprint in the output that would be resumed, or None for a new output."""
+        if self.options.overwrite or not holds_output(self.folder):
+            return None
+        job = own_attributes(self.folder.location)["job"]
+        return job if isinstance(job, dict) else {}
 
     def layout(self, like: Image) -> LayoutOptions:
         """The user's shapes, checked for an output that covers ``like``."""

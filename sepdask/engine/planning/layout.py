@@ -28,6 +28,8 @@ _FILE_VOXELS, _MAX_FILE_VOXELS, _MAX_FILE_BYTES = 2**21, 2**24, 2**26
 _USUAL_BLOCK_VOXELS, _MAX_BLOCK_VOXELS, _FAIR_DECODING = 2**27, 2**31, 2.0
 # Decoding a voxel, and running a task at all, in units of the time to compute a voxel.
 _DECODE_COST, _TASK_COST = 0.25, 2e5
+# What a task's block may take where the user has set no memory limit.
+_DEFAULT_TASK_MEMORY = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,8 @@ def fitting_blocks(work: MemoryModel, shard: Shape, cluster: Capacity) -> list[S
     ]
     # The caller's own process holds other data, and no limit would restart it.
     budget = work.budget(cluster) // (2 if cluster.in_process else 1)
+    if not cluster.is_memory_given:
+        budget = min(budget, max(_DEFAULT_TASK_MEMORY, 2 * work.memory(shard, shard)))
     return [
         block
         for block in itertools.product(*lengths)

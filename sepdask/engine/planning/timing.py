@@ -140,6 +140,6 @@ def _time(stage: Stage, compute: Callable[..., Any], region: Region) -> tuple[fl
     chunk = tuple(map(min, stage.arrays[0].tiling.chunk, region.shape))
     # As a shard in either format: the same chunks are compressed.
     tiling = ShardLayout(chunk, tuple(map(round_up, region.shape, chunk)))
-    for array, values in zip(stage.arrays, results, strict=True):
+    for array, values in zip(stage.arrays, results, strict=False):
         replace(array, n_frames=1, spatial_shape=region.shape, tiling=tiling).encode(0, values)
     return computed - started, thread_time() - computed

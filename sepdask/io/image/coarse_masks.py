@@ -15,6 +15,7 @@ from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.axes import MICROMETRES
 from sepdask.io.image.image import Image, RawImage, read_mask
+from sepdask.io.image.views import underlying
 
 # A mask that is coarser by less than this along an axis has more likely been cropped.
 _MIN_RATIO = Fraction(6, 5)
@@ -73,10 +74,15 @@ def is_known_outside(mask: Image | None, region: Region, frame: int) -> bool:
     return isinstance(pixels, _StretchedReader) and not pixels.under(region, frame)[0].any()
 
 
+def unstretched(mask: Image) -> Image:
+    """``mask`` as it is stored, before it was stretched to an image's shape."""
+    pixels = underlying(mask.stored.pixels)
+    return pixels.coarse if isinstance(pixels, _StretchedReader) else mask
+
+
 def stored_shape(mask: Image) -> Shape:
-    """Its spatial shape before any stretching."""
-    pixels = mask.stored.pixels
-    return (pixels.coarse if isinstance(pixels, _StretchedReader) else mask).spatial_shape
+    """The spatial shape of ``mask`` as it is stored."""
+    return unstretched(mask).spatial_shape
 
 
 def with_values(mask: Image) -> Image:

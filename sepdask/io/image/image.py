@@ -44,6 +44,7 @@ class RawImage:
     provenance: Mapping[str, Any] | None = None  # the root attribute "sepdask" of our own outputs
     level: int = 0  # which one of a pyramid this is
     channel_names: Sequence[str] | None = None
+    channel_colours: Sequence[str | None] | None = None  # as RRGGBB
 
 
 class Image:

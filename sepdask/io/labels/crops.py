@@ -13,6 +13,7 @@ from sepdask.errors import InputError, counted, whole_number
 from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.io.image.axes import MICROMETRES, standard_unit
 from sepdask.io.image.image import Image
+from sepdask.io.image.label_values import refuse_intensities
 from sepdask.io.image.opening import find_labels, fitting_axes, open_aligned
 from sepdask.io.labels.stores import declared_names, stored_boxes
 from sepdask.overlap import is_xarray
@@ -87,6 +88,7 @@ def open_crop(
     if level and _has_voxels_of(_opened(item, axes, None), declared):
         level = None  # painted at the image's level, which is thus the crop's finest
     found = _opened(item, axes, level)
+    refuse_intensities(found, "Check that the image and the labels are not swapped.")
     positions = _positions(found, item)
     has_place = set(image.spatial_axes) <= positions.keys()
     is_whole = found.spatial_shape == image.spatial_shape and (

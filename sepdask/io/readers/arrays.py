@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,14 +15,19 @@ from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.io.image.axes import standard_unit
 from sepdask.io.image.image import RawImage
+from sepdask.io.readers.dask_cache import ChunkCache
 from sepdask.overlap import is_dask
 
 if TYPE_CHECKING:
     import dask.array as da
     import xarray as xr
 
+_MAX_CACHED_CHUNK_BYTES = 2**30
+
 
 class MemoryReader:
+    """Reads a NumPy array."""
+
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
         self.shape: Shape = array.shape
@@ -38,6 +45,8 @@ class MemoryReader:
 
 
 class DaskReader:
+    """Computes the chunks of a dask array as they are read, and caches them."""
+
     def __init__(self, array: da.Array) -> None:
         if any(np.isnan(size) for size in array.shape):
             raise InputError("The dask array's shape is unknown. Call compute_chunk_sizes() on it.")
@@ -45,10 +54,32 @@ class DaskReader:
         self.shape: Shape = array.shape
         self.dtype = array.dtype
         self.chunks: Shape = tuple(max(sizes) for sizes in array.chunks)
+        self._edges = [np.cumsum([0, *sizes]) for sizes in array.chunks]
+        self._cache = ChunkCache(array)
 
     def read(self, region: Region) -> np.ndarray:
-        # In this thread: a task that waited for other tasks could hold the cluster's last slot.
-        return np.asarray(self.array[region.slices].compute(scheduler="synchronous"))
+        if math.prod(self.chunks) * self.dtype.itemsize > _MAX_CACHED_CHUNK_BYTES:
+            # Dask may be able to compute only the part that is asked for.
+            return np.asarray(self.array[region.slices].compute(scheduler="sync"))
+        out = np.empty(region.shape, self.dtype)
+        spans = [
+            range(edges.searchsorted(start, "right") - 1, edges.searchsorted(stop))
+            for edges, start, stop in zip(self._edges, region.start, region.stop, strict=True)
+        ]
+        for index, values in self._cache.chunks(list(itertools.product(*spans))):
+            corner = [int(edges[i]) for edges, i in zip(self._edges, index, strict=True)]
+            shape = tuple(sizes[i] for sizes, i in zip(self.array.chunks, index, strict=True))
+            if values.shape != shape or not np.can_cast(values.dtype, self.dtype, "same_kind"):
+                raise InputError(
+                    f"A chunk of the dask array is {values.shape} {values.dtype}, but is declared "
+                    f"as {shape} {self.dtype}. Give map_blocks the right chunks and dtype."
+                )
+            chunk = Region.whole(shape).shifted(corner)
+            part = Region(
+                tuple(map(max, chunk.start, region.start)), tuple(map(min, chunk.stop, region.stop))
+            )
+            out[part.relative_to(region).slices] = values[part.relative_to(chunk).slices]
+        return out
 
     def fingerprint(self) -> dict[str, Any]:
         return {"dask_name": self.array.name}

@@ -67,10 +67,13 @@ def _window(values: np.ndarray) -> dict[str, float]:
     return {name: float(value) for name, value in window.items()}
 
 
-def stain_colours(image: Image) -> Sequence[str]:
-    if is_photograph(image):
-        return _PHOTOGRAPH
-    return _STAINS[: image.n_channels] if image.n_channels > 1 else ("FFFFFF",)
+def channel_colours_of(image: Image, declared: Sequence[str | None]) -> Sequence[str]:
+    """The ``declared`` colours, and defaults for the rest. Channels past the last are hidden."""
+    usual = _STAINS if image.n_channels > 1 else ("FFFFFF",)
+    usual = _PHOTOGRAPH if is_photograph(image) else usual
+    if not any(declared):
+        return usual[: image.n_channels]
+    return [colour or usual[i % len(usual)] for i, colour in enumerate(declared)]
 
 
 def with_display(

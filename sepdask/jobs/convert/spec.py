@@ -32,7 +32,7 @@ def _refuse_tiff(_name: str, out: Any) -> Any:
 class Convert(WritingJob["JobReport"]):
     """Copy an image of any size to OME-Zarr with a pyramid, or to OME-TIFF.
 
-    Values, type, axes, voxel size, origin and channel names are kept.
+    Values, type, axes, voxel size, origin, channel names and colours, and label images are kept.
     """
 
     keeps_shape = True

@@ -53,6 +53,7 @@ def run_copy(
     """Run the job on ``image`` itself, or in two stages. Both give the same output."""
     direct = Copying.of(image)
     job = job_reading(direct)
+    work = job.sketch().work  # which counts label images too
     staging = _Staging(direct, OutputFolder.at(f"{folder}.staging"), job.asked["image"])
     is_begun = staging.exists()
     if is_begun and not holds_output(folder):
@@ -63,7 +64,7 @@ def run_copy(
         result = run_job(job, folder, request, options)
     else:
         capacity, shard = planned_capacity(**options.cluster), stamp.tiling.shard
-        block = None if is_begun else _direct_block(direct.work, shard, request.block, capacity)
+        block = None if is_begun else _direct_block(work, shard, request.block, capacity)
         if block is None:
             result = staging.run(job_reading, folder, shard, request, options)
         else:
@@ -189,7 +190,7 @@ class _Staging:
         work = replace(copying.work, read_bytes=copying.work.written_bytes)
 
         def build(tiling: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
-            array = copying.array(tiling)
+            array = copying.arrays(tiling)[0]
             stage = Stage("staging", (array,), work, copying.compute)
             output = {"ome_version": later.ome_version, "chunk": later.chunk, "shard": later.shard}
             root = image_attributes(array, image, (), "staging") | {"sepdask": {"output": output}}

@@ -1,12 +1,14 @@
 """`convert` to one OME-TIFF file, which this process writes alone."""
 
+import itertools
 import os
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from sepdask.cluster.progress import progress
-from sepdask.engine.fingerprints import input_fingerprint
+from sepdask.engine.fingerprints import input_fingerprint, unchanged_inputs
 from sepdask.engine.options import RunOptions
 from sepdask.engine.run import JobReport
 from sepdask.errors import InputError
@@ -39,8 +41,16 @@ def convert_to_tiff(image: Image, place: OutputFolder, options: RunOptions) -> J
     place.check_creatable()
     boxes = reading_boxes(image)
     count = image.n_frames * len(boxes)
-    with progress("convert", count, show=show, unit="blocks") as advance:
-        write_ome_tiff(image, path, advance, overwrite=overwrite)
+    with progress("convert", count, show=show, unit="blocks") as advance, ExitStack() as reading:
+        reading.enter_context(unchanged_inputs([image]))
+        done = itertools.count(1)
+
+        def after_box(boxes: int) -> None:
+            advance(boxes)
+            if next(done) == count:
+                reading.close()  # checks the input before the file gets its name
+
+        write_ome_tiff(image, path, after_box, overwrite=overwrite)
     return JobReport(
         output=path,
         voxels=image.n_frames * sum(box.size for box in boxes),

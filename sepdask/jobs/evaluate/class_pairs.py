@@ -5,6 +5,8 @@ import warnings
 from sepdask.errors import InputError, SepdaskWarning
 from sepdask.jobs.evaluate.predictions import Prediction
 
+_MAX_UNKNOWN_CLASSES = 2  # more are probably the numbers of objects
+
 
 def _foreground(actual: set[int]) -> int:
     if len(actual) > 2:
@@ -39,6 +41,12 @@ def pair_classes(actual: set[int], prediction: Prediction, label: int | None) ->
             f"The prediction has the classes {sorted(predicted)[:20]} and the truth "
             f"{sorted(actual)[:20]}. Give them the same values; or, against a mask, "
             "choose the predicted class with label= or --label."
+        )
+    if len(found) == 1 and len(actual - predicted - {0}) > _MAX_UNKNOWN_CLASSES:
+        raise InputError(
+            f"The prediction has one class, but the truth has {len(marked)} values besides 0. If "
+            "they number objects, give a mask of them (truth > 0). If they are classes, choose one "
+            "with label= or --label."
         )
     if prediction.background is not None and actual - predicted:
         warnings.warn(

@@ -9,6 +9,7 @@ from sepdask.engine.output_region import OutputRegion
 from sepdask.errors import InputError
 from sepdask.io.image.coarse_masks import stored_shape
 from sepdask.io.image.image import Image
+from sepdask.io.image.label_values import refuse_intensities, refuse_mask_without_zero
 from sepdask.io.image.opening import find_labels, fitting_axes, open_aligned
 from sepdask.io.image.views import cropped
 from sepdask.jobs.evaluate.predictions import Prediction, open_prediction
@@ -37,10 +38,12 @@ def open_comparison(
     box = preview.box if preview and is_cut else None
     actual = open_aligned(cropped(found, box), image, "truth")
     _refuse_other_box(preview, found, "truth")
+    refuse_intensities(found, "The prediction is the first argument, and the truth the second.")
     if mask is None:
         return Comparison(predicted, actual, None, None)
     inside = open_aligned(mask, found if is_cut else image, "mask", axes=axes, level=level)
     _refuse_other_box(preview, inside, "mask")
+    refuse_mask_without_zero(inside)
     if box is not None and stored_shape(inside) == box.shape:
         raise InputError(
             f"The truth is of the whole image, but the mask ({inside.name}) has the preview's "

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sepdask.engine.fingerprints import unchanged_inputs
 from sepdask.errors import InputError, OutputExistsError
 from sepdask.jobs.evaluate.class_pairs import pair_classes
 from sepdask.jobs.evaluate.comparison import open_comparison
@@ -41,7 +42,7 @@ def run(spec: Evaluate) -> Scores:
         if image.n_channels > 2 and spec.label is None:
             raise InputError(_ONE_CLASS_TO_CUT)
     read = [*inputs.prediction.sources, inputs.truth, inputs.mask]
-    with spec.connect(read) as cluster:
+    with unchanged_inputs(read), spec.connect(read) as cluster:
         tally, named = name_classes(take_tally(cluster, inputs, spec.progress), inputs)
         inputs = replace(inputs, prediction=named)
         pairs = pair_classes(set(tally), named, spec.label)

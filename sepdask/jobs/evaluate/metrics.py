@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from sepdask.errors import InputError
+
 # Of float64's 52 mantissa bits, 13 are kept: a bin is 0.01% of its distance from 0 or 1.
 _DROPPED_BITS = 39
 _HALF = int(np.float64(0.5).view(np.int64)) >> _DROPPED_BITS
@@ -29,6 +31,11 @@ class Histogram:
             counts = np.bincount(samples.ravel())
             return cls(np.flatnonzero(counts), counts[counts > 0])
         values, counts = np.unique(samples, return_counts=True)
+        if len(values) and values[-1] >= 2**63:
+            raise InputError(
+                f"A class has the value {values[-1]}, but those that are scored must be below "
+                "2**63. Renumber the classes."
+            )
         return cls(values.astype(np.int64), counts)
 
     @classmethod

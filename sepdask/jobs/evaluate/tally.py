@@ -13,6 +13,7 @@ from sepdask.cluster.progress import progress as progress_bar
 from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region
 from sepdask.io.image.image import Image, read_mask
+from sepdask.io.image.label_values import refuse_intensities
 from sepdask.io.image.lazy import grouped_chunks
 from sepdask.jobs.evaluate.comparison import Comparison
 from sepdask.jobs.evaluate.metrics import (
@@ -114,6 +115,7 @@ def name_classes(tally: Tally, inputs: Comparison) -> tuple[Tally, Prediction]:
             labels = replace(levels, values=reaches(levels.values, cut).astype(np.int64))
             thresholded[value] = [labels, levels, labels]
         return thresholded, Prediction.of_foreground(prediction.labels)
+    refuse_intensities(prediction.labels, "Give probabilities as floats from 0 to 1.")
     return tally, replace(prediction, classes=seen)
 
 

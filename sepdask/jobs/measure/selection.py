@@ -16,9 +16,12 @@ from sepdask.geometry import Region
 from sepdask.io.image.axes import MICROMETRES
 from sepdask.io.image.dependencies import stored_behind
 from sepdask.io.image.image import Image, RawImage, stored_of
+from sepdask.io.image.label_values import counts_without_zero, listed, refuse_intensities
 from sepdask.io.image.opening import as_image, find_image, find_labels, holds_probabilities
 from sepdask.io.output.folder import OutputFolder
 from sepdask.jobs.evaluate.metrics import reaches
+
+_MAX_CLASSES_OF_A_MASK = 8
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,25 @@ class Selection:
         folder.refuse_overlap("segmentation", self.segmented)
         stored = input_fingerprint(self.source, "segmentation", folder)
         return {"image": stored, "label": self.only}
+
+    def check_values(self, *, may_touch: bool) -> None:
+        """Refuse intensities, and a mask whose background is not 0, judging by a sample.
+
+        Objects that ``may_touch``, such as the cells of a tissue, need leave no background.
+        """
+        if self.hysteresis or self.segmented:
+            return
+        remedy = "Segment or threshold it first; for probabilities, objects takes --hysteresis."
+        refuse_intensities(self.source, remedy)
+        counts = counts_without_zero(self.source) if self.only is None else {}
+        is_mostly_one = 2 * max(counts.values(), default=0) > sum(counts.values())
+        is_mask = len(counts) == 2 or (is_mostly_one and len(counts) <= _MAX_CLASSES_OF_A_MASK)
+        if counts and (is_mask or not may_touch):
+            raise InputError(
+                f"{self.source.name} holds {listed(counts)} but no 0, so its background would be "
+                "measured too. Say which value to measure with --label (label=); the rarest is "
+                f"{min(counts, key=counts.__getitem__):.0f}."
+            )
 
     def warn_of_absent_label(self) -> None:
         """For when nothing was found."""
@@ -165,9 +187,9 @@ def _refuse_part_of_a_segmentation(source: Image) -> None:
 
 def _only_class(source: Image, legend: Mapping[str, Any], label: int | None) -> int | None:
     if "classes" not in legend:
-        largest = 1 if source.dtype == bool else 2**63
+        largest = 1 if source.dtype == bool else 2**63 - 1
         if source.dtype.kind in "ui":
-            largest = min(int(np.iinfo(source.dtype).max), largest)
+            largest = int(np.iinfo(source.dtype).max)
         return None if label is None else whole_number("label", label, minimum=0, maximum=largest)
     classes = legend["classes"]
     objects = [value for value in classes if value != legend["background"]]

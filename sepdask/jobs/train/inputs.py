@@ -11,6 +11,7 @@ import numpy as np
 from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Shape
 from sepdask.io.image.image import Image
+from sepdask.io.image.label_values import refuse_mask_without_zero
 from sepdask.io.image.opening import as_sources, open_aligned
 from sepdask.io.image.views import channel_indices
 from sepdask.learn.bank.checkpoint import size_in_checkpoint
@@ -110,10 +111,13 @@ def paired(
             f"There are {len(sources)} images but {len(items)} {role.removesuffix('s')}s. "
             "Give one for each image, in the same order."
         )
-    return [
+    opened = [
         None if item is None else open_aligned(item, source, role, axes=axes, level=level)
         for source, item in zip(sources, items, strict=True)
     ]
+    for mask in opened if role == "mask" else ():
+        refuse_mask_without_zero(mask)
+    return opened
 
 
 def _channels(channel: Any, sources: Sequence[Image]) -> tuple[int, ...]:

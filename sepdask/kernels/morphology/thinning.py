@@ -33,13 +33,7 @@ def thin(
     ``corner`` is where ``mask`` lies in the image, so that overlapping masks are thinned alike.
     What is outside ``mask`` does not count as background for the depths.
     """
-    inside = np.flatnonzero(mask)
-    squares = np.where(mask, np.float32(deepest**2), np.float32(0)).ravel()
-    for axis, length in enumerate(mask.shape):
-        stride = int(np.prod(mask.shape[axis + 1 :]))
-        squares[inside] = _nearer(squares, inside, stride, length, float(spacing[axis]))
-    depths = np.sqrt(squares[inside])
-    del squares
+    inside, depths = np.flatnonzero(mask), depths_of(mask, spacing, deepest)
     levels = (depths * np.float32(_LEVELS_PER_VOXEL / spacing.min())).astype(np.uint16)
     order = np.argsort(levels, kind="stable")
     padded = np.pad(mask, 1).view(np.uint8)
@@ -48,6 +42,16 @@ def thin(
     _erode(padded.ravel(), places, fields, np.bincount(levels).cumsum(), offsets)
     kept = np.sort(order[padded.ravel()[places] != 0])
     return np.column_stack(np.unravel_index(inside[kept], mask.shape)), depths[kept]
+
+
+def depths_of(mask: np.ndarray, spacing: np.ndarray, deepest: float) -> np.ndarray:
+    """Each foreground voxel's distance from the background, up to ``deepest``, in C order."""
+    inside = np.flatnonzero(mask)
+    squares = np.where(mask, np.float32(deepest**2), np.float32(0)).ravel()
+    for axis, length in enumerate(mask.shape):
+        stride = int(np.prod(mask.shape[axis + 1 :]))
+        squares[inside] = _nearer(squares, inside, stride, length, float(spacing[axis]))
+    return np.sqrt(squares[inside])
 
 
 @kernel

@@ -70,6 +70,8 @@ def prepare(spec: LabelObjects) -> PreparedJob[ObjectsReport]:
         "hysteresis": selection.hysteresis,
         "fill_holes": spec.fill_holes,
     }
+    if out.recorded_job is None:
+        whole.check_values(may_touch=True)
     rounds = tuple(rounds_for(selection, connectivity, min_size, spec.fill_holes))
     stages = ObjectStages(selection, light, rounds, out.pyramid(source))
 

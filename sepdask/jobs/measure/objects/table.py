@@ -28,7 +28,7 @@ class ObjectTable:
     def columns(self) -> dict[str, Any]:
         axes = self.selection.source.spatial_axes
         columns: dict[str, Any] = {"t": np.int64} if "t" in self.selection.source.axes else {}
-        columns |= {"id": np.int64, "class": np.int64}
+        columns |= {"id": np.int64, "class": self._class_type}
         if self.selection.names:
             columns["class_name"] = object
         columns |= {"voxels": np.int64, "volume": np.float64}
@@ -55,6 +55,10 @@ class ObjectTable:
                     yield self._batch(some[some["id"].argsort()], frame)
 
     @property
+    def _class_type(self) -> type:
+        return np.uint64 if self.selection.source.dtype == np.uint64 else np.int64
+
+    @property
     def _means(self) -> list[str]:
         count = 0 if self.intensity is None else self.intensity.n_channels
         return ["mean_intensity"] if count == 1 else [f"mean_intensity_{c}" for c in range(count)]
@@ -62,7 +66,9 @@ class ObjectTable:
     def _batch(self, rows: np.ndarray, frame: int) -> Batch:
         selection, voxels = self.selection, rows["weight"]
         axes = selection.source.spatial_axes
-        classes = rows["class"] if selection.only is None else np.full(len(rows), selection.only)
+        classes = rows["class"].astype(self._class_type)  # packs hold the bits of a uint64 as int64
+        if selection.only is not None:
+            classes = np.full(len(rows), selection.only, self._class_type)
         batch = {"t": np.full(len(rows), frame), "id": rows["id"], "class": classes}
         if selection.names:
             batch["class_name"] = np.array([selection.names.get(c, "") for c in classes], object)

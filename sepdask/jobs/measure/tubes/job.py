@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from distributed import Client
 
+from sepdask.engine.estimates import EstimatedJob, Estimates
 from sepdask.engine.job import Job
 from sepdask.engine.packs import Packs
 from sepdask.engine.prepared import PreparedJob
@@ -21,15 +23,16 @@ from sepdask.errors import InputError, SepdaskWarning
 from sepdask.io.export.tables import TableFile
 from sepdask.io.image.coarse_masks import with_values
 from sepdask.io.image.image import Image
+from sepdask.io.image.label_values import refuse_intensities
 from sepdask.io.image.opening import open_aligned
 from sepdask.io.image.views import cropped
 from sepdask.io.output.state import holds_output
 from sepdask.jobs.measure.selection import Selection
 from sepdask.jobs.measure.tubes.spec import MeasureTubes
+from sepdask.jobs.measure.tubes.thickness import MAX_RADIUS, MIN_DERIVED_RADIUS, largest_radius
 from sepdask.jobs.measure.tubes.totals import Totals, TubeMeasures, columns
 from sepdask.jobs.measure.tubes.tracing import STAGE, Tracer
 
-_DEFAULT_RADIUS, MAX_RADIUS = 10, 200  # in the voxel's shortest sides
 _MAX_TANGLED, _MAX_LUMEN = 0.25, 0.1
 
 
@@ -69,6 +72,10 @@ def prepare(spec: MeasureTubes) -> PreparedJob[TubesReport]:
     atlas = file = None
     if spec.regions is not None:
         atlas = _open_regions(spec.regions, whole.source, spec.axes, spec.level)
+        if out.recorded_job is None:
+            refuse_intensities(
+                atlas, "Give the atlas's annotation, resampled by nearest neighbours."
+            )
         atlas = cropped(atlas, spec.region)
     if spec.table is not None:
         places = [folder.location, selection.segmented, source.location, atlas and atlas.location]
@@ -79,14 +86,28 @@ def prepare(spec: MeasureTubes) -> PreparedJob[TubesReport]:
             overwrite=spec.overwrite,
             is_rerun=holds_output(folder),
         )
+    # The first release did not derive the radius, and recorded its default as if it were given.
+    is_derived = spec.max_radius is None and (out.recorded_job or {}).get("max_radius") is None
     fingerprint = {
         "kind": "tubes",
         **selection.fingerprint(folder),
         "regions": out.fingerprint(atlas, "regions"),
-        "max_radius": radius,
+        "max_radius": None if is_derived else radius,
         "hollow": spec.hollow,
     }
-    tracer = Tracer(selection, atlas, radius, spec.hollow)
+    if out.recorded_job is None:
+        whole.check_values(may_touch=False)
+
+    def define(estimates: Estimates) -> Job:
+        nonlocal radius
+        radius = estimates[0]["max_radius"]
+        tracer = Tracer(selection, atlas, radius, spec.hollow)
+        build = partial(tracer.build, out.pyramid(source))
+        return Job(fingerprint, tracer.work, build, (source, atlas))
+
+    def derive(cluster: Callable[[], Client]) -> Estimates:
+        found = largest_radius(cluster(), selection, hollow=spec.hollow, show=spec.progress)
+        return [{"max_radius": found}]
 
     def finish(ran: JobReport) -> TubesReport:
         report = TubesReport(**vars(ran), unit=selection.unit, max_radius=radius)
@@ -103,7 +124,9 @@ def prepare(spec: MeasureTubes) -> PreparedJob[TubesReport]:
         regions = totals.by("region") if atlas else {}
         return replace(report, total=total, regions=regions, table=file.path if file else None)
 
-    job = Job(fingerprint, tracer.work, partial(tracer.build, out.pyramid(source)), (source, atlas))
+    given = [{"max_radius": radius}]
+    derived = EstimatedJob(fingerprint, lambda: given, derive, define, (source, atlas))
+    job = derived if is_derived else define(given)
     return out.prepare_with(job, source, finish)
 
 
@@ -133,7 +156,7 @@ def _checked_radius(given: Any, selection: Selection) -> float:
             "Give the right one (--voxel-size, voxel_size=)."
         )
     if given is None:
-        return _DEFAULT_RADIUS * finest
+        return MIN_DERIVED_RADIUS * finest
     is_number = isinstance(given, Real) and not isinstance(given, bool)
     if not (is_number and finest <= given <= MAX_RADIUS * finest):
         raise InputError(

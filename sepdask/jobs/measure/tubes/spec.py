@@ -27,7 +27,7 @@ class MeasureTubes(WritingJob["TubesReport"]):
     label: ClassValue = None
     """The class to use. By default all but the background, together."""
     max_radius: Annotated[float | None, Option("R")] = None
-    """The largest radius, in micrometres, or in voxels if their size is unknown."""
+    """Leave out thicker tubes: micrometres, or voxels if unknown. By default none is left out."""
     hollow: bool = False
     """First fill what the tubes enclose in any plane along the axes, up to the widest tube."""
     regions: Annotated[Any, Option("ATLAS", place="input")] = None
