@@ -32,9 +32,9 @@ def refuse_intensities(image: Image, remedy: str = "Segment or threshold it firs
     if names := list(label_groups(image.stored)):
         remedy = f"Give one of its label images, such as {image.location}/labels/{names[0]}."
     raise InputError(
-        f"{image.name} looks like intensities or probabilities, but labels are needed: whole "
-        f"numbers that are constant within an object. {remedy} If it does hold labels, mark it so "
-        "with `sepdask convert --labels`, and give that copy."
+        f"{image.name} looks like intensities or probabilities, but labels are needed: too many of "
+        f"its values vary within an object. {remedy} If it does hold labels, mark it so with "
+        "`sepdask convert --labels`, and give that copy."
     )
 
 

@@ -56,11 +56,11 @@ class ChunkCache:
 
     def _fetch(self, indices: list[Shape], *, wait: bool) -> dict[Shape, np.ndarray]:
         """Load or compute chunks. Unless ``wait``, leave out those that another task computes."""
-        found, missing = {}, []
+        found, missing, timeout = {}, [], None if wait else 0
         with ExitStack() as locks:
             for index in indices:
                 if (values := self._load(index)) is None:
-                    lock = locket.lock_file(f"{self._path(index)}.lock", None if wait else 0)
+                    lock = locket.lock_file(f"{self._path(index)}.lock", timeout=timeout)
                     try:
                         with suppress(OSError):  # without locks, some work is merely repeated
                             locks.enter_context(lock)
