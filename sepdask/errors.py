@@ -8,7 +8,10 @@ from difflib import get_close_matches
 from numbers import Integral
 
 # A password may hold a slash, but what follows a colon may also be a port.
-_USER = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/?]*)@")
+# What comes before Azure's account is a container.
+_USER = re.compile(
+    r"(?<=://)(?![\w$-]+@\w+\.(?:dfs|blob)\.core\.windows\.net)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/?]*)@"
+)
 _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]+")
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("doubts", default=())
 

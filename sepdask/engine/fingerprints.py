@@ -1,6 +1,7 @@
 """Record what a job's inputs are, and notice if they change while it runs."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -169,4 +170,5 @@ def _publishable(value: Any) -> Any:
     # A query may hold a token, but may also say which image is meant.
     query = value.partition("?")[2]
     digest = sha256(query.encode()).hexdigest()[:16] if query else ""
-    return without_credentials(value) + digest
+    # Stored fingerprints name an Azure account without its container.
+    return re.sub(r"(?<=://)[^/]*@", "", without_credentials(value)) + digest

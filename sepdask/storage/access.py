@@ -1,6 +1,7 @@
 """How a store is reached. Nothing here is secret, so it travels to workers with each URL."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +11,22 @@ from fsspec.config import conf
 
 from sepdask.errors import InputError
 
-WRITABLE = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "az"}
+WRITABLE = {
+    "s3": "s3",
+    "s3a": "s3",
+    "gs": "gs",
+    "gcs": "gs",
+    "az": "az",
+    "abfs": "az",
+    "abfss": "az",
+}
 """The schemes of object stores, each with its usual spelling."""
 
 STORES = WRITABLE | {"http": "http", "https": "http"}
+_AZURE_ACCOUNT = re.compile(
+    r"^(?:([^/:@]+)@\w+\.(?:dfs|blob)|\w+\.dfs)\.core\.windows\.net(?=/|$)", re.ASCII
+)
+_USER = re.compile(r"[^/]*(?:@|:.*@)", re.DOTALL)  # a secret key may hold a slash
 _ANONYMOUS = "SEPDASK_ANONYMOUS"
 _SERVER_VARIABLES = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
@@ -36,10 +49,11 @@ class Access:
 
     @classmethod
     def to(cls, url: str) -> "Access":
-        """By `configured`, then fsspec's configuration, then the environment."""
+        """Return the settings for ``url``: from `configured`, fsspec or the environment."""
         store = store_of(url)
         if store not in SERVER_OPTIONS:
             return cls()
+        _check_object_url(url, store)
         endpoint, anonymous = _configured[-1]
         options = fsspec_options(store)
         servers = [
@@ -76,20 +90,38 @@ def configured(
 
 
 def store_of(location: object) -> str | None:
-    """One of s3, gs, az and http; None for a path or a URL of any other kind."""
+    """Return s3, gs, az or http; or None for a path or a URL of any other kind."""
     scheme, is_url, _ = str(location).partition("://")
     return STORES.get(scheme.lower()) if is_url else None
 
 
 def is_within(url: str, prefix: str) -> bool:
-    """By whole names, so that ``s3://open`` does not hold ``s3://open-later/a``."""
+    """Whether ``url`` is under ``prefix``. ``s3://open`` does not hold ``s3://open-later/a``."""
     inner, outer = (f"{text.partition('://')[2].rstrip('/')}/" for text in (url, prefix))
     return store_of(url) == store_of(prefix) and (outer == "/" or inner.startswith(outer))
 
 
+def object_path(url: str) -> str:
+    """Return the bucket and the key, as listings spell them: without Azure's account."""
+    path = url.partition("://")[2]
+    return _AZURE_ACCOUNT.sub(r"\1", path).lstrip("/") if store_of(url) == "az" else path
+
+
 def fsspec_options(store: str) -> dict:
+    """Return what fsspec's configuration holds for any of the store's schemes."""
     spellings = [scheme for scheme, usual in STORES.items() if usual == store]
     return {name: value for scheme in spellings for name, value in conf.get(scheme, {}).items()}
+
+
+def _check_object_url(url: str, store: str) -> None:
+    if _USER.match(object_path(url)):  # the libraries would show it as the bucket's name
+        azure = " or abfs://container@account.dfs.core.windows.net/name" * (store == "az")
+        raise InputError(
+            f"A {store}:// URL has a user or a password, which belong in the environment. "
+            f"Write it like {store}://bucket/name{azure}."
+        )
+    if store == "az" and "#" in url:  # adlfs would drop the rest, and so reach another blob
+        raise InputError(f"{url} cannot be used, as a name on Azure must not hold a '#'.")
 
 
 def _check_endpoint(endpoint: object) -> None:

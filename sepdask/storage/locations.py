@@ -18,7 +18,7 @@ from fsspec.asyn import sync
 
 from sepdask.errors import InputError, without_credentials
 from sepdask.storage import web
-from sepdask.storage.access import Access, store_of
+from sepdask.storage.access import Access, object_path, store_of
 from sepdask.storage.retries import StoreError
 from sepdask.storage.stores import expect_answers, request
 
@@ -31,7 +31,7 @@ _PAGES_KEPT = 32
 
 @dataclass(frozen=True, order=True, repr=False)
 class Url:
-    """Picklable. Its methods retry, and then raise FileNotFoundError or `StoreError`."""
+    """A picklable URL. Its methods retry, and then raise FileNotFoundError or `StoreError`."""
 
     text: str
     access: Access
@@ -55,8 +55,13 @@ class Url:
         return self._path_and_query[0].rpartition("/")[2]
 
     @property
+    def path(self) -> str:
+        """The bucket and the key, as the names in `entries` begin."""
+        return object_path(self.text)
+
+    @property
     def parents(self) -> list["Url"]:
-        """Nearest first, up to the bucket or the host."""
+        """The folders above it, nearest first, up to the bucket or the host."""
         path, query = self._path_and_query
         parts = path.split("/")
         ends = range(len(parts) - 1, 2, -1)
@@ -64,7 +69,7 @@ class Url:
 
     @property
     def is_web(self) -> bool:
-        """If so, it can be neither written nor listed."""
+        """Whether it is on a web server, and so can be neither written nor listed."""
         return store_of(self.text) == "http"
 
     @property
@@ -73,10 +78,11 @@ class Url:
         return (path.rstrip("/"), mark + query) if self.is_web else (self.text, "")
 
     def request(self, action: Callable[[Any], Result]) -> Result:
-        """``action`` is given the fsspec file system, and must be safe to repeat."""
+        """Return ``action(filesystem)``, with retries, so it must be safe to repeat."""
         return request(self.text, self.access, action)
 
     def stamp(self) -> FileVersion:
+        """Return the file's size and version."""
         if self.is_web:
             return self.request(lambda fs: sync(fs.loop, web.stamp, fs, self.text))
         found = self.request(lambda fs: fs.info(self.text))
@@ -99,7 +105,7 @@ class Url:
         return False
 
     def entries(self) -> list[dict[str, Any]]:
-        """fsspec's details of what lies directly under it. A file lists itself."""
+        """Return fsspec's details of what lies directly under it. A file lists itself."""
         if self.is_web:
             raise InputError(f"{self} cannot be listed over HTTP. Name the file or the image.")
         with suppress(FileNotFoundError):
@@ -108,15 +114,20 @@ class Url:
         return []
 
     def iterdir(self) -> Iterator["Url"]:
-        own = self.text.partition("://")[2]
-        names = sorted({entry["name"] for entry in self.entries()} - {own})
+        names = sorted({entry["name"] for entry in self.entries()} - {self.path})
         return (self / name.rpartition("/")[2] for name in names)
+
+    def files(self) -> dict[str, dict[str, Any]]:
+        """Return fsspec's details of every file under it, by the file's path relative to it."""
+        found, prefix = self.request(lambda fs: fs.find(self.text, detail=True)), f"{self.path}/"
+        names = (name for name in found if name.startswith(prefix) and not name.endswith("/"))
+        return {name.removeprefix(prefix): found[name] for name in names}
 
     def read_bytes(self) -> bytes:
         return self._read(None, None)
 
     def read_range(self, start: int, stop: int) -> bytes:
-        """Exactly these bytes, or an EOFError."""
+        """Return exactly these bytes, or raise EOFError."""
         content = self._read(start, stop) if stop > start else b""
         if len(content) > stop - start:
             raise StoreError(errno.EINVAL, "the server ignores ranges")
@@ -125,7 +136,7 @@ class Url:
         return content
 
     def read_end(self, length: int) -> bytes:
-        """The last ``length`` bytes, or an EOFError."""
+        """Return the last ``length`` bytes, or raise EOFError."""
         if store_of(self.text) == "s3":  # which needs no request for the size
             with suppress(_EmptyRangeError):
                 if len(content := self._read(-length, None)) == length:
@@ -146,8 +157,22 @@ class Url:
             raise
 
     def write_bytes(self, content: bytes) -> None:
-        """The object appears whole or not at all."""
+        """Write the object atomically."""
         self.request(lambda fs: fs.pipe_file(self.text, content))
+
+    def write_if_absent(self, content: bytes) -> None:
+        """Write the object with a conditional put, which leaves an existing one as it is."""
+        try:
+            self.request(lambda fs: fs.pipe_file(self.text, content, mode="create"))
+        except OSError as error:
+            if error.errno == errno.ENOSYS:
+                raise InputError(
+                    f"The store of {self.parents[0]} does not support conditional puts "
+                    "(If-None-Match), which keep two runs from creating one output. Upgrade the "
+                    "server, or write the output to a folder and upload it when it is finished."
+                ) from None
+            if not self.exists():  # stores differ in how they say that the condition failed
+                raise
 
     def open(self, mode: str = "rb") -> BinaryIO:
         return cast(BinaryIO, _RangedFile(self))
@@ -161,7 +186,7 @@ Location = Path | Url
 
 
 def locate(location: str | os.PathLike[str] | Url) -> Location:
-    """A URL takes the settings that are in force now."""
+    """Return a Path, or a `Url` with the settings that are in force now."""
     if isinstance(location, Url):
         return location
     text = os.fspath(location).removeprefix("file://")
@@ -173,7 +198,7 @@ def locate(location: str | os.PathLike[str] | Url) -> Location:
 
 
 def file_stamp(place: Location) -> FileVersion:
-    """Size, and time of change or version: enough to notice that a file was rewritten."""
+    """Return the size, and the time of change or the version, which show a rewritten file."""
     if isinstance(place, Url):
         return place.stamp()
     status = place.stat()
@@ -181,7 +206,7 @@ def file_stamp(place: Location) -> FileVersion:
 
 
 class _RangedFile(io.RawIOBase):
-    """For parsers, which read a few bytes at a time.
+    """A remote file with a cache of pages, for parsers, which read a few bytes at a time.
 
     They may also take a failed read for a bad field and go on, so leaving raises it again.
     """

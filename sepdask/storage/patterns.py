@@ -15,7 +15,7 @@ WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
 def glob_paths(folder: Path, parts: Sequence[str]) -> Iterator[str]:
-    """Unlike glob's, this stays out of zarr stores, and fails on a folder that it cannot read."""
+    """Yield the matching paths. Unlike glob, skip zarr stores and fail on unreadable folders."""
     if not parts:
         yield str(folder)
         return
@@ -44,7 +44,7 @@ def _is_zarr(folder: Path) -> bool:
 
 
 def glob_urls(pattern_url: str) -> list[str]:
-    """The files and folders that match, in order. ``**`` stands for any number of folders.
+    """Return the files and folders that match, in order. ``**`` stands for any number of folders.
 
     It lists a folder at a time, and ``**`` enters no zarr store. fsspec's own would list every
     chunk of every image.
@@ -85,7 +85,7 @@ def _urls_under(folder: str, parts: list[str], *, unless_zarr: bool = False) -> 
     for entry in entries:
         name, is_folder = entry["name"].rpartition("/")[2], entry["type"] == "directory"
         is_hidden = name.startswith(".") and not first.startswith(".")
-        if is_hidden or entry["name"] == folder.partition("://")[2]:
+        if is_hidden or entry["name"] == url.path:
             continue
         if first == "**":
             if is_folder and not name.endswith(".zarr"):

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 _AHEAD_BYTES = 32 * 2**20
 FETCH_MEMORY = 2 * _AHEAD_BYTES
-"""What reading ahead holds: a body is in pieces before it is joined."""
+"""The most bytes that reading ahead holds, as a body is in pieces before it is joined."""
 
 LONGEST_GAP = 256 * 2**10
 """Fetching this much that is not needed costs less than another request."""
@@ -23,6 +23,8 @@ LONGEST_REQUEST = 4 * 2**20
 
 
 class Span(NamedTuple):
+    """A range of bytes in a file."""
+
     place: Location
     start: int
     stop: int
@@ -51,7 +53,7 @@ def concurrently(
 
 
 def read_ranges(spans: Iterable[Span]) -> Iterator[bytes]:
-    """The bytes of each span in turn. At a URL, neighbours share a request."""
+    """Yield the bytes of each span in turn. At a URL, neighbours share a request."""
     for is_remote, run in itertools.groupby(spans, lambda span: isinstance(span.place, Url)):
         if is_remote:
             for group, content in concurrently(_fetch, _coalesced(run), _length):

@@ -12,8 +12,8 @@ from sepdask.errors import InputError, without_credentials
 from sepdask.storage.access import SERVER_OPTIONS, Access, fsspec_options, store_of
 from sepdask.storage.retries import (
     LOST_CONNECTIONS,
-    PASSING_STATUSES,
     StoreError,
+    http_status,
     is_kind,
     is_transient,
     with_retries,
@@ -25,7 +25,8 @@ AT_ONCE = 32
 """The most requests that one read or write has under way."""
 
 UNREACHABLE = errno.ENOTCONN
-"""Of a `StoreError`. Others are EACCES, EIO if it may pass later, and EINVAL."""
+"""The errno of a `StoreError` if the server does not answer. The others are EACCES (denied), EIO
+(transient), ENOSPC (full), ENOSYS (not implemented) and EINVAL (any other refusal)."""
 
 _NO_CREDENTIALS = {
     "ClientAuthenticationError",
@@ -33,6 +34,7 @@ _NO_CREDENTIALS = {
     "NoCredentialsError",
     "PartialCredentialsError",
 }
+_REFUSALS = (errno.EACCES, errno.EINVAL, errno.ENOSYS)
 _VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")
 
 _opened: dict[Any, Any] = {}
@@ -42,7 +44,7 @@ _answered: set[tuple[str, str | None]] = set()
 
 
 def request(url: str, access: Access, action: Callable[[Any], Result]) -> Result:
-    """``action(filesystem)``. It raises FileNotFoundError only if the store says so."""
+    """Return ``action(filesystem)``. It raises FileNotFoundError only if the store says so."""
     server = _server(url, access)
 
     def attempt() -> Result:
@@ -51,11 +53,11 @@ def request(url: str, access: Access, action: Callable[[Any], Result]) -> Result
         except (InputError, MemoryError):
             raise
         except Exception as error:
-            failure = _translated(error)
+            failure = classify(error)
         raise failure  # out here, as the library's own exception may hold a secret
 
     try:
-        result = with_retries(attempt, patient=server in _answered)
+        result = with_retries(attempt, patient=server in _answered, about=url)
     except (FileNotFoundError, InputError):
         raise
     except OSError as error:
@@ -67,17 +69,17 @@ def request(url: str, access: Access, action: Callable[[Any], Result]) -> Result
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether asking again would not help. Only then may something optional be taken for absent."""
-    return not isinstance(error, StoreError) or error.errno in (errno.EACCES, errno.EINVAL)
+    """Whether the server refused, and did not fail. Only then is something optional absent."""
+    return not isinstance(error, StoreError) or error.errno in _REFUSALS
 
 
 def expect_answers(url: str, access: Access) -> None:
-    """For a worker, which may start while a server that answered the driver is restarting."""
+    """Retry patiently from the start: a worker may begin while the server is restarting."""
     _answered.add(_server(url, access))
 
 
 def filesystem(url: str, access: Access) -> Any:
-    """One for each process and set of credentials."""
+    """Return the fsspec file system, which is cached for each process and set of credentials."""
     store = store_of(url) or url.partition("://")[0]
     environment = tuple(os.environ[name] for name in os.environ if name.startswith(_VARIABLES))
     try:
@@ -121,13 +123,17 @@ def _server(url: str, access: Access) -> tuple[str, str | None]:
     return store, url.split("/")[2] if store == "http" else access.server
 
 
-def _translated(error: Exception) -> OSError:
+def classify(error: Exception) -> OSError:
+    """Turn any library's error into an OSError with one of a few errnos, and no secret."""
     reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
     reason = without_credentials(reason).partition("\n")[0]
-    statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
-    status = next((value for value in statuses if isinstance(value, int)), None)
-    if isinstance(error, FileNotFoundError) or status == 404:
+    status = http_status(error)
+    if status == 404 or (isinstance(error, FileNotFoundError) and not is_transient(error)):
         return FileNotFoundError(errno.ENOENT, "it does not exist")
+    if status == 501:
+        return OSError(errno.ENOSYS, f"the server does not implement the request ({reason})")
+    if status == 507:
+        return OSError(errno.ENOSPC, f"the store is full ({reason})")
     is_denied = isinstance(error, PermissionError) or reason.startswith("Forbidden")  # gcsfs
     if is_denied or status in (401, 403) or is_kind(error, _NO_CREDENTIALS):
         remedy = "check the credentials, or set SEPDASK_ANONYMOUS if the bucket is public"
@@ -139,5 +145,4 @@ def _translated(error: Exception) -> OSError:
         return OSError(UNREACHABLE, f"the server does not answer ({reason}); check its address")
     # Others are bodies that were cut short, for which each library has its own type.
     is_answer = isinstance(error, OSError | ValueError | TypeError) or status is not None
-    passes = status in PASSING_STATUSES or is_transient(error) or not is_answer
-    return OSError(errno.EIO if passes else errno.EINVAL, reason)
+    return OSError(errno.EIO if is_transient(error) or not is_answer else errno.EINVAL, reason)

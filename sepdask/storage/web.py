@@ -13,7 +13,7 @@ _PARTIAL = 206
 
 
 async def read(fs: Any, url: str, start: int | None, stop: int | None) -> bytes:
-    """The whole file, or as much of a range as it holds."""
+    """Return the whole file, or as much of a range as it holds."""
     async with _get(fs, url, start, stop) as response:
         if response.status == _PAST_THE_END:
             return b""
@@ -30,7 +30,7 @@ async def read(fs: Any, url: str, start: int | None, stop: int | None) -> bytes:
 
 
 async def stamp(fs: Any, url: str) -> tuple[int, str]:
-    """By GET, since a URL may be signed for nothing else."""
+    """Return the size and the version. It uses GET, as a URL may be signed for nothing else."""
     async with _get(fs, url, 0, 1) as response:
         version = response.headers.get("Last-Modified") or response.headers.get("ETag", "")
         if response.status == _PAST_THE_END:

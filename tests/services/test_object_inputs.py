@@ -179,6 +179,29 @@ def test_train_segment_and_denoise_give_what_they_do_locally(inputs, folder, tmp
     np.testing.assert_array_equal(*(sd.open_image(f"{t}/clean") for t in (tmp_path, inputs)))
 
 
+def test_each_request_may_meet_an_internal_error(inputs, folder, model, minio, hasty):
+    seen = set()
+
+    def fail_once(request):
+        is_new = (key := (request.command, request.path)) not in seen
+        seen.add(key)
+        return 500 if is_new else None
+
+    with proxy(minio, fail_once) as endpoint, configured(endpoint=endpoint):
+        sd.segment(f"{inputs}/sharded.zarr", model, f"{inputs}/new", shard=256)
+    assert {method for method, _ in seen} >= {"GET", "HEAD", "PUT"}
+    assert_same(f"{inputs}/new", folder / "out.zarr")
+
+
+def test_a_store_without_conditional_puts_is_named(bucket, minio):
+    with (
+        proxy(minio, lambda request: 501 if request.headers["If-None-Match"] else None) as endpoint,
+        configured(endpoint=endpoint),
+        pytest.raises(sd.InputError, match="does not support conditional puts"),
+    ):
+        sd.convert(IMAGE, f"{bucket}/out")
+
+
 def test_a_restart_midway_changes_nothing(inputs, folder, model, minio, monkeypatch):
     from sepdask.engine.record import Record
 

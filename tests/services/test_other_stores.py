@@ -1,7 +1,6 @@
-"""gs:// and az://, against emulators that are used where they are installed."""
+"""gs:// and az://, against the emulators that .ci/install-services installs."""
 
 import base64
-import shutil
 import socket
 import subprocess
 import time
@@ -21,8 +20,6 @@ IMAGE = np.random.default_rng(0).integers(1, 100, (300, 520), np.uint8)
 
 @contextmanager
 def serving(line):
-    if not shutil.which(line.split()[0]):
-        pytest.skip(f"needs {line.split()[0]}")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     process = subprocess.Popen(line.format(port).split(), stdout=subprocess.DEVNULL)
@@ -47,14 +44,13 @@ def az(monkeypatch):
             "AZURE_STORAGE_CONNECTION_STRING",
             f"AccountName=tester;AccountKey={key};BlobEndpoint={server}/tester",
         )
-        store = fsspec.filesystem("az")
+        store = fsspec.filesystem("az", skip_instance_cache=True)
         store.mkdir("bucket")
         yield store
 
 
 @pytest.fixture
 def gs(monkeypatch):
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     monkeypatch.setenv("SEPDASK_ANONYMOUS", "gs://bucket")
     flags = "--in-memory --quiet --default-bucket bucket"
     with serving(f"gcp-storage-emulator start {flags} --host 127.0.0.1 --port {{}}") as server:
@@ -62,9 +58,11 @@ def gs(monkeypatch):
         yield fsspec.filesystem("gs", token="anon")
 
 
-@pytest.mark.parametrize("scheme", ["az", "gs"])
-def test_a_job_runs_from_the_store_to_the_store(scheme, request, make_model, tmp_path):
-    store, root, model = request.getfixturevalue(scheme), f"{scheme}://bucket", make_model("yx")
+@pytest.mark.parametrize(
+    "root", ["az://bucket", "abfs://bucket@tester.dfs.core.windows.net", "gs://bucket"]
+)
+def test_a_job_runs_from_the_store_to_the_store(root, request, make_model, tmp_path):
+    store, model = request.getfixturevalue("gs" if root[0] == "g" else "az"), make_model("yx")
     zarr.create_array(tmp_path / "in.zarr", data=IMAGE, chunks=(64, 64), shards=(256, 256))
     tifffile.imwrite(tmp_path / "mask.tif", IMAGE // 20)
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
@@ -78,3 +76,11 @@ def test_a_job_runs_from_the_store_to_the_store(scheme, request, make_model, tmp
         assert sd.segment(*arguments, mask=f"{place}/mask.tif").voxels == 0
     np.testing.assert_array_equal(*(sd.open_image(f"{place}/out") for place in (tmp_path, root)))
     assert sd.verify(f"{root}/out")
+
+    # Zeros have no files, so any that an overwrite leaves behind show as old pixels.
+    sd.convert(IMAGE, f"{root}/copy", shard=256)
+    sd.convert(0 * IMAGE, f"{root}/copy", shard=256, overwrite=True)
+    assert not store.find("bucket/copy/0/c")
+    assert not np.asarray(sd.open_image(f"{root}/copy")).any()
+    with pytest.raises(sd.InputError, match="input"):
+        sd.convert(f"{root}/copy", f"{root.partition('@')[0]}/copy", overwrite=True)

@@ -79,9 +79,7 @@ def _keys(folder: Location) -> Iterator[str]:
     elif folder.is_web:
         raise OSError("a web server lists no files")
     else:
-        root = folder.request(lambda fs: fs._strip_protocol(folder.text)).rstrip("/")
-        for name in folder.request(lambda fs: fs.find(folder.text)):
-            yield name.removeprefix(root + "/")
+        yield from folder.files()
 
 
 def _fail(error: OSError) -> None:

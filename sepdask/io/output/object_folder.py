@@ -16,7 +16,7 @@ from typing import Any
 from sepdask.errors import InputError, OutputExistsError
 from sepdask.io.output.folder import CLAIM, Item, OutputFolder, Result
 from sepdask.io.output.formats import FORMATS
-from sepdask.storage.access import WRITABLE, Access, store_of
+from sepdask.storage.access import WRITABLE, Access, object_path, store_of
 from sepdask.storage.locations import Url
 from sepdask.storage.ranges import LONGEST_REQUEST, concurrently
 from sepdask.storage.stores import filesystem
@@ -54,7 +54,7 @@ class ObjectFolder(OutputFolder):
     @property
     def path(self) -> str:
         """The bucket and the prefix."""
-        return self.location.partition("://")[2]
+        return self.url.path
 
     @property
     def name(self) -> str:
@@ -75,10 +75,9 @@ class ObjectFolder(OutputFolder):
         return concurrently(function, items, size)
 
     def _relation_to(self, location: str) -> str | None:
-        scheme, _, path = location.partition("://")
-        if WRITABLE.get(scheme.lower()) != self.location.partition("://")[0]:
+        if store_of(location) != store_of(self.location):
             return None
-        own, other = f"{self.path}/", f"{path.rstrip('/')}/"
+        own, other = f"{self.path}/", f"{object_path(location).rstrip('/')}/"
         if own == other:
             return "is"
         if other.startswith(own):
@@ -134,13 +133,7 @@ class ObjectFolder(OutputFolder):
         return bool(standing["run"] == run)
 
     def _write_if_absent(self, key: str, document: Any) -> None:
-        content = json.dumps(document, indent=2).encode()
-        try:
-            self.url.request(lambda fs: fs.pipe_file(f"{self.path}/{key}", content, mode="create"))
-        except OSError:
-            # Stores differ in how they say that the condition failed.
-            if not self.exists(key):
-                raise
+        (self.url / key).write_if_absent(json.dumps(document, indent=2).encode())
 
     def read(self, key: str) -> bytes | None:
         with suppress(FileNotFoundError):
@@ -182,9 +175,7 @@ class ObjectFolder(OutputFolder):
             self.url.request(lambda fs: fs.cp_file(f"{self.location}/{key}", f"{target}/{key}"))
 
     def files(self) -> Iterator[str]:
-        found = self.url.request(lambda fs: fs.find(self.path))
-        inside = (path for path in found if path.startswith(f"{self.path}/"))
-        return (path[len(self.path) + 1 :] for path in inside if not path.endswith("/"))
+        return iter(self.url.files())
 
     def folders(self, prefix: str) -> list[str]:
         return sorted(_name(e) for e in (self.url / prefix).entries() if e["type"] == "directory")

@@ -2,58 +2,68 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import zarr
+from zarr.errors import ContainsArrayError
 from zarr.storage import FsspecStore, LocalStore
 
+from sepdask.errors import UnreadableError
 from sepdask.io.output.formats import DEEPEST_NESTING
 from sepdask.io.readers.zarr.archive import ArchiveStore
 from sepdask.io.readers.zarr.store import FolderStore, UrlStore
 from sepdask.storage.locations import Url, locate
+from sepdask.storage.retries import is_transient, with_retries
 from sepdask.storage.stores import is_refusal
 
 
 def ancestors_of(node: zarr.Array | zarr.Group) -> list[zarr.Group]:
-    """The groups that enclose ``node``, nearest first."""
+    """Return the groups that enclose ``node``, nearest first.
+
+    One of them may say that ``node`` is unfinished, so a failure to read one is raised. Only a
+    refusal from outside the image is not, as permission may end at the image.
+    """
     groups: list[zarr.Group] = []
-    location = location_of(node)
-    if url := url_of(node):
-        return _remote_ancestors(url)
     if isinstance(node.store, ArchiveStore):
         with suppress(FileNotFoundError):
             for parent in PurePosixPath(node.path).parents[:DEEPEST_NESTING]:
                 groups.append(zarr.open_group(node.store, path="/".join(parent.parts), mode="r"))
-    if not isinstance(node.store, LocalStore | FsspecStore):
         return groups
-    for _ in range(DEEPEST_NESTING):
-        if location.endswith(".zarr"):
-            break
-        location = location.rpartition("/")[0]
-        try:
-            groups.append(
-                zarr.open_group(
-                    location if "://" in location else store_at(location or "/"), mode="r"
-                )
-            )
-        except (OSError, ValueError, TypeError):
-            break
-    return groups
-
-
-def _remote_ancestors(url: Url) -> list[zarr.Group]:
-    groups: list[zarr.Group] = []
-    for parent in url.parents[:DEEPEST_NESTING]:
-        if url.name.endswith(".zarr"):
+    for child, parent, store in islice(_steps_up(node), DEEPEST_NESTING):
+        if child.endswith(".zarr"):
             break
         try:
-            groups.append(zarr.open_group(UrlStore(url := parent), mode="r"))
+            groups.append(with_retries(partial(zarr.open_group, store, mode="r")))
+        except (FileNotFoundError, ContainsArrayError):
+            break
         except (OSError, ValueError, TypeError) as error:
-            if not is_refusal(error):  # the group might have said that it is unfinished
-                raise
+            is_level = child.isdecimal()  # of a pyramid, so that the parent is the image
+            if is_level or is_transient(error) or not is_refusal(error):
+                raise UnreadableError(
+                    f"{location_of(node)} cannot be opened, as the folder {parent} around it, "
+                    "which says whether it is finished, cannot be read: "
+                    f"{getattr(error, 'strerror', None) or error}."
+                ) from None
             break
     return groups
+
+
+def _steps_up(node: zarr.Array | zarr.Group) -> Iterator[tuple[str, str, Any]]:
+    """Yield a child's name, its parent's name and its parent's store, from ``node`` upwards."""
+    if url := url_of(node):
+        yield from ((a.name, b.name, UrlStore(b)) for a, b in pairwise([url, *url.parents]))
+    elif folder := folder_of(node):
+        steps = pairwise([folder, *folder.parents])
+        yield from ((a.name, b.name, FolderStore(b, read_only=True)) for a, b in steps)
+    elif isinstance(node.store, FsspecStore):
+        inner = PurePosixPath(node.store.path, node.path)
+        for child, parent in pairwise([inner, *inner.parents[:-1]]):
+            yield child.name, parent.name, FsspecStore(node.store.fs, True, str(parent))
 
 
 def store_at(location: str) -> UrlStore | FolderStore | str:
