@@ -9,6 +9,7 @@ from sepdask._version import __version__
 from sepdask.cli.demo import demo
 from sepdask.cli.info import info
 from sepdask.cli.jobs import command_for
+from sepdask.cli.log_flags import with_log_flags
 from sepdask.cli.run import run
 from sepdask.jobs.declaration.base import declared_jobs
 
@@ -40,4 +41,4 @@ def _before_any_command(
 _commands = {spec.command: command_for(spec) for spec in declared_jobs() if spec.command}
 _commands |= {command.__name__: command for command in (demo, info, run)}
 for name, command in sorted(_commands.items()):
-    app.command(name)(command)
+    app.command(name)(with_log_flags(name, command))

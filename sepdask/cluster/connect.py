@@ -12,8 +12,9 @@ from sepdask.cluster.local import in_process, is_own, new_client, process_cluste
 from sepdask.cluster.monitor import worker_timeout
 from sepdask.cluster.probes import input_probes, output_probe
 from sepdask.cluster.resources import Capacity, usable_cores, usable_memory
-from sepdask.cluster.scheduler import reach
-from sepdask.cluster.worker_checks import check_scheduler, vetted
+from sepdask.cluster.scheduler import reach, refuse_credentials
+from sepdask.cluster.worker_checks import check_scheduler, checking_workers
+from sepdask.cluster.worker_logs import forwarding_logs
 from sepdask.errors import InputError, counted, whole_number
 from sepdask.io.image.image import Image
 from sepdask.io.output.folder import OutputFolder
@@ -22,7 +23,7 @@ from sepdask.io.output.folder import OutputFolder
 MIN_MEMORY = 384 * 2**20
 EXPECTED_THREADS = "sepdask-expected-threads"
 """The scheduler's metadata that counts the threads of workers still in a batch queue too."""
-_UNSEEN_WORKER_MEMORY = 2 * 2**30
+_DEFAULT_WORKER_MEMORY = 2 * 2**30
 
 
 @contextmanager
@@ -48,13 +49,14 @@ def connect(
             cluster = opened.enter_context(process_cluster(*_process_sizes(workers, memory)))
             client = opened.enter_context(new_client(cluster))
             # Even these load the code afresh, which may have changed since this process did.
-            opened.enter_context(vetted(client, []))
+            opened.enter_context(checking_workers(client, []))
         elif client is None and (client := _current_client()) is None:
             cluster = opened.enter_context(thread_cluster(usable_cores()))
             client = opened.enter_context(new_client(cluster))
         if not is_own(client):
             check_scheduler(client)
-            opened.enter_context(vetted(client, input_probes(inputs)))
+            opened.enter_context(checking_workers(client, input_probes(inputs)))
+        opened.enter_context(forwarding_logs(client))
         yield client
 
 
@@ -71,7 +73,7 @@ def is_elsewhere(
 @contextmanager
 def seeing_output(client: Client, folder: OutputFolder) -> Iterator[None]:
     """Admit only workers that see the output in ``folder``."""
-    with nullcontext() if is_own(client) else vetted(client, [output_probe(folder)]):
+    with nullcontext() if is_own(client) else checking_workers(client, [output_probe(folder)]):
         yield
 
 
@@ -79,6 +81,7 @@ def check_cluster(
     client: Client | None, *, workers: int | None, scheduler: str | None, memory: str | int | None
 ) -> None:
     """Refuse arguments that `connect` cannot use, without starting anything."""
+    refuse_credentials(scheduler)
     local = workers is not None or memory is not None
     if (client is not None) + (scheduler is not None) + local > 1:
         named = {"client": client, "scheduler": scheduler, "workers": workers, "memory": memory}
@@ -96,7 +99,7 @@ def check_cluster(
 
 
 def _process_sizes(workers: int | None, memory: str | int | None) -> tuple[int, int]:
-    """The number of worker processes, and the bytes of each, which together fit the machine."""
+    """Return the number of worker processes and the bytes of each, which fit the machine."""
     total = usable_memory()
     limit = None if memory is None else parse_memory(memory)
     if workers is None:
@@ -113,6 +116,7 @@ def _process_sizes(workers: int | None, memory: str | int | None) -> tuple[int, 
 
 
 def parse_memory(memory: str | int) -> int:
+    """Return a worker's memory limit in bytes, or refuse it."""
     try:
         limit = parse_bytes(memory)
     except (ValueError, TypeError, AttributeError, OverflowError):
@@ -146,8 +150,8 @@ def capacity(client: Client) -> Capacity:
         )
         for worker in workers
     ]
-    unseen = Capacity.of(1, 1, _UNSEEN_WORKER_MEMORY)
-    smallest = min(each, key=lambda worker: worker.task_memory, default=unseen)
+    assumed = Capacity.of(1, 1, _DEFAULT_WORKER_MEMORY)
+    smallest = min(each, key=lambda worker: worker.task_memory, default=assumed)
     expected = client.get_metadata(EXPECTED_THREADS, 1)
     return replace(smallest, threads=max(sum(worker.threads for worker in each), expected))
 
@@ -159,7 +163,7 @@ def planned_capacity(
     scheduler: str | None = None,
     memory: str | int | None = None,
 ) -> Capacity:
-    """The capacity of the cluster that `connect` would give, without starting one.
+    """Return the capacity of the cluster that `connect` would give, without starting one.
 
     For a dry run, a `Capacity` may stand in for the client of a cluster that does not exist yet.
     """

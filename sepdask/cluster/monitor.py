@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import logging
 import queue
 import time
 from collections.abc import Sequence
@@ -19,10 +20,13 @@ _SETTING, _VARIABLE = "sepdask.worker-timeout", "DASK_SEPDASK__WORKER_TIMEOUT"
 _DEFAULT_TIMEOUT = "4h"
 _RECOUNT_SECONDS = 2.0
 _POLL_SECONDS = 0.1
+_QUIET_SECONDS = 300.0
+
+logger = logging.getLogger(__name__)
 
 
 def worker_timeout() -> float:
-    """The seconds for which a cluster may have no worker."""
+    """Return the seconds for which a cluster may have no worker."""
     value = dask.config.get(_SETTING, _DEFAULT_TIMEOUT)
     try:
         if (seconds := float(parse_timedelta(value))) > 0:
@@ -55,16 +59,20 @@ class ClusterMonitor:
         future.add_done_callback(self._finished.put)
 
     def finished(self) -> list[Future]:
-        """The futures that have finished since the last call, waiting for at least one."""
+        """Return the futures that have finished since the last call, waiting for at least one."""
+        started, reports = time.monotonic(), 0
         while True:
             try:
                 first = self._finished.get(timeout=_POLL_SECONDS)
                 return [first, *(self._finished.get() for _ in range(self._finished.qsize()))]
             except queue.Empty:
-                self.threads()
+                threads, waited = self.threads(), time.monotonic() - started
+                if waited > _QUIET_SECONDS * 2**reports:
+                    logger.info("No task has finished for %.0f s, on %d threads", waited, threads)
+                    reports += 1
 
     def gather(self, futures: Sequence[Future]) -> list[Any]:
-        """Even a finished task must be waited for again, if its worker dies with the result."""
+        """Return the results. If a worker dies with one, wait until it is computed again."""
         gathering = self._client.gather(list(futures), asynchronous=True)
         loop: Any = self._client.loop
         results = asyncio.run_coroutine_threadsafe(gathering, loop.asyncio_loop)
@@ -106,6 +114,6 @@ class ClusterMonitor:
 
 
 def wait_for_worker(client: Client) -> None:
-    watch = ClusterMonitor(client)
-    while not watch.threads():
+    monitor = ClusterMonitor(client)
+    while not monitor.threads():
         time.sleep(_POLL_SECONDS)

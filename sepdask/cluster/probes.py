@@ -27,7 +27,7 @@ _FOR_URLS = "Give it the same packages, credentials and endpoint as this process
 
 
 class Probe:
-    """``look`` raises on a worker that cannot see ``location``."""
+    """A test that a worker can see ``location``, by calling ``look``, which raises if not."""
 
     def __init__(self, role: str, location: object, look: Callable[[], object]) -> None:
         self._role, self._location = role, str(location)
@@ -46,7 +46,7 @@ class Probe:
 
 
 def input_probes(sources: Iterable[Image | None]) -> list[Probe]:
-    """One for each stored image. Arrays in memory travel with the tasks."""
+    """Return a probe for each stored image. Arrays in memory travel with the tasks."""
     found = {
         stored.location: stored
         for source in sources
@@ -58,13 +58,13 @@ def input_probes(sources: Iterable[Image | None]) -> list[Probe]:
 
 
 def output_probe(folder: OutputFolder) -> Probe:
-    """For an output that exists."""
+    """Return a probe for an output that exists."""
     return Probe("output", folder, partial(_find_output, folder))
 
 
 @contextmanager
 def place_probe(folder: OutputFolder) -> Iterator[Probe]:
-    """For an output that is still to be made."""
+    """Yield a probe for an output that is still to be made."""
     if not isinstance(folder.location, Path):
         yield Probe("output", folder, partial(_list_place, folder))
         return

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal or in a notebook, and plain lines in a log."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,12 +19,29 @@ from rich.progress import (
 # Lines come at a tenth of the time so far, within these seconds, so that days make a short log.
 _MIN_GAP, _MAX_GAP = 5.0, 60.0
 
+logger = logging.getLogger(__name__)
+
 
 @contextmanager
 def progress(
     label: str, total: int, *, show: bool, unit: str = ""
 ) -> Iterator[Callable[[int], None]]:
-    """Yield ``advance(n)``, which counts ``n`` of ``total`` as done. ``unit`` is a plural."""
+    """Yield ``advance(n)``, which counts ``n`` of ``total`` as done. ``unit`` is a plural.
+
+    The start and the end are logged, whether or not the progress is shown.
+    """
+    logger.info("%s: started, with %d %s to do", label, total, unit or "steps")
+    started, ending = monotonic(), "stopped"
+    try:
+        with _display(label, total, show, unit) as advance:
+            yield advance
+        ending = "finished"
+    finally:
+        logger.info("%s: %s after %.1f s", label, ending, monotonic() - started)
+
+
+@contextmanager
+def _display(label: str, total: int, show: bool, unit: str) -> Iterator[Callable[[int], None]]:
     if not show:
         yield lambda _: None
         return
@@ -50,6 +68,8 @@ def progress(
 
 
 class _Lines:
+    """Progress as plain lines, for a stderr that is a file."""
+
     def __init__(self, label: str, total: int, unit: str) -> None:
         self._label, self._total, self._unit = label, total, f" {unit}" if unit else ""
         self._done = 0

@@ -41,18 +41,18 @@ class Capacity:
 
     @classmethod
     def of(cls, workers: int, threads: int, memory: int, *, in_process: bool = False) -> "Capacity":
-        """For ``workers`` that have ``threads`` and a limit of ``memory`` bytes each."""
+        """Return the capacity of ``workers`` that have ``threads`` and ``memory`` bytes each."""
         spare = max(int(_USABLE_SHARE * memory) - RUNTIME_MEMORY, 0)
         return cls(workers * threads, spare // threads, threads, in_process)
 
 
 def limit_for(peak: int) -> int:
-    """The least memory limit of a worker that must hold ``peak`` bytes."""
+    """Return the least memory limit of a worker that must hold ``peak`` bytes."""
     return math.ceil(peak / _USABLE_SHARE)
 
 
 def usable_cores() -> int:
-    """The least that CPU affinity, cgroup quotas and SLURM allow."""
+    """Return the fewest cores that CPU affinity, cgroup quotas and SLURM allow."""
     quotas = []
     for group in _cgroups("cpu"):
         version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
@@ -63,7 +63,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """The least bytes that the machine, cgroups and SLURM allow."""
+    """Return the fewest bytes that the machine, cgroups and SLURM allow."""
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     limits = [n for group in _cgroups("memory") for name in names for n in _numbers(group / name)]
     cores = _variable("SLURM_CPUS_PER_TASK") or _variable("SLURM_CPUS_ON_NODE") or [1]
@@ -98,12 +98,12 @@ def _variable(name: str) -> list[int]:
 
 
 def _positive(text: str) -> list[int]:
-    """Leaves out "max", -1 and 0, which all mean that there is no limit."""
+    """Parse numbers, leaving out "max", -1 and 0, which all mean that there is no limit."""
     return [int(word) for word in text.split() if word.isdecimal() and int(word)]
 
 
 def pickled_size(value: Any) -> int:
-    """Measured without copying contiguous arrays."""
+    """Return the bytes of a pickle of ``value``, without copying contiguous arrays."""
     buffers: list[Any] = []
     header = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
     return len(header) + sum(memoryview(buffer).nbytes for buffer in buffers)

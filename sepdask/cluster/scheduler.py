@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import ssl
 from pathlib import Path
 
@@ -16,9 +17,16 @@ _CA, _CERTIFICATE, _KEY = "ca-file", "client.cert", "client.key"
 TLS_KEYS = {_CA: "tls_ca_file", _CERTIFICATE: "tls_cert", _KEY: "tls_key"}
 """What a job file calls each of Dask's settings."""
 
+# Dask's own protocols, or none. A path, such as /home/me@lab/scheduler.json, does not match.
+_CREDENTIALS = re.compile(
+    r"(?is)\s*(?:(?:tcp|tls|wss?|https?)://.*[@?]|(?!\w+://|\w:\\)[^/]*(?::.*[@?]|@[^/]*:))"
+)
+
 
 def reach(scheduler: str | os.PathLike[str]) -> Client:
-    address = _address(scheduler)
+    """Connect to a scheduler, or say why that fails."""
+    refuse_credentials(scheduler)
+    refuse_credentials(address := _address(scheduler))
     if dask.config.get("distributed.comm.require-encryption") and address.startswith("tcp://"):
         raise InputError(
             f"The scheduler at {address} does not use TLS, which the job file's certificates or "
@@ -30,6 +38,16 @@ def reach(scheduler: str | os.PathLike[str]) -> Client:
         return new_client(address)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(_why_unreached(address, error)) from error
+
+
+def refuse_credentials(scheduler: object) -> None:
+    """Refuse an address with a password or a token, which Dask's errors and logs would show."""
+    text = str(scheduler)
+    if _CREDENTIALS.match(text) and not os.access(text, os.F_OK):
+        raise InputError(
+            "The scheduler's address has a user, a password or a query, which Dask does not "
+            "use. Give it like 'tls://host:8786'; a client proves itself by a TLS certificate."
+        )
 
 
 def _address(scheduler: object) -> str:

@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 @lru_cache(maxsize=1)
 def _libraries(n_modules: int) -> list[Any]:
-    """Finding them takes milliseconds, so it is repeated only after an import."""
+    """Find the loaded thread pools. That takes milliseconds, so is cached until an import."""
     return ThreadpoolController().lib_controllers
 
 
@@ -69,6 +69,7 @@ _PROCESS = _ProcessCaps()
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
+    """Limit each library to one thread meanwhile."""
     libraries = _libraries(len(sys.modules))
     with ExitStack() as undo:
         for library in filter(_counts_by_thread, libraries):

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from distributed import Client, WorkerPlugin
 
-from sepdask.cluster import worker_plugin as doorman
+from sepdask.cluster import worker_plugin
 from sepdask.cluster.code_version import IDENTITY
 from sepdask.cluster.probes import Probe
 from sepdask.errors import InputError, JobError, SepdaskWarning
@@ -22,10 +22,10 @@ _dismissed: WeakKeyDictionary[Client, dict[str, str]] = WeakKeyDictionary()
 
 def check_workers(client: Client, probes: Sequence[Probe]) -> set[str]:
     """Refuse the cluster if a worker that is there now is unfit. Returns the others' ids."""
-    answers = client.run(_Sent("answer"), IDENTITY, pickle.dumps(probes), on_error="return")
+    answers = client.run(_BySource("answer"), IDENTITY, pickle.dumps(probes), on_error="return")
     passed, problems = set(), {}
     for address, answer in answers.items():
-        if isinstance(answer, OSError):  # it is leaving, or else the doorman will check it
+        if isinstance(answer, OSError):  # it is leaving, or else the plugin will check it
             continue
         if isinstance(answer, Exception):
             problems[address] = f"could not be checked ({answer!r})."
@@ -40,16 +40,16 @@ def check_workers(client: Client, probes: Sequence[Probe]) -> set[str]:
 
 
 def check_scheduler(client: Client) -> None:
-    """It unpickles every task, so it needs sepdask too."""
-    if found := client.run_on_scheduler(_Sent("code_problem"), IDENTITY):
+    """Refuse a scheduler that lacks this sepdask, which it needs to unpickle tasks."""
+    if found := client.run_on_scheduler(_BySource("code_problem"), IDENTITY):
         raise InputError(f"The scheduler {client.scheduler.address} {found}")
 
 
 @contextmanager
-def vetted(client: Client, probes: Sequence[Probe]) -> Iterator[None]:
+def checking_workers(client: Client, probes: Sequence[Probe]) -> Iterator[None]:
     """Check the workers that are there now, and each that joins, before it gets a task."""
     passed = check_workers(client, probes)
-    name = f"sepdask-doorman-{uuid.uuid4().hex}"
+    name = f"sepdask-check-{uuid.uuid4().hex}"
     dismissed = _dismissed.setdefault(client, {})
 
     def note(event: tuple[float, dict[str, str]]) -> None:
@@ -57,7 +57,7 @@ def vetted(client: Client, probes: Sequence[Probe]) -> Iterator[None]:
 
     client.subscribe_topic(name, note)
     try:
-        plugin = _Sent("WorkerCheck", IDENTITY, pickle.dumps(probes), passed, client.id, name)
+        plugin = _BySource("WorkerCheck", IDENTITY, pickle.dumps(probes), passed, client.id, name)
         with registered(client, plugin, name):
             yield
     finally:
@@ -67,7 +67,7 @@ def vetted(client: Client, probes: Sequence[Probe]) -> Iterator[None]:
 
 
 def report_dismissed(client: Client, workers: Mapping[str, int]) -> None:
-    """Warn of workers that were just sent away, or fail if there are no other ``workers``."""
+    """Warn of workers that just failed their check, or fail if there are no other ``workers``."""
     dismissed = _dismissed.get(client, {})
     problems = {address: dismissed.pop(address) for address in list(dismissed)}
     if not problems:
@@ -102,7 +102,7 @@ def registered(client: Client, plugin: WorkerPlugin, name: str) -> Iterator[None
 
 
 def _describe(problems: Mapping[str, str]) -> list[str]:
-    """A line for each problem, as hundreds of workers may share one."""
+    """Return one line for each distinct problem, as hundreds of workers may share one."""
     sharing: dict[str, list[str]] = {}
     for address in sorted(problems):
         sharing.setdefault(problems[address], []).append(address)
@@ -114,19 +114,19 @@ def _describe(problems: Mapping[str, str]) -> list[str]:
     return lines + ["  And more."] * (len(sharing) > _MAX_PROBLEMS)
 
 
-class _Sent(WorkerPlugin):
-    """Unpickles as a function of `doorman`, or with ``arguments`` as an instance of its class.
+class _BySource(WorkerPlugin):
+    """Unpickles as a function of `worker_plugin`, or given ``arguments``, as its result.
 
     A reference would need this sepdask on the worker, and bytecode this version of Python.
     """
 
-    _SOURCE = inspect.getsource(doorman)
+    _SOURCE = inspect.getsource(worker_plugin)
 
     def __init__(self, name: str, *arguments: Any) -> None:
         self._name, self._arguments = name, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
         expression = f"exec(source, module) or module[{self._name!r}]"
-        module = {"__name__": "sepdask_doorman"}
+        module = {"__name__": "sepdask_worker_plugin"}
         names = {"source": self._SOURCE, "module": module, "arguments": self._arguments}
         return eval, (expression + "(*arguments)" * bool(self._arguments), names)

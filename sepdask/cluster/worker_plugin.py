@@ -1,4 +1,4 @@
-"""The workers' half of `vetting`. It is sent as source, as they may have any sepdask or none."""
+"""The checks that run on a worker. They are sent as source, as it may have any sepdask or none."""
 
 import asyncio
 import logging
@@ -14,6 +14,7 @@ _REINSTALL = "Install the same sepdask there, and restart it."
 
 
 def code_problem(identity: str) -> str | None:
+    """Say how this process's sepdask differs from ``identity``, if it does."""
     try:
         sepdask = import_module("sepdask")
     except Exception as error:
@@ -29,7 +30,7 @@ def code_problem(identity: str) -> str | None:
 
 
 async def answer(identity: str, probes: bytes, dask_worker: Any) -> tuple[str, str | None]:
-    """With its id, as a worker that restarts may have the same address and other code."""
+    """Return the worker's id and its problem. One that restarts may keep its address."""
     return dask_worker.id, await _problem(identity, probes)
 
 
@@ -43,7 +44,7 @@ def _storage_problem(probes: bytes) -> str | None:
 
 
 class WorkerCheck(WorkerPlugin):
-    """Sends away a worker that joins and is unfit. Dask gives it no task until `setup` returns."""
+    """Closes a worker that joins and is unfit. Dask gives it no task until `setup` returns."""
 
     def __init__(
         self, identity: str, probes: bytes, passed: set[str], client: str, topic: str
@@ -67,7 +68,7 @@ class WorkerCheck(WorkerPlugin):
             worker.loop.add_callback(_leave, worker)
 
     async def _job_is_running(self, worker: Any) -> bool:
-        """A driver that was killed leaves this plugin behind, and it must then do nothing."""
+        """Whether the driver is still connected. One that is killed leaves this plugin behind."""
         client = self.client
         question = dumps(lambda dask_scheduler: client in dask_scheduler.clients)
         with suppress(Exception):

@@ -1,15 +1,19 @@
+import json
 import os
 import re
+import ssl
 import subprocess
 import sys
 import textwrap
 import time
+import traceback
+from pathlib import Path
 
 import dask
 import numpy as np
 import psutil
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, rpc
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from sepdask.cluster.connect import capacity, connect, planned_capacity
@@ -22,6 +26,59 @@ from sepdask.errors import InputError, JobError, MissingInputError
 def processes():
     with connect(workers=2, memory="1GiB") as client:
         yield client
+
+
+def certificate_of(client):
+    own = client.security
+    texts = {
+        "ca-file": own.tls_ca_file,
+        "client.cert": own.tls_client_cert,
+        "client.key": own.tls_client_key,
+    }
+    return dask.config.set({f"distributed.comm.tls.{name}": text for name, text in texts.items()})
+
+
+def listening(*pids):
+    sockets = (each for pid in pids for each in psutil.Process(pid).net_connections())
+    return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+def test_threads_open_no_port():
+    before = listening(os.getpid())
+    with connect():
+        assert listening(os.getpid()) == before
+
+
+def test_every_port_of_a_process_cluster_needs_its_certificate():
+    async def ask(port, security):
+        async with rpc(f"tls://127.0.0.1:{port}", connection_args=security, timeout=5) as server:
+            return await server.identity()
+
+    before = listening(os.getpid())
+    with connect(workers=1) as client:
+        ports = listening(os.getpid(), *client.run(os.getpid).values()) - before
+        assert len(ports) == 3  # the scheduler, the nanny and the worker
+        no_certificate = ssl.create_default_context(cadata=client.security.tls_ca_file)
+        no_certificate.check_hostname = False
+        for _, port in ports:
+            assert client.sync(ask, port, client.security.get_connection_args("client"))["id"]
+            with pytest.raises(OSError):
+                client.sync(ask, port, {"ssl_context": no_certificate})
+        folders = client.run(lambda dask_worker: dask_worker.local_directory).values()
+        for folder in [*folders, client.cluster.scheduler.local_directory]:
+            assert Path(folder).parents[1].stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("scheme", ["", "tcp://", "tls://"])
+@pytest.mark.parametrize(
+    "address", ["me:hunter2@127.0.0.1:1", "me:a/ b'hunter2@127.0.0.1:1", "127.0.0.1:1?key=hunter2"]
+)
+def test_a_password_in_a_schedulers_address_is_not_shown(scheme, address, tmp_path):
+    (tmp_path / "s.json").write_text(json.dumps({"address": scheme + address}))
+    for given in (scheme + address, tmp_path / "s.json"):
+        with pytest.raises(InputError, match="password") as refusal, connect(scheduler=given):
+            pass
+        assert "hunter2" not in "".join(traceback.format_exception(refusal.value))
 
 
 def test_workers_are_single_threaded_processes_that_listen_on_loopback_only(processes):
@@ -80,7 +137,7 @@ def test_an_error_comes_back_as_itself(processes, error):
     with pytest.raises(error, match=r"^the cause$"):
         list(map_unordered(processes, fail, range(9)))
     plugins = processes.run(lambda dask_worker: list(dask_worker.plugins)).values()
-    assert not any(re.match("sepdask-(?!doorman)", name) for names in plugins for name in names)
+    assert not any(re.match("sepdask-(?!check)", name) for names in plugins for name in names)
 
 
 def test_a_restarted_worker_gets_the_shared_values(tmp_path):
@@ -139,7 +196,7 @@ def test_losing_the_scheduler_is_an_error():
     with (
         dask.config.set({"distributed.comm.timeouts.connect": "2s"}),
         connect(workers=1) as own,
-        Client(own.scheduler.address) as client,
+        Client(own.scheduler.address, security=own.security) as client,
     ):
         results = map_unordered(client, time.sleep, [0.02] * 5000)
         next(results)
@@ -185,7 +242,8 @@ def test_library_threads_are_capped_on_a_users_cluster_and_then_restored():
 
 def test_a_planned_capacity_is_that_of_the_real_cluster(processes):
     assert planned_capacity(workers=2, memory="1GiB") == capacity(processes)
-    assert planned_capacity(scheduler=processes.scheduler.address) == capacity(processes)
+    with certificate_of(processes):
+        assert planned_capacity(scheduler=processes.scheduler.address) == capacity(processes)
     with connect() as threads:
         assert planned_capacity() == capacity(threads)
 
@@ -206,10 +264,10 @@ def test_local_clusters_keep_to_slurms_limits(monkeypatch):
 def test_only_what_was_opened_is_closed(processes):
     with connect(processes) as given:
         assert given is processes
-    with connect(scheduler=processes.scheduler.address) as reached:
+    with certificate_of(processes), connect(scheduler=processes.scheduler.address) as reached:
         assert reached.nthreads() == processes.nthreads()
     assert reached.status == "closed"
-    with Client(processes.scheduler.address) as current:
+    with Client(processes.scheduler.address, security=processes.security) as current:
         with connect() as found:
             assert found is current
         assert current.submit(abs, -1).result() == 1

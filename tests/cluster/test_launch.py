@@ -13,16 +13,15 @@ import numpy as np
 import pytest
 
 import sepdask as sd
-from sepdask.cluster.launch import batch_jobs as fleet
-from sepdask.cluster.launch import parse_cluster
+from sepdask.cluster.launch import batch_jobs, parse_cluster
 from sepdask.cluster.launch.queues import SYSTEMS, Queue
-from sepdask.cluster.local import process_cluster
+from sepdask.cluster.local import start_cluster
 from sepdask.errors import InputError, JobError
 
 
 @pytest.fixture
 def _hpc():
-    if not all(map(find_spec, ("dask_jobqueue", "cryptography"))):
+    if not find_spec("dask_jobqueue"):
         pytest.skip("needs the hpc extra")
 
 
@@ -67,7 +66,7 @@ def test_bad_tables_are_refused_by_key(table, message, tmp_path):
         parse_cluster(table, tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "module"), [("slurm", "dask_jobqueue"), ("mpi", "dask_mpi")])
+@pytest.mark.parametrize(("kind", "module"), [("slurm", "dask_jobqueue"), ("mpi", "mpi4py")])
 def test_a_missing_extra_names_its_command(kind, module, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=r"pip install '\.\[hpc\]'"):
@@ -75,7 +74,7 @@ def test_a_missing_extra_names_its_command(kind, module, tmp_path, monkeypatch):
 
 
 def test_a_scheduler_file_is_relative_to_the_job_file(tmp_path):
-    with process_cluster(0, 2**30) as cluster:
+    with start_cluster({"host": "127.0.0.1"}) as cluster:
         (tmp_path / "s.json").write_text(f'{{"address": "{cluster.scheduler_address}"}}')
         spec = parse_cluster({"kind": "scheduler", "scheduler": "s.json"}, tmp_path)
         with spec.started() as client:
@@ -120,12 +119,14 @@ def test_scripts_ask_for_the_resources_and_quote_paths(
     header = script.partition("\nset -e\n")[0].splitlines()
     assert {f"{prefix} {line}" for line in [*expected, "-pe smp 4"]} <= set(header)
 
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     ran = subprocess.run(["bash"], input=script, cwd="/", capture_output=True, text=True)
     where, threads, greeting, *words = ran.stdout.splitlines()
     assert (Path(where), threads, greeting) == (folder, "1", "a b")
     assert {"tls://[::1]:1", f"--tls-key={folder}"} <= set(words)
     after = dict(pairwise(words))
     assert (after["--nworkers"], after["--nthreads"]) == ("4", "1")
+    assert after["--worker-class"] == "sepdask.cluster.dask_internals.BatchWorker"
     assert after["--memory-limit"] == "3.00GiB"
     assert float(after["--lifetime"][:-1]) + float(after["--lifetime-stagger"][:-1]) < 25.5 * 3600
 
@@ -133,7 +134,7 @@ def test_scripts_ask_for_the_resources_and_quote_paths(
 @pytest.mark.parametrize(
     ("kind", "accepted", "listing"),
     [
-        ("slurm", "You have 9 hours left\nSubmitted batch job 417", "417"),
+        ("slurm", "You have 9 hours left\nSubmitted batch job 417", "417 Priority"),
         ("pbs", "417.head01", "head01:\nJob ID  Username\n------\n417.head01 me  99 Q"),
         ("lsf", "Job <417> is submitted to queue <q2>.", "JOBID USER STAT\n417 me PEND q2"),
         ("sge", 'Your job 417 ("w") has been submitted', "job-ID prior\n---\n   417 0.55 w qw"),
@@ -145,7 +146,7 @@ def test_queues_read_each_systems_answers(kind, accepted, listing, tmp_path, mon
     program(tmp_path / "bin" / system.submit, f"echo {shlex.quote(accepted)}")
     program(tmp_path / "bin" / system.listing[0], f"echo {shlex.quote(listing)}")
     queue = Queue(system, tmp_path)
-    assert (queue.submit("script"), queue.listed()) == ("417", {"417"})
+    assert (queue.submit("script"), queue.listed()) == ("417", {"417": None})
     for command in system.commands:
         program(tmp_path / "bin" / command, "echo 'server 2 is down' >&2; exit 1")
     assert queue.listed() is None
@@ -153,10 +154,37 @@ def test_queues_read_each_systems_answers(kind, accepted, listing, tmp_path, mon
         queue.submit("script")
 
 
-def test_a_fleet_waits_out_the_queue_and_outages_but_not_dying_jobs(monkeypatch):
+SGE_LINE = "   417 0.55 sepdask-wo h  {}   12/29/2025 13:00:01    1"
+PBS_LINE = "417.head01  me  H  sepdask-w*  --  1  4  12gb 01:00 {}   -- "
+
+
+@pytest.mark.parametrize(
+    ("kind", "line", "stuck", "healthy"),
+    [
+        (
+            "slurm",
+            "417 {}",
+            ["JobHeldAdmin", "launch failed requeued held", "PartitionTimeLimit", "InvalidQOS"],
+            ["None", "Resources", "QOSMaxJobsPerUserLimit", "ReqNodeNotAvail, Reserved"],
+        ),
+        ("pbs", PBS_LINE, ["H"], ["Q", "R", "W"]),
+        ("lsf", "417  me  {}  long  head01  worker  Dec 29 13:00", ["PSUSP"], ["PEND", "RUN"]),
+        ("sge", SGE_LINE, ["Eqw", "hqw", "EhRqw"], ["qw", "r", "Rq"]),
+    ],
+)
+def test_queues_tell_stuck_jobs_from_waiting_ones(
+    kind, line, stuck, healthy, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    for state in stuck + healthy:
+        program(tmp_path / "bin" / SYSTEMS[kind].listing[0], f"echo '{line.format(state)}'")
+        assert Queue(SYSTEMS[kind], tmp_path).listed() == {"417": state if state in stuck else None}
+
+
+def test_the_driver_waits_out_the_queue_and_outages_but_not_dying_jobs(monkeypatch):
     for name in ("_TICK_SECONDS", "_SHORTEST_PAUSE", "_LONGEST_PAUSE"):
-        monkeypatch.setattr(fleet, name, 0.001)
-    answers = iter([{"0", "1"}] * 20 + [None] * 20)
+        monkeypatch.setattr(batch_jobs, name, 0.001)
+    answers = iter([{"0": None, "1": None}] * 20 + [None] * 20)
     submitted, closed = [], []
 
     def submit(_):
@@ -166,13 +194,13 @@ def test_a_fleet_waits_out_the_queue_and_outages_but_not_dying_jobs(monkeypatch)
 
     queue = SimpleNamespace(
         submit=submit,
-        listed=lambda: next(answers, set()),
+        listed=lambda: next(answers, {}),
         cancel=lambda _: None,
         log_tail=lambda number: f"log {number}",
     )
     cluster = SimpleNamespace(scheduler=SimpleNamespace(aliases={}))
     client = SimpleNamespace(cluster=cluster, close=lambda: closed.append(True))
-    kept = fleet.BatchJobs(client, queue, str, 2, 3600).kept()
+    kept = batch_jobs.BatchJobs(client, queue, str, 2, 3600).running()
     with pytest.raises(JobError, match=r"(?s)6 worker jobs in a row.*log 5"), kept:
         while not closed:
             time.sleep(0.01)
@@ -183,7 +211,7 @@ def test_a_fleet_waits_out_the_queue_and_outages_but_not_dying_jobs(monkeypatch)
     ("scheme", "message"), [("tcp", "does not use TLS"), ("tls", "cluster.tls_ca_file .* not set")]
 )
 def test_certificates_are_never_left_unused_by_a_scheduler_file(scheme, message, tmp_path):
-    with process_cluster(0, 2**30) as cluster:
+    with start_cluster({"host": "127.0.0.1"}) as cluster:
         address = cluster.scheduler_address.replace("tcp", scheme)
         (tmp_path / "s.json").write_text(f'{{"address": "{address}"}}')
         table = {"kind": "scheduler", "scheduler": "s.json", "tls_cert": __file__}

@@ -20,7 +20,7 @@ from distributed import Client, LocalCluster
 import sepdask as sd
 from sepdask.cluster.connect import capacity, connect
 from sepdask.cluster.executor import map_unordered
-from sepdask.cluster.worker_checks import vetted
+from sepdask.cluster.worker_checks import checking_workers
 from sepdask.errors import InputError, JobError, MissingInputError, SepdaskWarning
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -72,7 +72,7 @@ def edited(tmp_path):
     """A checkout of the same version, which differs by one line."""
     copy = tmp_path / "checkout/sepdask"
     shutil.copytree(Path(sd.__file__).parent, copy)
-    with (copy / "kernels/sums.py").open("a") as file:
+    with (copy / "geometry.py").open("a") as file:
         file.write("EDITED = True\n")
     return copy.parent
 
@@ -170,7 +170,7 @@ def test_a_job_fails_at_once_if_its_only_worker_comes_late_and_is_unfit(
 
 def test_the_check_of_a_driver_that_was_killed_closes_no_worker(client, edited):
     with Client(client.scheduler.address, set_as_default=False) as killed:
-        abandoned = vetted(killed, [])
+        abandoned = checking_workers(killed, [])
         abandoned.__enter__()
     with worker(client, edited) as late:
         assert client.submit(os.getpid).result(timeout=60) == late.pid

@@ -8,7 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
+
+from sepdask.cluster.launch import batch_jobs, parse_cluster
+from sepdask.errors import JobError
 
 from .study import SHARDS, Study, until
 
@@ -153,6 +157,26 @@ def test_a_plain_scancel_of_the_driver_takes_waiting_jobs_out_of_the_queue(study
     until(lambda: len(queued("--partition=closed")) == 3)
     call("scancel", driver)
     until(lambda: not queued(), seconds=20)
+
+
+def test_jobs_that_are_stuck_in_the_queue_end_the_run(slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_jobs, "_STUCK_SECONDS", 0)
+    spec = parse_cluster({"kind": "slurm", "interface": "lo", "directives": ["--hold"]}, tmp_path)
+    with pytest.raises(JobError, match="stuck in the queue as JobHeldUser"), spec.started():
+        pass
+    until(lambda: not queued())
+
+
+def test_workers_listen_only_on_the_clusters_own_ports(slurm, tmp_path):
+    def ports(dask_worker):
+        sockets = psutil.Process().net_connections()
+        listening = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+        return dask_worker.address[:4], listening - {dask_worker.port}
+
+    with parse_cluster({"kind": "slurm", "interface": "lo"}, tmp_path).started() as client:
+        assert list(client.run(ports).values()) == [("tls:", set())]
+        assert not client.cluster.scheduler.services
+    until(lambda: not queued())
 
 
 def test_jobs_that_die_at_once_end_the_run_with_their_log(study):

@@ -1,6 +1,5 @@
 """Workers in the jobs of a batch system, with scripts written by dask-jobqueue."""
 
-import logging
 import math
 import shlex
 import shutil
@@ -16,20 +15,21 @@ from pathlib import Path
 from typing import Any
 
 import dask
-from distributed import Client, Scheduler, Security, SpecCluster
+from distributed import Client, Security
 
 from sepdask.cluster.connect import EXPECTED_THREADS
+from sepdask.cluster.dask_internals import WORKER_ENVIRONMENT
 from sepdask.cluster.launch.batch_jobs import BatchJobs
 from sepdask.cluster.launch.queues import SYSTEMS, Queue
 from sepdask.cluster.launch.spec import ClusterSpec, interface_problem, require
 from sepdask.cluster.launch.table import Table
-from sepdask.cluster.local import NO_DASHBOARD, SHORT_LOGS, UNWATCHED, WORKER_ENVIRONMENT
+from sepdask.cluster.local import NO_PROFILING, SHORT_LOGS, new_client, start_cluster
 from sepdask.cluster.monitor import wait_for_worker
 from sepdask.cluster.resources import Capacity
 from sepdask.cluster.stopping import stoppable
 from sepdask.errors import InputError, counted
 
-_LONGEST_NOTICE = 600
+_MAX_RETIRING_SECONDS = 600  # a worker retires this long before its walltime ends
 _ENVIRONMENT = WORKER_ENVIRONMENT | {
     # Tasks leave nothing that Dask could spill, so a worker that paused would never resume.
     "DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE": "False",
@@ -39,6 +39,8 @@ _ENVIRONMENT = WORKER_ENVIRONMENT | {
 
 
 class BatchSpec(ClusterSpec):
+    """Workers in jobs of SLURM, PBS, LSF or SGE, with the scheduler in this process."""
+
     KEYS = (
         *("jobs", "workers_per_job", "memory", "walltime", "queue", "account"),
         *("interface", "setup", "directives", "python", "logs", "tls"),
@@ -62,7 +64,7 @@ class BatchSpec(ClusterSpec):
         if self._kind == "sge" and self._workers > 1 and not has_slots:
             example = f'["-pe smp {self._workers}"]'
             raise table.refusal("directives", f"like {example}, to get a core for each worker")
-        require(self._kind, "dask_jobqueue", *["cryptography"] * self._tls)
+        require(self._kind, "dask_jobqueue")
         self.planning = {"client": Capacity.of(self._jobs * self._workers, 1, self._memory)}
 
     @contextmanager
@@ -75,22 +77,23 @@ class BatchSpec(ClusterSpec):
                 )
         if problem := interface_problem(self._interface):
             raise InputError(problem)
-        # The fleet notices jobs that fail, so only the user can want a limit on the queue's wait.
+        # BatchJobs notices jobs that fail, so only the user can want a limit on the queue's wait.
         patience = {"sepdask.worker-timeout": dask.config.get("sepdask.worker-timeout", "3650d")}
         with ExitStack() as opened:
             opened.enter_context(stoppable("the job", lambda: False))
             opened.enter_context(_hang_up_stops())
-            opened.enter_context(dask.config.set(patience | UNWATCHED | SHORT_LOGS))
+            opened.enter_context(dask.config.set(patience | NO_PROFILING | SHORT_LOGS))
             logs = self._new_logs()
             security = Security.temporary() if self._tls else None
             keys = opened.enter_context(_key_arguments(security, logs))
-            cluster = opened.enter_context(self._scheduler(security))
-            client = opened.enter_context(Client(cluster, set_as_default=False))
+            network = {"protocol": "tls" if security else "tcp", "interface": self._interface}
+            cluster = opened.enter_context(start_cluster(network | {"security": security}))
+            client = opened.enter_context(new_client(cluster))
             client.set_metadata(EXPECTED_THREADS, self._jobs * self._workers)
             script = partial(self.script, cluster.scheduler_address, arguments=keys)
             queue = Queue(SYSTEMS[self._kind], logs)
             opened.enter_context(
-                BatchJobs(client, queue, script, self._jobs, self._walltime).kept()
+                BatchJobs(client, queue, script, self._jobs, self._walltime).running()
             )
             print(
                 f"Submitted {counted(self._jobs, f'{self._kind} job')}, and waiting for a worker. "
@@ -135,18 +138,21 @@ class BatchSpec(ClusterSpec):
 
     def _prologue(self) -> list[str]:
         exports = " ".join(f"{name}={value}" for name, value in _ENVIRONMENT.items())
-        return ["set -e", f"cd {shlex.quote(str(Path.cwd()))}", *self._setup, f"export {exports}"]
+        # Dask imports code from its scratch folder, and the default one is shared by all users.
+        scratch = 'DASK_TEMPORARY_DIRECTORY="${DASK_TEMPORARY_DIRECTORY:-$(mktemp -d)}"'
+        start = ["set -e", f"cd {shlex.quote(str(Path.cwd()))}"]
+        return [*start, *self._setup, f"export {exports} {scratch}"]
 
     def _worker_arguments(self) -> list[str]:
-        notice = min(self._walltime / 5, _LONGEST_NOTICE)
+        notice = min(self._walltime / 5, _MAX_RETIRING_SECONDS)
         return [
             *("--lifetime", f"{self._walltime - notice:.1f}s"),
             *("--lifetime-stagger", f"{notice / 4:.2f}s"),
-            *("--no-dashboard", "--dashboard-address", str(NO_DASHBOARD["dashboard_address"])),
+            *("--worker-class", "sepdask.cluster.dask_internals.BatchWorker"),
         ]
 
     def _new_logs(self) -> Path:
-        """A folder that only its owner can read, as it also holds the workers' key."""
+        """Make a folder that only its owner can read, as it also holds the workers' key."""
         try:
             self._logs.mkdir(parents=True, exist_ok=True)
             return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self._logs))
@@ -155,15 +161,6 @@ class BatchSpec(ClusterSpec):
                 f"cluster.logs is {self._logs}, which cannot be written ({error.strerror}). "
                 "Name a folder that this machine and the workers share."
             ) from error
-
-    def _scheduler(self, security: Security | None) -> SpecCluster:
-        network = {"protocol": "tls" if security else "tcp", "interface": self._interface}
-        options = network | NO_DASHBOARD | {"port": 0, "security": security}
-        return SpecCluster(
-            scheduler={"cls": Scheduler, "options": options},
-            security=security,
-            silence_logs=logging.CRITICAL,
-        )
 
 
 def _job_class(kind: str) -> Any:
@@ -203,7 +200,7 @@ def _handler_kept(number: signal.Signals) -> Iterator[None]:
 
 @contextmanager
 def _hang_up_stops() -> Iterator[None]:
-    """A dropped SSH session would otherwise leave the jobs in the queue."""
+    """Treat SIGHUP as SIGTERM, or a dropped SSH session would leave the jobs in the queue."""
     with _handler_kept(signal.SIGHUP):
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:

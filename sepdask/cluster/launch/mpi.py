@@ -1,5 +1,6 @@
-"""A cluster of the ranks of an MPI job, by dask-mpi: a scheduler, the driver, and workers."""
+"""A cluster of the ranks of an MPI job: a scheduler, the driver, and workers."""
 
+import asyncio
 import logging
 import sys
 from collections.abc import Iterator
@@ -9,17 +10,20 @@ from typing import Any
 import dask
 from distributed import Client, Security
 
+from sepdask.cluster.dask_internals import ProcessWorker, Scheduler
 from sepdask.cluster.launch.spec import ClusterSpec, interface_problem, require
 from sepdask.cluster.launch.table import Table
-from sepdask.cluster.local import NEVER_PAUSE, NO_DASHBOARD, SHORT_LOGS, UNWATCHED
+from sepdask.cluster.local import NEVER_PAUSE, NO_PROFILING, SHORT_LOGS, new_client
 from sepdask.cluster.resources import Capacity
 from sepdask.errors import InputError, JobError, counted
 
-_OTHER_RANKS = 2
+_SCHEDULER, _DRIVER, _OTHER_RANKS = 0, 1, 2
 _JOIN_SECONDS = 300
 
 
 class MpiSpec(ClusterSpec):
+    """Rank 0 is the scheduler, rank 1 is the driver, and each other rank is a worker."""
+
     KEYS = ("memory", "interface", "tls")
     is_mpi = True
 
@@ -27,17 +31,20 @@ class MpiSpec(ClusterSpec):
         self._memory = table.memory()
         self._interface = table.name("interface")
         self._tls = table.flag("tls", True)
-        require("mpi", "dask_mpi", "mpi4py", *["cryptography"] * self._tls)
+        require("mpi", "mpi4py")
         self.planning = {"client": Capacity.of(1, 1, self._memory)}
 
     @contextmanager
     def started(self) -> Iterator[Client]:
         world = _world()
         self._check(world)
-        with dask.config.set(UNWATCHED | SHORT_LOGS | self._shared_certificate(world)):
-            if not self._take_role(world):
+        security = world.bcast(Security.temporary() if self._tls and not world.rank else None)
+        logging.getLogger("distributed").setLevel(logging.ERROR)
+        with dask.config.set(NO_PROFILING | SHORT_LOGS):
+            if world.rank != _DRIVER:
+                self._serve(world, security)
                 sys.exit(0)
-            with Client(dask.config.get("scheduler-address"), set_as_default=False) as client:
+            with new_client(world.bcast(None, root=_SCHEDULER), security) as client:
                 try:
                     # Blocks are planned for those present, and a latecomer would miss the end.
                     _wait_for_ranks(client, world.size - _OTHER_RANKS)
@@ -64,36 +71,29 @@ class MpiSpec(ClusterSpec):
             )
         return interface_problem(self._interface)
 
-    def _shared_certificate(self, world: Any) -> dict[str, Any]:
-        if not self._tls:
-            return {}
-        made = None if world.rank else Security.temporary()
-        certificate, key = world.bcast(made and (made.tls_ca_file, made.tls_worker_key))
-        settings = {"require-encryption": True, "tls.ca-file": certificate}
-        for role in ("scheduler", "worker", "client"):
-            settings |= {f"tls.{role}.cert": certificate, f"tls.{role}.key": key}
-        return {f"distributed.comm.{name}": value for name, value in settings.items()}
+    def _serve(self, world: Any, security: Security | None) -> None:
+        """Run this rank's scheduler or worker until the driver has finished."""
+        protocol = "tls" if security else "tcp"
+        network = {"interface": self._interface, "protocol": protocol, "security": security}
 
-    def _take_role(self, world: Any) -> bool:
-        """True at once in the driver. The other ranks serve until it has finished."""
-        from dask_mpi import initialize
+        async def run_scheduler() -> None:
+            async with Scheduler(port=0, **network) as scheduler:
+                world.bcast(scheduler.address, root=_SCHEDULER)
+                await scheduler.finished()
 
-        logging.getLogger("distributed").setLevel(logging.ERROR)
-        # One that is under way when the job ends fails. The driver reports a real loss.
+        async def run_worker() -> None:
+            address = world.bcast(None, root=_SCHEDULER)
+            limits = {"nthreads": 1, "memory_limit": self._memory, "death_timeout": _JOIN_SECONDS}
+            async with ProcessWorker(address, name=world.rank, **network, **limits) as worker:
+                await worker.finished()
+
+        # A heartbeat that is under way when the job ends fails. The driver reports a real loss.
         logging.getLogger("distributed.worker").addFilter(
             lambda record: "scheduler during heartbeat" not in str(record.msg)
         )
         dask.config.update(dask.config.config, NEVER_PAUSE)
         try:
-            return initialize(
-                interface=self._interface,
-                protocol="tls" if self._tls else "tcp",
-                memory_limit=self._memory,
-                worker_class="sepdask.cluster.local.ProcessWorker",
-                worker_options=NO_DASHBOARD | {"death_timeout": _JOIN_SECONDS},
-                exit=False,
-                **NO_DASHBOARD,
-            )
+            asyncio.run(run_scheduler() if world.rank == _SCHEDULER else run_worker())
         except Exception as error:
             # An ordinary exit would wait in MPI_Finalize for ranks that are waiting for this one.
             print(f"Error: MPI rank {world.rank} failed: {error!r}", file=sys.stderr, flush=True)

@@ -19,28 +19,43 @@ _LOG_LINES = 8
 
 @dataclass(frozen=True)
 class System:
+    """A batch system's commands. ``stuck`` matches the state of a job that will not start."""
+
     submit: str
     cancel: str
     listing: tuple[str, ...]
     account_keyword: str
     directives: tuple[str, ...]
     """What makes a job inherit the environment, and log to the folder that it was sent from."""
+    stuck: str
 
     @property
     def commands(self) -> tuple[str, ...]:
         return self.submit, self.cancel, self.listing[0]
 
 
+# SLURM lists the reason for which a job waits. The limits here are those of a single job.
+_SLURM_STUCK = (
+    r"JobHeld\w+|.*\bheld\b.*|BadConstraints|DependencyNeverSatisfied|Invalid\w+|\w+NotAllowed"
+    r"|Partition(Config|NodeLimit|TimeLimit)|(QOS|Assoc)Max\w+PerJob\w*|QOSMin\w+|MaxMemPerLimit"
+)
+_SQUEUE = ("squeue", "--all", "-h", "-o", "%i %r")
 SYSTEMS = {
-    "slurm": System("sbatch", "scancel", ("squeue", "--all", "-h", "-o", "%i"), "account", ()),
-    "pbs": System("qsub", "qdel", ("qstat",), "account", ("-V", "-j oe")),
-    "lsf": System("bsub", "bkill", ("bjobs",), "project", ("-o lsf-%J.out",)),
-    "sge": System("qsub", "qdel", ("qstat",), "project", ("-V", "-S /bin/bash")),
+    "slurm": System("sbatch", "scancel", _SQUEUE, "account", (), rf"^\S+ ({_SLURM_STUCK})$"),
+    "pbs": System("qsub", "qdel", ("qstat",), "account", ("-V", "-j oe"), r"\s(H)\s+\S+$"),
+    "lsf": System(
+        "bsub", "bkill", ("bjobs",), "project", ("-o lsf-%J.out",), r"\s(PSUSP|UNKWN|ZOMBI)\s"
+    ),
+    "sge": System(
+        "qsub", "qdel", ("qstat",), "project", ("-V", "-S /bin/bash"), r"\s([Eh]+R?q?w?)\s+\d+[/-]"
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Queue:
+    """The user's jobs in a batch system. They are submitted from the folder ``logs``."""
+
     system: System
     logs: Path
 
@@ -57,18 +72,27 @@ class Queue:
             )
         return number[0]
 
-    def listed(self) -> set[str] | None:
-        """The user's jobs that wait or run, or None if the batch system does not say."""
+    def listed(self) -> dict[str, str | None] | None:
+        """Map each job that waits or runs to its state if it is stuck, and otherwise to None.
+
+        Returns None if the batch system does not answer.
+        """
         answer = self._run(*self.system.listing, "-u", getpass.getuser())
         if answer.returncode and "No unfinished job" not in answer.stderr:  # LSF's empty list
             return None
-        return set(re.findall(r"^\s*(\d+)", answer.stdout, re.MULTILINE))
+        jobs = {}
+        for line in map(str.strip, answer.stdout.splitlines()):
+            if number := re.match(r"\d+", line):
+                state = re.search(self.system.stuck, line)
+                jobs[number[0]] = state[1] if state else None
+        return jobs
 
     def cancel(self, numbers: Collection[str]) -> None:
         if numbers:
             self._run(self.system.cancel, *numbers)
 
     def log_tail(self, number: str) -> str:
+        """Return the last lines of a job's log, for an error message."""
         for log in self.logs.iterdir():
             if number in re.findall(r"\d+", log.name):
                 with suppress(OSError):

@@ -13,7 +13,7 @@ from distributed.utils import get_ip_interface
 
 from sepdask.cluster.connect import check_cluster, connect, planned_capacity
 from sepdask.cluster.launch.table import Table
-from sepdask.cluster.scheduler import TLS_KEYS
+from sepdask.cluster.scheduler import TLS_KEYS, refuse_credentials
 from sepdask.errors import InputError
 
 
@@ -36,6 +36,8 @@ class ClusterSpec(ABC):
 
 
 class LocalSpec(ClusterSpec):
+    """Threads or processes on this machine."""
+
     KEYS = ("workers", "memory")
 
     def __init__(self, table: Table) -> None:
@@ -49,9 +51,12 @@ class LocalSpec(ClusterSpec):
 
 
 class SchedulerSpec(ClusterSpec):
+    """A scheduler that is already running."""
+
     KEYS = ("scheduler", *TLS_KEYS.values())
 
     def __init__(self, table: Table) -> None:
+        refuse_credentials(table.values.get("scheduler"))
         if (scheduler := table.text("scheduler")) is None:
             raise table.refusal("scheduler", "an address like 'tls://host:8786', or a file")
         is_address = "://" in scheduler or scheduler.rpartition(":")[2].isdecimal()
@@ -78,13 +83,13 @@ class SchedulerSpec(ClusterSpec):
             yield client
 
 
-def require(kind: str, *modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise InputError(
-                f"cluster.kind is {kind!r}, which needs {module}. "
-                "In a clone of sepdask, run: pip install '.[hpc]'"
-            )
+def require(kind: str, module: str) -> None:
+    """Refuse a kind of cluster whose package is not installed."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"cluster.kind is {kind!r}, which needs {module}. "
+            "In a clone of sepdask, run: pip install '.[hpc]'"
+        )
 
 
 def interface_problem(interface: str | None) -> str | None:

@@ -62,7 +62,7 @@ def test_blocks_and_workers_never_show(make_model, ramp, stored, two_workers, tm
     assert 0 < labels.mean() < 1
     runs = [
         {"block": (8, 16, 16), "client": two_workers},
-        {"block": (2, 33, 23), "scheduler": two_workers.scheduler.address},
+        {"block": (2, 33, 23), "client": two_workers},
         {"block": (16, 18, 32), "shard": (8, 9, 16), "chunk": (4, 3, 8)},
         {"block": (11, 13, 17), "workers": 1 if hidden else None},
     ]
