@@ -13,6 +13,7 @@ import numpy as np
 from sepdask.errors import InputError, UnreadableError, without_credentials
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.axes import CANONICAL, MICROMETRES, choose_axes
+from sepdask.io.image.axis_names import refuse_series
 from sepdask.io.readers.files import unreadable
 from sepdask.storage.retries import with_retries
 
@@ -65,6 +66,8 @@ class Image:
         self.dtype = dtype.newbyteorder("=")
         if 0 in shape:
             raise InputError(f"{self.name} is empty: its shape is {shape}.")
+        if axes is None:
+            refuse_series(self.name, stored.axis_names or (), shape, self.location is not None)
         self.positions = choose_axes(shape, stored.axis_names, axes, self.name)
         if axes is None and self._is_a_padded_plane():
             del self.positions["z"]

@@ -14,6 +14,7 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape, axis_letter
 from sepdask.io.image.axes import standard_unit
+from sepdask.io.image.axis_names import standard_names
 from sepdask.io.image.image import RawImage
 from sepdask.io.readers.dask_cache import ChunkCache
 from sepdask.overlap import is_dask
@@ -95,7 +96,7 @@ def read_array(array: Any) -> RawImage:
 
 def read_xarray(array: xr.DataArray) -> RawImage:
     """Axes come from the dimensions' names, spacing and origin from even coordinates."""
-    names = [str(dim) for dim in array.dims]
+    names = standard_names(array.dims, array.shape)
     stored = RawImage(read_array(array.data).pixels, "the xarray array", None, names)
     given = {i: array.coords[dim] for i, dim in enumerate(array.dims) if dim in array.coords}
     coordinates = {i: (found.to_numpy(), found.attrs.get("units")) for i, found in given.items()}

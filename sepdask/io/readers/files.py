@@ -1,7 +1,7 @@
 """What the readers of files share."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from xml.etree import ElementTree
 
 import numpy as np
@@ -34,14 +34,26 @@ def read_xml(place: Location) -> ElementTree.Element:
         raise damaged(place, error) from None
 
 
-def several_images(location: object, names: Sequence[str]) -> InputError:
-    if not names:
+class SeveralImagesError(InputError):
+    """A path holds several images, whose paths within it are ``names``."""
+
+    names: Iterable[str] = ()
+
+
+def several_images(location: object, names: Iterable[str], hint: str = "") -> InputError:
+    """Return the refusal of a path that does not hold exactly one image.
+
+    ``names`` may be slow to go through, so the message takes only the first few.
+    """
+    if not (first := list(itertools.islice(names, MAX_LISTED + 1))):
         return InputError(f"{location} holds no image.")
-    listed = ", ".join(names[:MAX_LISTED]) + (" and more" if len(names) > MAX_LISTED else "")
-    return InputError(
+    listed = ", ".join(first[:MAX_LISTED]) + (" and more" if len(first) > MAX_LISTED else "")
+    error = SeveralImagesError(
         f"{location} is not one image: it holds {listed}. "
-        f"Add the one you mean to the path, as in {location}/{names[0]}."
+        f"Add the one you mean to the path, as in {location}/{first[0]}.{hint}"
     )
+    error.names = names
+    return error
 
 
 def no_level(location: object, level: int, present: Iterable[int]) -> InputError:

@@ -15,16 +15,19 @@ import numpy as np
 
 from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Region, Shape
+from sepdask.io.image.axes import standard_unit
+from sepdask.io.image.axis_names import standard_names
 from sepdask.io.image.image import RawImage
 from sepdask.io.readers.arrays import text_of
-from sepdask.io.readers.files import check_metadata_size, confirm_unchanged, damaged, several_images
+from sepdask.io.readers.files import check_metadata_size, damaged, several_images
+from sepdask.io.readers.raw import FileReader
 from sepdask.storage.locations import Location, Url, file_stamp
 
 _LONGEST_SHORT_AXIS = 4
 
 
-class HdfReader:
-    """One dataset; or, given a table of their names, one for each frame and channel.
+class HdfReader(FileReader):
+    """Reads one dataset or, given a table of their names, one for each frame and channel.
 
     ``shape`` cuts padding off each dataset, and ``dtype`` reinterprets its bits.
     """
@@ -37,10 +40,10 @@ class HdfReader:
         shape: Shape | None = None,
         dtype: Any = None,
     ) -> None:
-        self.path, self.names = path, np.array(names, object)
+        super().__init__(path)
+        self.names = np.array(names, object)
         datasets = [file[name] for name in self.names.flat]
         first = datasets[0]
-        self.stamps = {path: file_stamp(path)}
         for name, dataset in zip(self.names.flat, datasets, strict=True):
             if (dataset.shape, dataset.dtype) != (first.shape, first.dtype):
                 raise InputError(
@@ -57,8 +60,7 @@ class HdfReader:
         self.chunks: Shape = (1,) * self.names.ndim + (first.chunks or (1,) * first.ndim)
 
     def read(self, region: Region) -> np.ndarray:
-        for place, stamp in self.stamps.items():
-            confirm_unchanged(place, stamp)
+        self.confirm_unchanged()
         out = np.empty(region.shape, self.stored_dtype)
         outer = self.names.ndim
         wanted: Any = (*region.slices[:outer], ...)
@@ -69,19 +71,19 @@ class HdfReader:
         return out.view(self.dtype)
 
     def fingerprint(self) -> dict[str, Any]:
-        stamps = [list(stamp) for stamp in self.stamps.values()]
-        return {"files": stamps, "dataset": self.names.flat[0], "datasets": self.names.size}
+        return super().fingerprint() | {"dataset": self.names.flat[0], "datasets": self.names.size}
 
 
 @contextmanager
 def opened(path: Location) -> Iterator[h5py.File]:
+    """Open the file, and report any failure to read it as damage."""
     try:
         with (
             path.open() if isinstance(path, Url) else nullcontext(path) as stream,
             _open_file(stream) as file,
         ):
             yield file
-    except (InputError, MemoryError):
+    except (InputError, MemoryError, Warning):
         raise
     except Exception as error:  # h5py gives one fault many types
         raise damaged(path, error) from None
@@ -104,7 +106,7 @@ def _load_plugins() -> None:
 
 
 def read_dataset(path: Location, file: h5py.File, inner: str) -> RawImage:
-    """The dataset at ``inner``, or the only image under it."""
+    """Read the dataset at ``inner``, or the only image under it."""
     node = file.get(inner or "/")
     if node is None:
         raise MissingInputError(
@@ -122,7 +124,7 @@ def read_dataset(path: Location, file: h5py.File, inner: str) -> RawImage:
 
 
 def attribute(path: Location, node: Any, name: str) -> str:
-    """As text, or "". Imaris stores each as an array of characters."""
+    """Return an attribute as text, or "" if it is absent. Imaris stores arrays of characters."""
     value = node.attrs.get(name, "")
     if isinstance(value, np.ndarray):
         value = b"".join(value.ravel().tolist()) if value.dtype.kind == "S" else value.item()
@@ -155,6 +157,10 @@ def _axes(
         scale = {
             i: float(t["resolution"]) for i, t in enumerate(tags) if t.get("resolution", 0) > 0
         }
+    if text := attribute(path, dataset, "axis_units"):  # from ilastik, by the axes' keys
+        named = json.loads(text) or {}
+        units = {i: unit for i in scale if (unit := standard_unit(named.get(names[i])))}
+    names = standard_names(names, dataset.shape)
     steps = np.ravel(dataset.attrs.get("element_size_um", ())).tolist()
     if steps and all(step > 0 for step in steps):
         by_axis = dict(zip("xyz", reversed(steps), strict=False))
@@ -165,7 +171,7 @@ def _axes(
 
 
 def _spatial_guess(shape: Shape) -> list[str | None]:
-    """The spacing is of z, y and x: the last axes, unless a short one after them is channels."""
+    """Guess which unnamed axes are z, y and x: the last ones, before any short channel axis."""
     is_last_channels = len(shape) > 2 and shape[-1] <= _LONGEST_SHORT_AXIS
     return [*[None] * len(shape), *"zyx", *[None] * is_last_channels][-len(shape) :]
 
@@ -181,7 +187,7 @@ def _check_filters(path: Location, dataset: h5py.Dataset) -> None:
 
 
 def _other_files(path: Location, dataset: h5py.Dataset) -> list[Path]:
-    """Where links lead. HDF5 itself reads a virtual dataset's lost source as the fill value."""
+    """Return the files that hold the pixels. HDF5 itself would read a lost one as zeros."""
     names = {part.file_name for part in dataset.virtual_sources()} if dataset.is_virtual else set()
     names -= {"."}
     if isinstance(path, Url):

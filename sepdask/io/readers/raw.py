@@ -1,7 +1,8 @@
-"""Pixels that are one uncompressed run of bytes, and the reader for .npy, which always is."""
+"""Read pixels that are one run of bytes in a file, as those of .npy, MRC and NIfTI are."""
 
 import itertools
 import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,33 +14,70 @@ from sepdask.storage.locations import Location, Url, file_stamp
 from sepdask.storage.ranges import LONGEST_GAP, LONGEST_REQUEST, Span, read_ranges
 
 
-class NpyReader:
+class FileReader:
+    """The base of readers that must notice when their files change."""
+
+    def __init__(self, path: Location, *others: Location) -> None:
+        self.path = path
+        self.stamps = {file: file_stamp(file) for file in (path, *others)}
+
+    def confirm_unchanged(self) -> None:
+        for file, stamp in self.stamps.items():
+            confirm_unchanged(file, stamp)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"files": [list(stamp) for stamp in self.stamps.values()]}
+
+
+class RawReader(FileReader):
+    """An array in C order at ``offset``. ``headers`` are other files that describe it."""
+
+    def __init__(
+        self, path: Location, offset: int, shape: Shape, dtype: np.dtype, *headers: Location
+    ) -> None:
+        super().__init__(path, *headers)
+        self.offset, self.dtype = int(offset), dtype
+        self.shape: Shape = tuple(map(int, shape))
+        self.chunks: Shape = (1,) * len(shape)
+        self.end = self.offset + math.prod(self.shape) * dtype.itemsize
+
+    def check_length(self) -> None:
+        """Refuse a file that is cut short, or that has more planes than it declares."""
+        surplus = self.stamps[self.path][0] - self.end
+        if surplus < 0:
+            raise damaged(self.path, "it ends before its pixels do")
+        if surplus >= max(math.prod(self.shape[-2:]) * self.dtype.itemsize, 1):
+            raise damaged(self.path, f"it has {surplus:,} bytes more than its header declares")
+
+    def read(self, region: Region) -> np.ndarray:
+        self.confirm_unchanged()
+        return read_raw(self.path, self.offset, self.shape, self.dtype, region)
+
+
+class NpyReader(RawReader):
     def __init__(self, path: Location) -> None:
-        self.path, self.stamp = path, file_stamp(path)
         npy = np.lib.format
         try:
             with path.open("rb") as file:
                 is_first = npy.read_magic(file) == (1, 0)
                 header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
                 shape, self.is_transposed, dtype = header(file)
-                self.offset = file.tell()
+                offset = file.tell()
         except Exception as error:  # the header is parsed as Python
             raise damaged(path, error) from None
-        self.shape: Shape = shape
-        self.dtype: np.dtype = dtype
-        self.chunks: Shape = (1,) * len(shape)
-        if not dtype.hasobject and self.offset + math.prod(shape) * dtype.itemsize > self.stamp[0]:
-            raise damaged(path, "it ends before its pixels do")
+        super().__init__(path, offset, shape, dtype)
+        if not dtype.hasobject:
+            self.check_length()
 
     def read(self, region: Region) -> np.ndarray:
-        confirm_unchanged(self.path, self.stamp)
         if not self.is_transposed:
-            return read_raw(self.path, self.offset, self.shape, self.dtype, region)
+            return super().read(region)
+        self.confirm_unchanged()
         turned = Region(region.start[::-1], region.stop[::-1])
         return read_raw(self.path, self.offset, self.shape[::-1], self.dtype, turned).T
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"file": list(self.stamp)}
+        return {"file": list(self.stamps[self.path])}
 
 
 def read_npy(path: Location) -> RawImage:
@@ -49,10 +87,25 @@ def read_npy(path: Location) -> RawImage:
 def read_raw(
     path: Location, offset: int, shape: Shape, dtype: np.dtype, region: Region
 ) -> np.ndarray:
-    """In native byte order. At a URL, axes whose steps are too short to skip are fetched whole."""
-    native = dtype.newbyteorder("=")
-    if not isinstance(path, Url):
-        return np.array(np.memmap(path, dtype, "r", offset, shape)[region.slices], native)
+    """Return ``region`` of the C-ordered array at ``offset``, in native byte order."""
+    if isinstance(path, Url):
+        return read_rows(read_ranges, path, offset, shape, dtype, region)
+    mapped = np.memmap(path, dtype, "r", offset, shape)
+    return np.array(mapped[region.slices], dtype.newbyteorder("="))
+
+
+def read_rows(
+    fetch: Callable[[Iterable[Span]], Iterator[bytes]],
+    path: Location,
+    offset: int,
+    shape: Shape,
+    dtype: np.dtype,
+    region: Region,
+) -> np.ndarray:
+    """Return ``region`` from the byte ranges that ``fetch`` gives.
+
+    Axes whose steps are too short to be worth skipping are fetched whole.
+    """
     strides = [dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))]
     axis = next(i for i, stride in enumerate(strides) if stride <= LONGEST_GAP)
     first, stop, stride = region.start[axis], region.stop[axis], strides[axis]
@@ -62,10 +115,11 @@ def read_raw(
         for start in range(first, stop, LONGEST_REQUEST // stride):
             end = min(start + LONGEST_REQUEST // stride, stop)
             runs.append(Span(path, base + start * stride, base + end * stride))
-    out = np.empty((math.prod(region.shape[: axis + 1]), *region.shape[axis + 1 :]), native)
+    n_rows = math.prod(region.shape[: axis + 1])
+    out = np.empty((n_rows, *region.shape[axis + 1 :]), dtype.newbyteorder("="))
     filled = 0
     try:
-        for content in read_ranges(runs):
+        for content in fetch(runs):
             rows = np.frombuffer(content, dtype).reshape(-1, *shape[axis + 1 :])
             out[filled : filled + len(rows)] = rows[:, *region.slices[axis + 1 :]]
             filled += len(rows)

@@ -86,7 +86,7 @@ def test_imaris(tmp_path):
         as_image(tmp_path / "a.ims", level=2)
 
 
-def write_views(folder, tiles):
+def write_views(folder, tiles, affine="1 0 0 20 0 1 0 0 0 0 4 8", size="0.5 0.5 2", more=""):
     with h5py.File(folder / "a.h5", "w") as file:
         for s in range(2):
             file[f"s{s:02}/resolutions"] = [[1.0, 1, 1], [2, 2, 1]]
@@ -95,20 +95,20 @@ def write_views(folder, tiles):
             file[f"t{t:05}/s{s:02}/{level}/cells"] = data.astype(np.int16)
     setups = "".join(
         f"<ViewSetup><id>{s}</id><name>view {s}</name><size>12 10 6</size><voxelSize>"
-        "<unit>µm</unit><size>0.5 0.5 2</size></voxelSize>"
+        f"<unit>µm</unit><size>{size}</size></voxelSize>"
         f"<attributes><channel>{s}</channel><tile>{tile}</tile></attributes></ViewSetup>"
         for s, tile in enumerate(tiles)
     )
     registrations = "".join(
         f'<ViewRegistration timepoint="0" setup="{s}"><ViewTransform type="affine">'
-        "<affine>1 0 0 20 0 1 0 0 0 0 4 8</affine></ViewTransform></ViewRegistration>"
+        f"<affine>{affine}</affine></ViewTransform></ViewRegistration>"
         for s in range(2)
     )
     (folder / "a.xml").write_text(
         '<?xml version="1.0" encoding="UTF-8"?><SpimData><SequenceDescription>'
         '<ImageLoader format="bdv.hdf5"><hdf5 type="relative">a.h5</hdf5></ImageLoader>'
         f"<ViewSetups>{setups}</ViewSetups></SequenceDescription>"
-        f"<ViewRegistrations>{registrations}</ViewRegistrations></SpimData>",
+        f"<ViewRegistrations>{registrations}{more}</ViewRegistrations></SpimData>",
         "utf-8",
     )
 
@@ -124,6 +124,33 @@ def test_big_data_viewer(tmp_path, name):
     with pytest.raises(sd.InputError, match="s00, s01"):
         as_image(tmp_path / name)
     np.testing.assert_array_equal(sd.open_image(tmp_path / name / "s01"), VALUES[:, 1:])
+    np.testing.assert_array_equal(sd.open_image(tmp_path / name / "1"), VALUES[:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("size", "affine", "spacing", "left"),
+    [
+        ("0.5 0.5 2", "1 0 0 20 0 1 0 0 0 0 1 0", (2, 0.5, 0.5), 10),  # only the size is given
+        ("1 1 1", "0.4 0 0 20 0 0.4 0 0 0 0 3 0", (3, 0.4, 0.4), 20),  # only the registration is
+        ("0.5 0.5 2", "0.5 0 0 20 0 0.5 0 0 0 0 2 0", (2, 0.5, 0.5), 20),  # both, in micrometres
+        ("0.5 0.5 2", "1 0 0 20 0 1 0 0 0 0 6 0", (3, 0.5, 0.5), 10),  # z corrected afterwards
+        ("0.5 0.5 2", "0 0 4 20 0 1 0 0 -1 0 0 0", (2, 0.5, 0.5), 0),  # another angle
+    ],
+)
+def test_registrations(tmp_path, size, affine, spacing, left):
+    write_views(tmp_path, (0, 0), affine, size)
+    image = as_image(tmp_path / "a.xml")
+    assert (image.voxel_size, image.origin["x"]) == (spacing, pytest.approx(left))
+
+
+def test_time_points_that_move_or_are_lost(tmp_path):
+    later = '<ViewRegistration timepoint="{}" setup="0"><affine>{}</affine></ViewRegistration>'
+    write_views(tmp_path, (0, 0), more=later.format(1, "1 0 0 25 0 1 0 0 0 0 4 8"))
+    with pytest.warns(sd.SepdaskWarning, match="registers its time points differently"):
+        assert as_image(tmp_path / "a.xml").origin["x"] == 10
+    write_views(tmp_path, (0, 0), more=later.format(2, "1 0 0 20 0 1 0 0 0 0 4 8"))
+    with pytest.raises(sd.InputError, match="lacks t00002/s00/0/cells"):
+        as_image(tmp_path / "a.xml")
 
 
 def test_info_of_a_path_into_a_file(tmp_path, capsys):

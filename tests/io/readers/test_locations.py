@@ -152,14 +152,14 @@ def test_imagej_units_and_origin(tmp_path, unit):
     assert (source.origin, source.fingerprint()["origin"]) == ({"x": 50}, {"x": 50})
 
 
-def test_a_mask_made_before_the_origin_was_read_still_fits(tmp_path):
+def test_a_coarse_mask_fits_at_the_images_origin(tmp_path):
     metadata = {"axes": "ZYX"} | {f"PhysicalSize{axis}": 1 for axis in "ZYX"}
     metadata["Plane"] = {"PositionX": [2] * 6, "PositionXUnit": ["mm"] * 6}
     tifffile.imwrite(tmp_path / "a.ome.tif", VALUES[0], metadata=metadata)
     image = as_image(tmp_path / "a.ome.tif")
     assert image.origin == {"x": 2000}
     coords = {
-        axis: xr.Variable(axis, 0.5 + 2 * np.arange(n), {"units": "um"})
+        axis: xr.Variable(axis, image.origin.get(axis, 0) + 0.5 + 2 * np.arange(n), {"units": "um"})
         for axis, n in zip("zyx", (3, 5, 6), strict=True)
     }
     mask = xr.DataArray(np.ones((3, 5, 6)), coords, tuple("zyx"))

@@ -1,8 +1,9 @@
-"""Reader for zarr 2 and 3: arrays, groups, and OME-Zarr 0.4 and 0.5."""
+"""Reader for zarr 2 and 3: arrays, groups, and OME-Zarr up to 0.6."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -12,18 +13,14 @@ import zarr
 from zarr.storage import MemoryStore
 
 from sepdask.errors import InputError, MissingInputError
-from sepdask.io.image.axes import standard_unit
+from sepdask.io.image.axis_names import standard_names
 from sepdask.io.image.image import RawImage
 from sepdask.io.output.formats import ome_attributes
 from sepdask.io.readers.arrays import read_array
-from sepdask.io.readers.files import (
-    MAX_LISTED,
-    no_level,
-    several_images,
-    unreadable,
-)
+from sepdask.io.readers.files import no_level, several_images, unreadable
 from sepdask.io.readers.zarr.archive import ArchiveStore
-from sepdask.io.readers.zarr.collections import listed_images, with_sibling_coordinates
+from sepdask.io.readers.zarr.collections import ListedImages, with_sibling_coordinates
+from sepdask.io.readers.zarr.multiscales import UnsupportedError, check_version, geometry_of
 from sepdask.io.readers.zarr.nodes import ancestors_of, location_of, path_of, store_at
 from sepdask.io.readers.zarr.reader import ZarrReader
 from sepdask.storage.locations import Location
@@ -31,7 +28,10 @@ from sepdask.storage.retries import StoreError, with_retries
 
 
 def read_zarr(location: str, level: int | None, *, unfinished: bool = False) -> RawImage:
-    """``location`` is an absolute path or a URL. ``unfinished`` is only to describe our output."""
+    """Open the zarr image at an absolute path or a URL.
+
+    An output whose job has not finished is refused, unless ``unfinished`` is set to describe it.
+    """
     is_url = "://" in location
     try:
         node = with_retries(lambda: zarr.open(store_at(location), mode="r"))
@@ -52,6 +52,7 @@ def read_zarr(location: str, level: int | None, *, unfinished: bool = False) -> 
 
 
 def read_zipped_zarr(archive: Location, inner: str, level: int | None) -> RawImage:
+    """Open the image at ``inner`` in a zip, or the only one in it."""
     store = ArchiveStore(archive)
     roots = store.roots()
     if not inner and len(roots) != 1:
@@ -72,6 +73,7 @@ def read_zipped_zarr(archive: Location, inner: str, level: int | None) -> RawIma
 def read_zarr_node(
     node: zarr.Array | zarr.Group, level: int | None, *, unfinished: bool = False
 ) -> RawImage:
+    """Describe an open array, or the image in an open group."""
     location = location_of(node)
     try:
         ancestors = ancestors_of(node)
@@ -91,9 +93,17 @@ def read_zarr_node(
 
 def _read_group(group: zarr.Group, level: int | None) -> RawImage:
     if multiscale := _multiscale(group):
-        return _read_level(group, multiscale, level or 0)
-    # Each well costs a request, and a plate may have 1,536.
-    names = list(islice(listed_images(group), MAX_LISTED + 1))
+        try:
+            return _read_level(group, multiscale, level or 0)
+        except UnsupportedError as error:
+            raise InputError(
+                f"{location_of(group)} {error}. To read its pixels as they are stored, add an "
+                "array to the path, and give the axes and the voxel size if need be: "
+                f"{location_of(group)}/{multiscale.get('datasets', [{}])[0].get('path', 'ARRAY')}"
+            ) from None
+    names = list(islice(ListedImages(group), 2))
+    if len(names) > 1:
+        raise several_images(location_of(group), ListedImages(group))
     if not names:
         members = dict(sorted(group.members()))
         names = [
@@ -108,60 +118,49 @@ def _read_group(group: zarr.Group, level: int | None) -> RawImage:
     if isinstance(only := group[names[0]], zarr.Group):
         stored = _read_group(only, level)
     else:
-        stored = with_sibling_coordinates(_read_plain(only), group)
+        stored = with_sibling_coordinates(_read_plain(only), _dims(only), group)
     return replace(stored, location=stored.location and location_of(group))
 
 
-def _read_plain(array: zarr.Array) -> RawImage:
+def _dims(array: zarr.Array) -> Sequence[object]:
+    """Return the names of the array's dimensions, or nothing."""
     declared: Any = getattr(array.metadata, "dimension_names", None)
     names = declared or array.attrs.get("_ARRAY_DIMENSIONS")
-    if not isinstance(names, list | tuple) or len(names) != array.ndim:
-        names = None
+    return names if isinstance(names, list | tuple) and len(names) == array.ndim else ()
+
+
+def _read_plain(array: zarr.Array) -> RawImage:
+    names = standard_names(_dims(array), array.shape) or None
     if isinstance(array.store, MemoryStore):  # it has no place by which to know it again
         return replace(read_array(np.asarray(array[...])), axis_names=names)
     return RawImage(ZarrReader(array), location_of(array), location_of(array), names)
 
 
 def _read_level_of(parent: zarr.Group, array: zarr.Array) -> RawImage:
-    """An array that was named directly still has its image's axes and spacing."""
+    """Read an array that was named directly, with its image's axes and spacing if it is a level."""
     if multiscale := _multiscale(parent):
         for level, dataset in enumerate(multiscale["datasets"]):
             if f"{path_of(parent)}/{dataset['path']}" == path_of(array):
-                return replace(_read_level(parent, multiscale, level), has_levels=False)
-    return with_sibling_coordinates(_read_plain(array), parent)
+                with suppress(UnsupportedError):
+                    return replace(_read_level(parent, multiscale, level), has_levels=False)
+    return with_sibling_coordinates(_read_plain(array), _dims(array), parent)
 
 
 def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) -> RawImage:
-    datasets = multiscale["datasets"]
-    paths = [str(dataset["path"]) for dataset in datasets]  # some writers give numbers
+    check_version(ome_attributes(group.attrs), multiscale)
+    paths = [str(each["path"]) for each in multiscale["datasets"]]  # some writers give numbers
     array = group.get(paths[level]) if level < len(paths) else None
     if not isinstance(array, zarr.Array):
         present = [i for i, path in enumerate(paths) if path in group]
         raise no_level(location_of(group), level, present)
-    # Before 0.4, axes were bare names, or left out and always five.
-    axes = [a if isinstance(a, dict) else {"name": a} for a in multiscale.get("axes", "tczyx")]
-    if len(axes) != array.ndim:
-        raise ValueError(f"{len(axes)} axes are declared for an array of shape {array.shape}")
-    names = [{"channel": "c", "time": "t"}.get(a.get("type", ""), a["name"]) for a in axes]
-    units = {i: unit for i, a in enumerate(axes) if (unit := standard_unit(a.get("unit")))}
-    transforms = [
-        *datasets[level].get("coordinateTransformations", ()),
-        *multiscale.get("coordinateTransformations", ()),
-    ]
-    scale, origin = _compose(transforms, array.ndim)
-    plain = _read_plain(array)
-    location = plain.location and location_of(group)
-    return RawImage(
-        plain.pixels,
-        plain.name,
-        location,
-        names,
-        scale,
-        origin,
-        units,
+    geometry, plain = geometry_of(multiscale, level, array.shape), _read_plain(array)
+    return replace(
+        plain,
+        location=plain.location and location_of(group),
         has_levels=True,
         level=level,
         channel_names=_channel_names(group),
+        **geometry._asdict(),
     )
 
 
@@ -174,29 +173,15 @@ def _channel_names(group: zarr.Group) -> list[str] | None:
     return [str(label or i) for i, label in enumerate(labels)] if any(labels) else None
 
 
-def _compose(
-    transforms: list[dict[str, Any]], ndim: int
-) -> tuple[dict[int, float], dict[int, float]]:
-    """The scale and origin of the transforms applied in order; empty where none is declared."""
-    scale, origin = np.ones(ndim), np.zeros(ndim)
-    for transform in transforms:
-        if transform["type"] == "scale":
-            scale, origin = scale * transform["scale"], origin * transform["scale"]
-        elif transform["type"] == "translation":
-            origin = origin + transform["translation"]
-    kinds = {transform["type"] for transform in transforms}
-    return (
-        dict(enumerate(scale.tolist())) if "scale" in kinds else {},
-        dict(enumerate(origin.tolist())) if "translation" in kinds else {},
-    )
-
-
 def _multiscale(group: zarr.Group) -> Mapping[str, Any] | None:
     return next(iter(ome_attributes(group.attrs).get("multiscales", ())), None)
 
 
 def _finished_provenance(nodes: list[zarr.Array | zarr.Group]) -> dict[str, Any] | None:
-    """What our output says of an image or array in it; its root holds the legend."""
+    """Return what sepdask recorded about the first node and those around it, if it wrote them.
+
+    An output that is not finished is refused.
+    """
     records = [node.attrs.get("sepdask") for node in nodes]
     merged: dict[str, Any] = {}
     for node, record in zip(nodes, records, strict=True):

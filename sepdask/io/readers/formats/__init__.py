@@ -1,0 +1,1 @@
+"""Readers for the formats whose libraries come with the `formats` extra."""
