@@ -189,7 +189,7 @@ def fitting_blocks(work: MemoryModel, shard: Shape, cluster: Capacity) -> list[S
     # The caller's own process holds other data, and no limit would restart it.
     budget = work.budget(cluster) // (2 if cluster.in_process else 1)
     if not cluster.is_memory_given:
-        budget = min(budget, max(_DEFAULT_TASK_MEMORY, 2 * work.memory(shard, shard)))
+        budget = min(budget, max(_DEFAULT_TASK_MEMORY, work.memory(shard, shard)))
     return [
         block
         for block in itertools.product(*lengths)

@@ -24,7 +24,7 @@ def refuse_intensities(image: Image, remedy: str = "Segment or threshold it firs
     image = unstretched(image)
     if image.dtype == bool or declares_labels(image.stored):
         return
-    if not (image.stored.provenance or {}).get("is_probability"):
+    if not {"is_probability", "from_probabilities"} & set(image.stored.provenance or ()):
         box, tries = _sample_size(image)
         sampled = islice(sample_boxes(image, box, tries=tries), _BOXES)
         if not _looks_like_intensities([_fullest_rows(found.data[0]) for found in sampled]):

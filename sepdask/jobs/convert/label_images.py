@@ -59,8 +59,10 @@ def _aligned(group: zarr.Group, image: Image) -> Image:
 
 
 def legends(image: Image, channels: Sequence[int], names: Sequence[str]) -> dict[str, Any]:
-    """For a copy of an output of `segment`: its classes, by the path of the group that has them."""
+    """What the values of one of our outputs mean, by the path of each group of its copy."""
     own = image.stored.provenance or {}
+    if own.get("is_probability") and list(channels) == list(range(image.n_channels)):
+        return {"": {"is_probability": True}}
     if "classes" not in own:
         return {}
     legend = {key: own[key] for key in _CLASS_KEYS if key in own}
@@ -70,7 +72,7 @@ def legends(image: Image, channels: Sequence[int], names: Sequence[str]) -> dict
     n_classes = len(own["probability_classes"])
     # Every group inherits the root's legend, so it must be true of all channels and label images.
     if list(names) != ["segmentation"] or list(channels[:n_classes]) != list(range(n_classes)):
-        return {"": {"is_probability": True}, "labels/segmentation": alone}
+        return {"": {"from_probabilities": True}, "labels/segmentation": alone}
     legend |= {key: own[key] for key in ("probabilities", "probability_classes")}
     return {"": legend | ({"uncertainty": True} if len(channels) > n_classes else {})}
 

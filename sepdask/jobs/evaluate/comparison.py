@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sepdask.engine.output_region import OutputRegion
@@ -24,13 +24,29 @@ class Comparison:
     mask: Image | None
     threshold: float | None
 
+    def within(self, region: Any) -> Comparison:
+        """Only that box of the prediction, or all of it for None."""
+        prediction = self.prediction
+        images = prediction.labels, prediction.probabilities, self.mask
+        labels, probabilities, mask = (image and cropped(image, region) for image in images)
+        prediction = replace(prediction, labels=labels, probabilities=probabilities)
+        return replace(self, prediction=prediction, truth=cropped(self.truth, region), mask=mask)
+
 
 def open_comparison(
-    prediction: Any, truth: Any, mask: Any, axes: str | None, level: int | None
+    prediction: Any,
+    truth: Any,
+    mask: Any,
+    axes: str | None,
+    level: int | None,
+    voxel_size: Any = None,
 ) -> Comparison:
+    """Open the three images and check that they match. ``voxel_size`` is the truth's."""
     found = find_labels(truth, level)
     if not isinstance(found, Image):
         found = Image(found, axes=fitting_axes(found, axes) or axes)
+    if voxel_size is not None:
+        found = found.with_voxel_size(voxel_size)
     predicted = open_prediction(prediction, found, axes, level)
     image = predicted.sources[0]
     preview = OutputRegion.recorded_in(image)
@@ -41,7 +57,8 @@ def open_comparison(
     refuse_intensities(found, "The prediction is the first argument, and the truth the second.")
     if mask is None:
         return Comparison(predicted, actual, None, None)
-    inside = open_aligned(mask, found if is_cut else image, "mask", axes=axes, level=level)
+    like = found if is_cut or voxel_size is not None else image
+    inside = open_aligned(mask, like, "mask", axes=axes, level=level)
     _refuse_other_box(preview, inside, "mask")
     refuse_mask_without_zero(inside)
     if box is not None and stored_shape(inside) == box.shape:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from sepdask.jobs.declaration.base import JobSpec, Summary, declare
 from sepdask.jobs.declaration.groups import ClusterOptions, InputOptions
 from sepdask.jobs.declaration.parameters import Option
-from sepdask.jobs.declaration.types import ClassValue, ImageInput, StrPath
+from sepdask.jobs.declaration.types import Box, ClassValue, ImageInput, StrPath
 
 if TYPE_CHECKING:
     from sepdask.jobs.evaluate.metrics import ClassScores, Scores
@@ -24,6 +24,8 @@ class Evaluate(JobSpec["Scores"], InputOptions, ClusterOptions):
     _: KW_ONLY
     mask: ImageInput = None
     """Compare only where this is not zero."""
+    region: Box = None
+    """Compare only this box of the prediction, in voxels, such as "10:20,100:200,:"."""
     label: ClassValue = None
     """Score only this class, against all the others."""
     threshold: Annotated[float | None, Option("P")] = None

@@ -28,7 +28,7 @@ _MAX_CLASSES_OF_A_MASK = 8
 class Selection:
     """The class ``only``, or if that is None, every value but 0 and the ``background``.
 
-    With ``hysteresis``, ``channel`` of the source holds that class's probabilities.
+    With a ``threshold``, ``channel`` of the source holds that class's probabilities.
     """
 
     source: Image
@@ -38,6 +38,7 @@ class Selection:
     hysteresis: tuple[float, float] | None = None
     channel: int = 0
     segmented: str | None = None  # the output of `segment` that holds the source, if one does
+    threshold: float | None = None  # the lower one of ``hysteresis``, if that is given
 
     @classmethod
     def open(
@@ -62,10 +63,12 @@ class Selection:
             axes = None
         source = as_image(found, axes=axes, voxel_size=voxel_size)
         names = {int(value): name for value, name in legend.get("class_names", {}).items()}
-        only, channel = _only_class(source, legend, label), 0
-        if bounds:
+        only, channel, threshold = _only_class(source, legend, label), 0, bounds and bounds[0]
+        if is_probability := legend.get("is_probability"):
+            (only, channel), threshold = _channel_of_class(source, label), threshold or 0.5
+        elif bounds:
             only, channel = _probability_channel(source, legend, only)
-        if source.n_channels > 1 and not (bounds and "classes" in legend):
+        if source.n_channels > 1 and not (is_probability or (bounds and "classes" in legend)):
             raise InputError(
                 f"{source.name} has {source.n_channels} channels, but must have one. Convert the "
                 "one that is wanted (sepdask convert --channel); if those are slices, give --axes."
@@ -73,7 +76,8 @@ class Selection:
         if "classes" not in legend and label is None and bounds is None:
             _refuse_part_of_a_segmentation(source)
         segmented = stored_of(whole).location if "classes" in legend else None
-        return cls(source, only, legend.get("background", 0), names, bounds, channel, segmented)
+        background = legend.get("background", 0)
+        return cls(source, only, background, names, bounds, channel, segmented, threshold)
 
     def fingerprint(self, folder: OutputFolder) -> dict[str, Any]:
         folder.refuse_overlap("segmentation", self.segmented)
@@ -85,7 +89,7 @@ class Selection:
 
         Objects that ``may_touch``, such as the cells of a tissue, need leave no background.
         """
-        if self.hysteresis or self.segmented:
+        if self.threshold or self.segmented:
             return
         remedy = "Segment or threshold it first; for probabilities, objects takes --hysteresis."
         refuse_intensities(self.source, remedy)
@@ -101,7 +105,7 @@ class Selection:
 
     def warn_of_absent_label(self) -> None:
         """For when nothing was found."""
-        if self.only is not None and not (self.segmented or self.hysteresis):
+        if self.only is not None and not (self.segmented or self.threshold):
             message = f"Nothing of the class {self.only} was found in {self.source.name}."
             warnings.warn(f"{message} Check the label.", SepdaskWarning, stacklevel=3)
 
@@ -110,13 +114,13 @@ class Selection:
 
     def objects(self, values: np.ndarray) -> np.ndarray:
         """0 where there is no object. Elsewhere 1 for the class ``only``, or else the class."""
-        if self.hysteresis:
+        if self.threshold:
             if values.dtype.kind == "f" and ((values < 0) | (values > 1)).any():
                 raise InputError(
                     f"{self.source.name} holds values outside 0 to 1, so not probabilities. "
                     "Scale it, or leave hysteresis out."
                 )
-            return self.reaching(values, self.hysteresis[0]).view(np.uint8)
+            return self.reaching(values, self.threshold).view(np.uint8)
         if values.dtype.kind == "f":
             values = whole_values(
                 values, self.source, "If they are probabilities, give hysteresis."
@@ -200,10 +204,23 @@ def _only_class(source: Image, legend: Mapping[str, Any], label: int | None) -> 
     return objects[0] if label is None and len(objects) == 1 else label
 
 
+def _channel_of_class(source: Image, label: int | None) -> tuple[int, int]:
+    """The class and its channel, in the probabilities that `apply` wrote."""
+    count = source.n_channels
+    if label is None and count > 2:
+        raise InputError(
+            f"{source.name} holds the probabilities of {count} classes. Choose one from 1 to "
+            f"{count - 1} with --label (label=)."
+        )
+    lowest, highest = (1, 1) if count == 1 else (0, count - 1)
+    label = whole_number("label", 1 if label is None else label, minimum=lowest, maximum=highest)
+    return label, label - lowest
+
+
 def _probability_channel(
     source: Image, legend: Mapping[str, Any], only: int | None
 ) -> tuple[int, int]:
-    """The class, and its channel."""
+    """The class that hysteresis is for, and the channel that holds its probabilities."""
     if "classes" not in legend and source.dtype.kind == "f":
         return 1 if only is None else only, 0
     if not holds_probabilities(source.stored):

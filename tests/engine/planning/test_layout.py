@@ -1,9 +1,11 @@
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sepdask.cluster.connect import planned_capacity
 from sepdask.cluster.resources import Capacity
 from sepdask.engine.planning.layout import LayoutOptions, choose_block, choose_tiling
 from sepdask.engine.planning.memory import MemoryModel
@@ -75,3 +77,13 @@ def test_two_terabytes_make_few_files_and_fit_small_workers():
 def test_shapes_that_do_not_fit_are_refused(chunk, shard, block, message):
     with pytest.raises(InputError, match=message):
         LayoutOptions.parse("zyx", (50, 50, 50), chunk, shard, block)
+
+
+@pytest.mark.parametrize("input_chunk", [(64,) * 3, (256,) * 3, (1, 2048, 2048)])
+@pytest.mark.parametrize("cluster", [{}, {"workers": 1}])
+def test_with_no_limit_memory_does_not_grow_with_the_image(input_chunk, cluster):
+    roomy = replace(planned_capacity(**cluster), task_memory=2**36)
+    for side in (2**11, 2**13, 2**15):
+        work = workload((side,) * 3, input_chunk)
+        shard = choose_tiling(work, NOTHING).shard
+        assert work.memory(choose_block(work, shard, None, roomy), shard) <= 2**29

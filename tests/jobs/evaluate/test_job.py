@@ -126,3 +126,16 @@ def test_worker_processes_give_the_same_scores(client, tmp_path):
 def test_refusals_name_the_cause(client, prediction, truth, options, cause):
     with pytest.raises(sd.InputError, match=cause):
         sd.evaluate(prediction, truth, client=client, **options)
+
+
+def test_a_region_is_scored_as_its_crop():
+    prediction, truth, mask = np.random.default_rng(0).random((3, 20, 30))
+    found = sd.evaluate(prediction, truth > 0.5, mask=mask > 0.2, region="3:17,5:")
+    box = np.s_[3:17, 5:]
+    assert found == sd.evaluate(prediction[box], truth[box] > 0.5, mask=mask[box] > 0.2)
+
+
+def test_numbered_objects_are_not_scored_as_classes():
+    objects = np.arange(6, dtype="u1").repeat(4) * np.ones((4, 1), "u1")
+    with pytest.raises(sd.InputError, match="number objects"):
+        sd.evaluate((objects > 0).astype("u1"), objects)
