@@ -1,4 +1,4 @@
-"""The one place that lifts a NumPy function with a halo to dask and xarray arrays."""
+"""Applies a NumPy function that needs a halo to dask and xarray arrays."""
 
 from __future__ import annotations
 
@@ -30,9 +30,17 @@ class Stencil:
 
     def __call__(self, array: Any, *, out: np.ndarray | None = None) -> Any:
         """Map (C, *batch, *spatial) to (n_outputs, *batch, *spatial), lazily for dask."""
-        if is_dask(array):
-            return self._lazily(array)
-        return self._on_region(array, Region.whole(array.shape[-len(self.halo) :]), out)
+        if not is_dask(array):
+            return self._on_region(array, Region.whole(array.shape[-len(self.halo) :]), out)
+        return map_located(
+            self._on_block,
+            array,
+            (0,) * (array.ndim - len(self.halo)) + self.halo,
+            dtype=np.dtype(np.float32),
+            name=self.name,
+            n_outputs=self.n_outputs,
+            periodic=self.periodic,
+        )
 
     def _on_region(self, data: np.ndarray, region: Region, out: np.ndarray | None) -> np.ndarray:
         batch = data.shape[1 : -len(self.halo)]
@@ -43,37 +51,9 @@ class Stencil:
                 self.fill(data[:, *index], region, out[:, *index])
         return out
 
-    def _lazily(self, array: Any) -> Any:
-        import dask.array as da
-
-        first = array.ndim - len(self.halo)
-        spatial, depth = _chunks_and_depth(array.chunks[first:], self.halo)
-        array = array.rechunk((-1, *array.chunks[1:first], *spatial))
-        block = _BlockFunction(self, spatial, depth)
-        return da.map_overlap(
-            block,
-            array,
-            depth=(0,) * first + depth,
-            boundary="periodic" if self.periodic else "none",
-            trim=False,
-            chunks=((self.n_outputs,), *array.chunks[1:]),
-            meta=np.empty((0,) * array.ndim, np.float32),
-            token=self.name,
-        )
-
-
-@dataclass(frozen=True)
-class _BlockFunction:
-    stencil: Stencil
-    chunks: tuple[Shape, ...]
-    depth: Shape
-
-    def __call__(self, data: np.ndarray, block_id: Shape = ()) -> np.ndarray:
-        position = block_id[-len(self.depth) :]
-        periodic = self.stencil.periodic
-        start = tuple(d if i or periodic else 0 for i, d in zip(position, self.depth, strict=True))
-        stop = tuple(a + c[i] for a, c, i in zip(start, self.chunks, position, strict=True))
-        return self.stencil._on_region(np.asarray(data), Region(start, stop), None)
+    def _on_block(self, data: np.ndarray, box: Region, region: Region) -> np.ndarray:
+        inner, ndim = region.relative_to(box), len(self.halo)
+        return self._on_region(data, Region(inner.start[-ndim:], inner.stop[-ndim:]), None)
 
 
 def map_located(
@@ -83,22 +63,28 @@ def map_located(
     *,
     dtype: np.dtype,
     name: str,
+    n_outputs: int | None = None,
+    periodic: bool = False,
 ) -> Any:
     """Lazily map a dask array to one of the same shape, by a function that knows where it is.
 
     ``function(data, box, region)`` returns the result in ``region``, given the ``data`` in ``box``,
-    which is that region and its halo. Both are over every axis of the whole array.
+    which is that region and its halo. Both are over every axis of the whole array. With
+    ``n_outputs``, the function gets all of the first axis and returns that many along it. If
+    ``periodic``, the halo wraps around on each axis that has several chunks.
     """
     import dask.array as da
 
     chunks, depth = _chunks_and_depth(array.chunks, halo)
+    if n_outputs is not None:
+        chunks = ((array.shape[0],), *chunks[1:])
     return da.map_overlap(
-        _LocatedFunction(function, chunks, depth),
+        _LocatedFunction(function, chunks, depth, periodic),
         array.rechunk(chunks),
         depth=depth,
-        boundary="none",
+        boundary="periodic" if periodic else "none",
         trim=False,
-        chunks=chunks,
+        chunks=chunks if n_outputs is None else ((n_outputs,), *chunks[1:]),
         meta=np.empty((0,) * array.ndim, dtype),
         token=name,
     )
@@ -109,12 +95,14 @@ class _LocatedFunction:
     function: Callable[[np.ndarray, Region, Region], np.ndarray]
     chunks: tuple[Shape, ...]
     depth: Shape
+    periodic: bool
 
     def __call__(self, data: np.ndarray, block_id: Shape = ()) -> np.ndarray:
         start = tuple(sum(c[:i]) for c, i in zip(self.chunks, block_id, strict=True))
         stop = tuple(a + c[i] for a, c, i in zip(start, self.chunks, block_id, strict=True))
         region = Region(start, stop)
-        box = region.grown(self.depth, [sum(c) for c in self.chunks])
+        shape = [sum(c) for c in self.chunks]
+        box = region.padded(self.depth) if self.periodic else region.grown(self.depth, shape)
         return self.function(np.asarray(data), box, region)
 
 

@@ -1,9 +1,11 @@
 import dask.array as da
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from sepdask.io.image.opening import as_image
-from sepdask.learn.noise import estimate_photon_noise, estimate_sigma
+from sepdask.learn.noise import NoiseSample
+from sepdask.models.denoising.noise import GaussianNoise
 
 Y, X = np.mgrid[:256, :256]
 # Mostly dark, as fluorescence is.
@@ -12,6 +14,18 @@ PHOTONS = 5 + 300 * np.exp(-((Y - 128) ** 2 + (X - 100) ** 2) / 3000)
 
 def noise(shape):
     return np.random.default_rng(0).standard_normal(shape)
+
+
+def estimate_sigma(*arguments, **keywords):
+    return NoiseSample.of(*arguments, **keywords).sigma()
+
+
+def estimate_photon_noise(image):
+    return NoiseSample.of(image).photon_noise()
+
+
+def best_model(image):
+    return NoiseSample.of(as_image(image)).best_model()
 
 
 def test_sigma_ignores_texture_padding_nan_and_what_is_masked():
@@ -41,6 +55,48 @@ def test_gain_and_offset(gain, dark, read):
     found = estimate_photon_noise(as_image(image))
     assert found.gain == pytest.approx(gain, rel=0.08)
     assert found.offset == pytest.approx(dark - read**2 / gain, abs=gain)
+
+
+def saturate(image):
+    image[:, 150:] += 400
+    return image.clip(max=700)
+
+
+def heat(image):
+    image[5::23, 7::19] = 60000
+    return image
+
+
+def pad(image):
+    image[(Y < 61) | (X + Y > 380) | (X % 100 < 3)] = 0
+    return image
+
+
+@pytest.mark.parametrize("spoil", [saturate, heat, pad, lambda image: heat(pad(saturate(image)))])
+def test_saturation_hot_pixels_and_padding_do_not_spoil_the_estimate(spoil):
+    gaussian = best_model(spoil(np.rint(300 + PHOTONS + 20 * noise(X.shape))))
+    assert gaussian == GaussianNoise(pytest.approx(20, rel=0.06))
+    photons = best_model(spoil(300 + np.random.default_rng(1).poisson(PHOTONS)))
+    for level in 10, 200:
+        assert photons.sigma_at(300 + level) == pytest.approx(level**0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("background", [0, -20, -40])
+def test_a_background_clipped_at_zero_does_not_hide_or_inflate_the_noise(background):
+    image = np.rint(PHOTONS + background + 20 * noise(X.shape)).clip(0)
+    assert best_model(image).sigma_at(250) == pytest.approx(20, rel=0.25)
+
+
+def test_very_low_counts():
+    found = best_model(np.random.default_rng(1).poisson(PHOTONS / 300))
+    assert found.sigma_at(1) == pytest.approx(1, rel=0.1)
+
+
+def test_interpolated_noise_is_recognised():
+    image = PHOTONS + 10 * noise(X.shape)
+    assert not NoiseSample.of(as_image(image)).is_correlated
+    sample = NoiseSample.of(as_image(ndimage.shift(image, 0.5, order=1, mode="mirror")))
+    assert sample.is_correlated and 5 < sample.sigma() < 10
 
 
 def test_gaussian_noise_is_not_taken_for_photon_noise():

@@ -1,4 +1,4 @@
-"""What `denoise` is told, and what it has to find out: each channel's noise and dictionary."""
+"""The settings of `denoise`, and the estimation of each channel's noise and dictionary."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import base64
 import hashlib
 import math
 import os
-import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -17,15 +16,17 @@ from distributed import Client
 
 from sepdask.engine.estimates import Estimates
 from sepdask.engine.planning.layout import ShapeLike, parse_shape
-from sepdask.errors import InputError, SepdaskWarning, one_of, whole_number
+from sepdask.errors import InputError
 from sepdask.filters.archive import Archive
 from sepdask.filters.banks import SeparableBank, bank_to_archive
 from sepdask.geometry import Shape
 from sepdask.io.image.image import Image
+from sepdask.jobs.denoise.noise_choice import check_dtype, check_offset, choose_noise
+from sepdask.jobs.denoise.spec import Denoise
 from sepdask.kernels.separable.program import NUMERICS_VERSION
 from sepdask.learn.dictionary.atoms import default_size, first_dictionary
-from sepdask.learn.dictionary.learning import METHODS, fit_dictionary
-from sepdask.learn.noise import doubts, estimate_photon_noise, estimate_sigma
+from sepdask.learn.dictionary.learning import fit_dictionary
+from sepdask.learn.noise import NoiseSample
 from sepdask.models.denoising.denoiser import DENOISING_VERSION, Denoiser
 from sepdask.models.denoising.dictionaries import dictionary_from_archive
 from sepdask.models.denoising.noise import GaussianNoise, Noise, PhotonNoise
@@ -33,11 +34,16 @@ from sepdask.models.denoising.patch_coding import Atoms
 from sepdask.models.loading import load
 
 _STRIDES = {2: 1, 3: 2}
+_MIN_VOXELS_TO_LEARN = 64 * 64  # with fewer, the atoms fit the noise, and cosines do better
 
 
 @dataclass(frozen=True)
 class Settings:
-    """``given`` is each channel's noise, unless that is to be estimated."""
+    """``given`` is each channel's noise, unless that is to be estimated.
+
+    ``dtype`` is the result's type if the user chose one. ``refine`` is None for an output of a
+    version that had no such setting, and did not refine.
+    """
 
     noise: str
     given: tuple[Noise, ...] | None
@@ -46,33 +52,30 @@ class Settings:
     size: Shape
     stride: Shape
     seed: int
+    dtype: np.dtype | None
+    refine: bool | None
 
     @classmethod
-    def parse(
-        cls,
-        source: Image,
-        *,
-        noise: str,
-        sigma: Any,
-        gain: Any,
-        offset: Any,
-        dictionary: Any,
-        method: str | None,
-        stride: ShapeLike,
-        seed: int,
-    ) -> Settings:
-        shape = source.spatial_shape
-        given = _given_noise(source, noise, sigma, gain, offset)
-        if dictionary is None:
-            atoms, method = None, one_of("method", "ksvd" if method is None else method, METHODS)
-            size = default_size([shape])
-        elif method is not None:
+    def parse(cls, source: Image, spec: Denoise) -> Settings:
+        """Check the user's settings against the image."""
+        given = _given_noise(source, spec.noise, spec.sigma, spec.gain, spec.offset)
+        noise = spec.noise if given is None else "poisson" if spec.sigma is None else "gaussian"
+        if spec.dictionary is None:
+            atoms, method = None, spec.method or "ksvd"
+            size = default_size([source.spatial_shape])
+        elif spec.method is not None:
             raise InputError("method says how to learn a dictionary, but one was given. Drop one.")
         else:
-            atoms = _given_atoms(dictionary, source)
+            atoms, method = _given_atoms(spec.dictionary, source), None
             size = tuple(atoms.size)
-        steps = _stride(stride, size, source)
-        return cls(noise, given, atoms, method, size, steps, whole_number("seed", seed, minimum=0))
+        stride, dtype = _stride(spec.stride, size, source), _given_dtype(spec.dtype, source)
+        return cls(noise, given, atoms, method, size, stride, spec.seed, dtype, spec.refine)
+
+    def continuing(self, job: dict[str, Any]) -> Settings:
+        """These settings, with the defaults of the version that recorded ``job`` in an output."""
+        if job.get("kind") != "denoise" or "refine" in job:
+            return self
+        return replace(self, refine=None, noise="gaussian" if self.noise == "auto" else self.noise)
 
     def fingerprint(self) -> dict[str, Any]:
         return {
@@ -82,61 +85,48 @@ class Settings:
             "method": self.method,
             "seed": self.seed if self.atoms is None else None,
             "stride": list(self.stride),
+            **({} if self.refine is None else {"refine": self.refine}),
             "numerics": [NUMERICS_VERSION, DENOISING_VERSION],
         }
 
-    def find(
-        self,
-        source: Image,
-        mask: Image | None,
-        dtype: np.dtype,
-        cluster: Callable[[], Client],
-        progress: bool,
+    def estimate(
+        self, source: Image, mask: Image | None, cluster: Callable[[], Client], progress: bool
     ) -> Estimates:
         """Estimate and learn whatever was not given. Only learning calls ``cluster``.
 
-        Each channel gets its ``noise``, and its ``dictionary`` if one was learned.
+        Each channel gets its ``noise``, and its ``dictionary`` unless that was given.
         """
-        estimates: Estimates = []
-        for channel in range(source.n_channels):
-            noise = self.given[channel] if self.given else self._estimate(source, mask, channel)
-            known = {"estimated": not self.given, "whole": dtype.kind != "f"}
-            for doubt in doubts(noise, source, mask, channel, **known):
-                message = f"In channel {channel} of {source.name}, {doubt}"
-                warnings.warn(message, SepdaskWarning, stacklevel=3)
-            estimates.append({"noise": asdict(noise)})
-            if self.method is None or noise == GaussianNoise(0):
-                continue
-            is_white = isinstance(noise, GaussianNoise)
-            learned = fit_dictionary(
-                cluster(),
-                [source],
-                [mask],
-                channels=[channel],
-                method=self.method,
-                sigma=noise.sigma if isinstance(noise, GaussianNoise) else 1.0,
-                seed=self.seed,
-                size=self.size,
-                transform=None if is_white else noise.stabilise,
-                progress=progress,
-            )
-            estimates[-1]["dictionary"] = _to_json(learned.to_archive())
+        # Any channel may be refused, so all are checked before the first is learned from.
+        noises = [self._noise(source, mask, channel) for channel in range(source.n_channels)]
+        estimates = [self._with_cosines(noise) for noise in noises]
+        if source.n_frames * math.prod(source.spatial_shape) < _MIN_VOXELS_TO_LEARN:
+            return estimates
+        for channel, (noise, found) in enumerate(zip(noises, estimates, strict=True)):
+            if self.method is not None and "dictionary" in found:
+                learned = fit_dictionary(
+                    cluster(),
+                    [source],
+                    [mask],
+                    channels=[channel],
+                    method=self.method,
+                    sigma=1.0,
+                    seed=self.seed,
+                    size=self.size,
+                    transform=noise.stabilise,
+                    progress=progress,
+                )
+                found["dictionary"] = _to_json(learned.to_archive())
         return estimates
 
-    def guess(self, source: Image, mask: Image | None, *, for_timing: bool) -> Estimates:
-        """Findings to plan with. The noise decides how long coding takes, but not its memory."""
-        estimates: Estimates = []
-        for channel in range(source.n_channels):
-            noise = self.given[channel] if self.given else GaussianNoise(1.0)
-            if for_timing and not self.given:
-                noise = self._estimate(source, mask, channel)
-            estimates.append({"noise": asdict(noise)})
-            if self.method is not None and noise != GaussianNoise(0):
-                start = first_dictionary(self.method, self.size, None)
-                estimates[-1]["dictionary"] = _to_json(start.to_archive())
-        return estimates
+    def placeholders(self, source: Image, mask: Image | None, *, for_timing: bool) -> Estimates:
+        """Estimates to plan with. The noise decides how long coding takes, but not its memory."""
+        channels = range(source.n_channels)
+        if for_timing:
+            return [self._with_cosines(self._noise(source, mask, c)) for c in channels]
+        return list(map(self._with_cosines, self.given or [GaussianNoise(1.0)] * len(channels)))
 
     def denoisers(self, estimates: Estimates) -> tuple[Denoiser, ...]:
+        """The denoiser of each channel."""
         made = []
         for found in estimates:
             kind = GaussianNoise if "sigma" in found["noise"] else PhotonNoise
@@ -144,34 +134,47 @@ class Settings:
             atoms = None if noise == GaussianNoise(0) else self.atoms
             if "dictionary" in found:
                 atoms = dictionary_from_archive(_from_json(found["dictionary"]))
-            made.append(Denoiser(noise, atoms, self.stride))
+            made.append(Denoiser(noise, atoms, self.stride, bool(self.refine)))
         return tuple(made)
 
-    def _estimate(self, source: Image, mask: Image | None, channel: int) -> Noise:
-        if self.noise == "poisson" and (photons := estimate_photon_noise(source, mask, channel)):
-            return photons
-        sigma = estimate_sigma(source, mask, channel)
-        where = f"channel {channel} of {source.name}"
-        if sigma == 0:
-            message = f"No noise was found in {where}, so it is left as it is. If it has some, "
-            message += "give gain and offset." if self.noise == "poisson" else "give sigma."
-        elif self.noise == "poisson":
-            message = (
-                f"The noise in {where} does not clearly grow with brightness, so it is taken as "
-                f"Gaussian, with sigma {sigma}. Give gain and offset if you know them."
-            )
-        else:
-            return GaussianNoise(sigma)
-        warnings.warn(message, SepdaskWarning, stacklevel=4)
-        return GaussianNoise(sigma)
+    def _noise(self, source: Image, mask: Image | None, channel: int) -> Noise:
+        given = self.given[channel] if self.given else None
+        holds_all = self.dtype is None or np.can_cast(source.dtype, self.dtype)
+        if isinstance(given, GaussianNoise) and holds_all:
+            return given  # nothing to check, so nothing is read
+        sample, where = NoiseSample.of(source, mask, channel), f"channel {channel} of {source.name}"
+        if given:
+            check_offset(given, sample, where)
+        noise = given or choose_noise(source, mask, channel, self.noise, sample)
+        check_dtype(self.dtype, source, noise, sample, where)
+        return noise
+
+    def _with_cosines(self, noise: Noise) -> dict[str, Any]:
+        """A channel's estimates, with the dictionary that learning starts from if it needs one."""
+        if self.method is None or noise == GaussianNoise(0):
+            return {"noise": asdict(noise)}
+        start = first_dictionary(self.method, self.size, None)
+        return {"noise": asdict(noise), "dictionary": _to_json(start.to_archive())}
+
+
+def _given_dtype(dtype: Any, source: Image) -> np.dtype | None:
+    try:
+        result = source.dtype if dtype is None else np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        result = np.dtype(object)
+    if result.kind not in "uif" or result.itemsize > 8:
+        named = f"{source.name} holds {result}" if dtype is None else f"dtype is {dtype!r}"
+        raise InputError(f"{named}, but the result needs a dtype such as 'uint16' or 'float32'.")
+    return None if dtype is None else result
 
 
 def _given_noise(
     source: Image, noise: str, sigma: Any, gain: Any, offset: Any
 ) -> tuple[Noise, ...] | None:
-    if one_of("noise", noise, ("gaussian", "poisson")) == "gaussian":
-        if gain is not None or offset is not None:
-            raise InputError("gain and offset describe photon noise. Add noise='poisson'.")
+    has_photons = gain is not None or offset is not None
+    if noise == "gaussian" and has_photons:
+        raise InputError("gain and offset describe photon noise. Say noise='poisson'.")
+    if noise != "poisson" and not has_photons:
         if sigma is None:
             return None
         sigmas = _by_channel(

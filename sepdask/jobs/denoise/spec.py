@@ -45,8 +45,8 @@ class Denoise(WritingJob[Any]):
         StrPath | None, Option("OUT.ome.zarr", place="output", is_required_flag=True)
     ] = None
     """The OME-Zarr to write."""
-    noise: Literal["gaussian", "poisson"] = "gaussian"
-    """The kind of noise. With poisson, the variance at a level is gain × (level − offset)."""
+    noise: Literal["auto", "gaussian", "poisson"] = "auto"
+    """The kind of noise, by default chosen from the image. Poisson noise grows with brightness."""
     sigma: Annotated[Any, _for_each_channel("S", values.check_not_negative)] = None
     """Gaussian noise's standard deviation, for all channels or for each. Estimated by default."""
     gain: Annotated[Any, _for_each_channel("G", values.check_not_negative)] = None
@@ -59,6 +59,8 @@ class Denoise(WritingJob[Any]):
     """How to learn the dictionary. By default ksvd."""
     stride: Shape = None
     """The step between patches: 1 in 2D and 2 in 3D by default. Larger is faster and less exact."""
+    refine: bool = True
+    """Add coarser scales and a Wiener filter to the papers' method. Slower, and more exact."""
     mask: ImageInput = None
     """Where this is 0, values are neither used nor changed, and may be NaN."""
     skip_nan: bool = False
@@ -66,19 +68,19 @@ class Denoise(WritingJob[Any]):
     channel: Channels = None
     """Denoise and write only these channels, by name or by index from 0."""
     dtype: DType = None
-    """The result's type, if not the image's. Values are rounded, never rescaled."""
+    """The result's type, if not the image's. It must hold the values, which are not rescaled."""
     seed: Seed = 0
     """The seed of every random choice."""
 
     def execute(self) -> Any:
         if self.out is not None:
             return super().execute()
-        from sepdask.jobs.denoise.job import denoise_array
+        from sepdask.jobs.denoise.arrays import denoise_array
 
         return denoise_array(self)
 
     def prepare(self) -> "PreparedJob[JobReport]":
-        from sepdask.jobs.denoise.job import prepare
+        from sepdask.jobs.denoise.task import prepare
 
         return prepare(self)
 

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from sepdask.cluster.executor import Partitions
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import Image, read_mask
+from sepdask.kernels.constant import is_constant
 from sepdask.learn.sampling.blocks import MaskedImage, SampledBlock, choose_blocks
 
 Transform = Callable[[np.ndarray], np.ndarray]
@@ -118,7 +119,10 @@ def _harvest(
     usable = read_mask(image.mask, region, block.frame)
     if not usable.any():
         return nothing
-    data = image.source.read(region, channels=[block.channel], frame=block.frame)[0].astype(float)
+    data = image.source.read(region, channels=[block.channel], frame=block.frame)[0]
+    if is_constant(data):
+        return nothing
+    data = data.astype(float)
     if wanted.transform is not None:
         data = np.array(wanted.transform(data), float)
     usable = usable & (np.abs(data) < 1e15)  # larger ones mark missing data, or would overflow

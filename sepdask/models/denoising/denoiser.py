@@ -1,11 +1,4 @@
-"""Elad and Aharon's denoising of one channel: code overlapping patches, and average them.
-
-Patches start at multiples of the stride from the image's origin, and a last one ends at its edge::
-
-    image    |--------------------|
-    patches  [######]  [######]
-                  [######] [######]
-"""
+"""Denoises one channel tile by tile: stabilise the noise, remove it, and transform back."""
 
 from __future__ import annotations
 
@@ -21,26 +14,23 @@ from sepdask.errors import InputError
 from sepdask.filters.sweeps import share
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.constant import is_constant
-from sepdask.kernels.sparse.averaging import add_patches, cut_patches
 from sepdask.models.denoising.noise import Noise
 from sepdask.models.denoising.patch_coding import Atoms, PatchCoder, patch_coder
+from sepdask.models.denoising.refinement import refined_change, refinement_halo
 
 DENOISING_VERSION = 1
-"""Goes up with any change to the bits that a denoiser gives."""
+"""Goes up with any change to the bits that a denoiser gives for the same settings."""
 
-_TILES = {2: (256, 256), 3: (64, 128, 128)}
-_BATCH_FLOATS = 2**18
-# The noisy image's weight beside a coded patch's, for each sigma of that patch's contrast, and at
-# most. Elad and Aharon's 30 / sigma beside 64 patches suits only a range of 0 to 255.
-_BLEND, _MAX_BLEND = 0.03, 0.15
-# In sigmas. More than this is structure that the atoms cannot express, not noise.
-_MAX_CHANGE = 2.0
+SCRATCH_BYTES = {2: 64 * 2**20, 3: 80 * 2**20}
+"""What a thread holds while it denoises a tile, by the number of axes."""
+
+_TILES = {2: (512, 512), 3: (64, 128, 128)}
 # In sigmas. Such values carry no noise in their digits, and their squares would overflow float32.
 _HIGHEST = 1e15
 
 
 @dataclass(frozen=True)
-class Piece:
+class ChannelData:
     """The ``values`` in ``box`` of an image of ``shape``, and which of them count."""
 
     values: np.ndarray
@@ -48,20 +38,20 @@ class Piece:
     box: Region
     shape: Shape
 
-    def within(self, box: Region) -> Piece:
+    def within(self, box: Region) -> ChannelData:
         slices = box.relative_to(self.box).slices
         inside = None if self.inside is None else self.inside[slices]
-        return Piece(self.values[slices], inside, box, self.shape)
+        return ChannelData(self.values[slices], inside, box, self.shape)
 
-    def where_finite(self) -> Piece:
+    def where_finite(self) -> ChannelData:
         finite = np.isfinite(self.values)
         if finite.all():
             return self
         inside = finite if self.inside is None else finite & self.inside
-        return Piece(self.values, inside, self.box, self.shape)
+        return ChannelData(self.values, inside, self.box, self.shape)
 
-    def refuse_not_finite(self, name: str, leading: dict[str, int]) -> None:
-        """``leading`` is the frame and channel, for the message."""
+    def check_finite(self, name: str, leading: dict[str, int]) -> None:
+        """Raise if a value that counts is not finite. ``leading`` is its frame and channel."""
         if self.values.dtype.kind != "f":
             return
         for tile in Grid(self.box.shape, _TILES[len(self.shape)]):
@@ -82,15 +72,22 @@ class Piece:
 
 @dataclass(frozen=True)
 class Denoiser:
-    """Without ``atoms``, as for a channel that has no noise, values only change their type."""
+    """Denoises by sparse coding with ``atoms``; without them, values only change their type.
+
+    ``refine`` adds coarser scales and a Wiener filter.
+    """
 
     noise: Noise
     atoms: Atoms | None
     stride: Shape
+    refine: bool
 
     @property
     def halo(self) -> Shape:
-        return tuple(n - 1 for n in self.atoms.size) if self.atoms else (0,) * len(self.stride)
+        if self.atoms is None:
+            return (0,) * len(self.stride)
+        size = tuple(self.atoms.size)
+        return refinement_halo(size) if self.refine else tuple(n - 1 for n in size)
 
     @cached_property
     def _coder(self) -> PatchCoder:
@@ -98,82 +95,66 @@ class Denoiser:
         return patch_coder(self.atoms)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each process makes its own coder."""
+        """Leave the coder out, as each process makes its own."""
         return {name: value for name, value in vars(self).items() if name != "_coder"}
 
-    def fill(self, piece: Piece, region: Region, out: np.ndarray, threads: int = 1) -> None:
-        """Write the result in ``region`` to ``out``. ``piece`` holds that region and its halo."""
+    def fill(self, data: ChannelData, region: Region, out: np.ndarray, threads: int = 1) -> None:
+        """Write the result in ``region`` to ``out``. ``data`` holds that region and its halo."""
 
         def sweep(tiles: Iterable[Region]) -> None:
             # What overflows, or is NaN, does not count.
             with np.errstate(over="ignore", invalid="ignore"):
                 for tile in tiles:
-                    self._fill_tile(piece, tile.shifted(region.start), out[tile.slices])
+                    self._fill_tile(data, tile.shifted(region.start), out[tile.slices])
 
         share(sweep, Grid(region.shape, _TILES[len(region.shape)]), threads)
 
-    def _fill_tile(self, piece: Piece, tile: Region, out: np.ndarray) -> None:
-        own = piece.within(tile)
+    def _fill_tile(self, data: ChannelData, tile: Region, out: np.ndarray) -> None:
+        own = data.within(tile)
+        result, changed = own.values, None
+        if self.atoms is not None and (own.inside is None or own.inside.any()):
+            context = data.within(tile.grown(self.halo, data.shape))
+            is_whole = context.inside is None or context.inside.all()
+            # Constant patches equal their means, so nothing changes. Masked ones may be rounded.
+            if not (is_whole and is_constant(context.values)):
+                change = self._change(context, tile)
+                # What has no noise, and so no change, needs no correction of bias either.
+                changed = np.abs(change) > 0
+                result = np.where(changed, self.noise.restore(own.values, change), own.values)
+        if not np.can_cast(own.values.dtype, out.dtype):
+            counted = result if own.inside is None else result[own.inside]
+            check_range(counted, out.dtype, self.noise, sigmas=3, name="the image")
         _store(own.values, out, True)
-        if self.atoms is None or (own.inside is not None and not own.inside.any()):
-            return
-        context = piece.within(tile.grown(self.halo, piece.shape))
-        # Its patches are exactly their means, which nothing changes. Masked ones may be rounded.
-        if is_constant(context.values) and (context.inside is None or context.inside.all()):
-            return
-        change = self._change(context, tile)
-        # Constant areas have no noise, so they need no correction of bias either.
-        _store(self.noise.restore(own.values, change), out, np.abs(change) > 0)
+        if changed is not None:
+            _store(result, out, changed)
 
-    def _change(self, piece: Piece, tile: Region) -> np.ndarray:
+    def _change(self, data: ChannelData, tile: Region) -> np.ndarray:
         """What to add to the stabilised values in ``tile``; NaN where they do not count."""
-        size = self._coder.size
-        values = self.noise.stabilise(piece.values)
+        values = self.noise.stabilise(data.values)
         values[np.abs(values) > _HIGHEST] = np.nan
-        if piece.inside is not None:
-            values[~piece.inside] = np.nan
-        # Past the edge of an image that is smaller than a patch, nothing counts.
-        short = [(0, max(p - n, 0)) for p, n in zip(size, piece.shape, strict=True)]
-        values = np.ascontiguousarray(np.pad(values, short, constant_values=np.nan))
-        axes = zip(tile.start, tile.stop, piece.shape, size, self.stride, strict=True)
-        starts = [_starts(*axis) - a for axis, a in zip(axes, piece.box.start, strict=True)]
-        changes, weights = np.zeros((2, *values.shape), np.float32)
-        for batch in self._batches(starts):
-            ranges = [along[span] for along, span in zip(starts, batch.slices, strict=True)]
-            corners = np.stack(np.meshgrid(*ranges, indexing="ij"), -1).reshape(-1, len(size))
-            self._add_batch(values, corners, changes, weights)
-        own = tile.relative_to(piece.box).slices
-        return np.where(np.isnan(values[own]), np.float32("nan"), changes[own] / weights[own])
-
-    def _batches(self, starts: list[np.ndarray]) -> Grid:
-        """Whole rows of patches from one plane, which keeps them in C order."""
-        counts = tuple(map(len, starts))
-        rows = max(_BATCH_FLOATS // (max(math.prod(self._coder.size), 256) * counts[-1]), 1)
-        return Grid(counts, (1, rows, counts[-1])[-len(counts) :])
-
-    def _add_batch(
-        self, values: np.ndarray, corners: np.ndarray, changes: np.ndarray, weights: np.ndarray
-    ) -> None:
-        size, count = self._coder.size, len(corners)
-        in_3d = np.zeros((count, 3), np.int64)
-        in_3d[:, -len(size) :] = corners
-        patches = np.empty((count, *(1, *size)[-3:]), np.float32)
-        means, scales = np.empty((2, count))
-        volume = (-1, *values.shape[-2:])
-        cut_patches(values.reshape(volume), in_3d, patches, means, scales)
-        coded = self._coder(patches.reshape(count, *size), values, corners, means, scales == 1)
-        coded = np.ascontiguousarray(coded, np.float32).reshape(patches.shape)
-        rule = (_BLEND, _MAX_BLEND, _MAX_CHANGE)
-        sums = changes.reshape(volume), weights.reshape(volume)
-        add_patches(patches, coded, scales, in_3d, rule, *sums)
+        if data.inside is not None:
+            values[~data.inside] = np.nan
+        if self.refine:
+            return refined_change(self._coder, self.stride, values, data.box, data.shape, tile)
+        return self._coder.change(values, data.box, data.shape, tile, self.stride)
 
 
-def _starts(start: int, stop: int, length: int, size: int, stride: int) -> np.ndarray:
-    """Along one axis, where the patches begin that overlap ``start:stop``."""
-    last = max(length - size, 0)
-    first = -(-max(start - size + 1, 0) // stride) * stride
-    starts = np.arange(first, min(stop, last), stride)
-    return np.append(starts, last) if last < stop else starts
+def check_range(
+    values: np.ndarray, dtype: np.dtype, noise: Noise, *, sigmas: float, name: str
+) -> None:
+    """Raise if ``dtype`` would clip ``values`` by more than so many ``sigmas`` of their noise."""
+    if not values.size:
+        return
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    low, high = float(limits.min), float(limits.max)
+    for value in float(values.min()), float(values.max()):
+        limit = min(max(value, low), high)
+        if abs(value - limit) > sigmas * noise.sigma_at(max(value, limit)) + 0.5:
+            raise InputError(
+                f"dtype is {dtype.name}, which holds {low:g} to {high:g}, but {name} reaches "
+                f"{value:.6g}. Values are never rescaled. Leave dtype out, or give one that holds "
+                "them. A job that has begun must then start again (--overwrite)."
+            )
 
 
 def _store(values: np.ndarray, out: np.ndarray, where: np.ndarray | bool) -> None:

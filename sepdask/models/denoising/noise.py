@@ -15,7 +15,12 @@ _DEEPEST = 6
 
 @dataclass(frozen=True)
 class GaussianNoise:
+    """Noise with the same standard deviation at every level."""
+
     sigma: float
+
+    def sigma_at(self, level: float) -> float:
+        return self.sigma
 
     def stabilise(self, values: np.ndarray) -> np.ndarray:
         return np.divide(values, self.sigma, dtype=float)
@@ -35,13 +40,19 @@ class PhotonNoise:
     gain: float
     offset: float
 
+    def sigma_at(self, level: float) -> float:
+        return math.sqrt(self.gain * max(level - self.offset, 0))
+
     def stabilise(self, values: np.ndarray) -> np.ndarray:
         """The generalised Anscombe transform; NaN for what no camera gave, such as padding."""
         photons = np.subtract(values, self.offset, dtype=float) / self.gain
-        return np.where(photons < -_DEEPEST, np.nan, 2 * np.sqrt(np.maximum(photons + 0.375, 0)))
+        photons[photons < -_DEEPEST] = np.nan
+        photons += 0.375
+        np.sqrt(np.maximum(photons, 0, out=photons), out=photons)
+        return np.multiply(photons, 2, out=photons)
 
     def restore(self, values: np.ndarray, change: np.ndarray) -> np.ndarray:
-        """By Mäkitalo and Foi's closed form of the exact unbiased inverse."""
+        """``values`` after a ``change``, by Mäkitalo and Foi's closed-form unbiased inverse."""
         mean = np.maximum(self.stabilise(values) + change, _ROOT)
         tail = (_ROOT / 4 + (5 * _ROOT / 8 / mean - 11 / 8) / mean) / mean
         return self.offset + self.gain * np.maximum(mean * mean / 4 - 1 / 8 + tail, 0)

@@ -1,4 +1,4 @@
-"""Codes the patches of a tile, with a dictionary or with its separable approximation."""
+"""Elad and Aharon's denoising: code overlapping patches with a dictionary, and average them."""
 
 import math
 from functools import partial, reduce
@@ -7,10 +7,11 @@ import numpy as np
 
 from sepdask.filters.banks import SeparableBank
 from sepdask.filters.convolution import program_for
-from sepdask.geometry import Region, Shape, round_up
+from sepdask.geometry import Grid, Region, Shape, round_up
 from sepdask.kernels.separable.workspace import Workspace
-from sepdask.kernels.sparse.averaging import centred_correlations
+from sepdask.kernels.sparse.averaging import add_patches, centred_correlations, cut_patches
 from sepdask.models.denoising.dictionaries import AnyDictionary, Dictionary
+from sepdask.models.denoising.patches import PatchGrid, as_volume, corners_of
 
 Atoms = AnyDictionary | SeparableBank
 
@@ -18,10 +19,16 @@ Atoms = AnyDictionary | SeparableBank
 _MARGIN, _MARGIN_VOXELS = 0.15, 64
 # Filters see the image with its mean, in float32. This far from 0, that loses too many digits.
 _HIGHEST_FILTERED = 2.0**12
+_BATCH_FLOATS = 2**18
+# The noisy image's weight beside a coded patch's, for each sigma of that patch's contrast, and at
+# most. Elad and Aharon's 30 / sigma beside 64 patches suits only a range of 0 to 255.
+_BLEND, _MAX_BLEND = 0.03, 0.15
+# In sigmas. More than this is structure that the atoms cannot express, not noise.
+_MAX_CHANGE = 2.0
 
 
 class PatchCoder:
-    """For patches with noise of standard deviation 1, and without their means."""
+    """Denoises an image whose noise has a standard deviation of 1, with one dictionary."""
 
     def __init__(self, dictionary: AnyDictionary) -> None:
         self.size: Shape = tuple(dictionary.size)
@@ -30,7 +37,44 @@ class PatchCoder:
         gain = 1 + _MARGIN * math.sqrt(min(_MARGIN_VOXELS / voxels, 1))
         self._error = voxels * gain * gain
 
-    def __call__(
+    def change(
+        self, values: np.ndarray, box: Region, shape: Shape, region: Region, stride: Shape
+    ) -> np.ndarray:
+        """What to add in ``region``, given the ``values`` in ``box`` of an image of ``shape``.
+
+        Values that are NaN do not count, and their change is NaN.
+        """
+        grid = PatchGrid(shape, self.size, stride)
+        extent = grid.extent(region)
+        values = values[extent.relative_to(box).slices]
+        # Past the edge of an image that is smaller than a patch, nothing counts.
+        short = [(0, max(side - n, 0)) for side, n in zip(self.size, shape, strict=True)]
+        values = np.ascontiguousarray(np.pad(values, short, constant_values=np.nan))
+        starts = [along - along[0] for along in grid.starts(region)]
+        changes, weights = np.zeros((2, *values.shape), np.float32)
+        # A batch is whole rows of patches from one plane, which keeps them in C order.
+        counts = tuple(map(len, starts))
+        rows = max(_BATCH_FLOATS // (max(math.prod(self.size), 256) * counts[-1]), 1)
+        for batch in Grid(counts, (1, rows, counts[-1])[-len(counts) :]):
+            ranges = [along[span] for along, span in zip(starts, batch.slices, strict=True)]
+            self._add_batch(values, corners_of(ranges), changes, weights)
+        own = region.relative_to(extent).slices
+        return np.where(np.isnan(values[own]), np.float32("nan"), changes[own] / weights[own])
+
+    def _add_batch(
+        self, values: np.ndarray, corners: np.ndarray, changes: np.ndarray, weights: np.ndarray
+    ) -> None:
+        size, count = self.size, len(corners)
+        patches = np.empty((count, *(1, *size)[-3:]), np.float32)
+        means, scales = np.empty((2, count))
+        cut_patches(as_volume(values), corners, patches, means, scales)
+        places = corners[:, -len(size) :]
+        coded = self._approximate(patches.reshape(count, *size), values, places, means, scales == 1)
+        coded = np.ascontiguousarray(coded, np.float32).reshape(patches.shape)
+        rule = (_BLEND, _MAX_BLEND, _MAX_CHANGE)
+        add_patches(patches, coded, scales, corners, rule, as_volume(changes), as_volume(weights))
+
+    def _approximate(
         self,
         patches: np.ndarray,
         values: np.ndarray,
@@ -38,7 +82,7 @@ class PatchCoder:
         means: np.ndarray,
         whole: np.ndarray,
     ) -> np.ndarray:
-        """Approximate ``patches``, which were cut from ``values`` at ``corners`` in C order."""
+        """Approximate ``patches``, which are ``values`` at ``corners`` less their ``means``."""
         return self._coder.approximate(patches, error=self._error)
 
 
@@ -58,7 +102,7 @@ class FilteringCoder(PatchCoder):
         flipped = [factor[:, ::-1] for factor in bank.factors]
         self._program = program_for([SeparableBank(flipped, weights[used] / norms[used, None])])
 
-    def __call__(
+    def _approximate(
         self,
         patches: np.ndarray,
         values: np.ndarray,

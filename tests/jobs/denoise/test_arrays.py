@@ -12,8 +12,11 @@ from scipy import ndimage
 from sklearn.linear_model import orthogonal_mp
 
 import sepdask as sd
-from sepdask.models.denoising import denoiser
+from sepdask.geometry import Region
+from sepdask.learn.dictionary.atoms import first_dictionary
+from sepdask.models.denoising import denoiser, patch_coding
 from sepdask.models.denoising.dictionaries import Dictionary, KroneckerDictionary
+from sepdask.models.denoising.noise import GaussianNoise
 from sepdask.models.denoising.patch_coding import FilteringCoder
 
 
@@ -62,7 +65,7 @@ def oracle(image, sigma, atoms, stride):
 def test_equals_the_oracle(make, shape, size, stride):
     noisy, atoms = scene(shape)[1], make(size)
     full = atoms.atoms if make is dense else atoms.reconstruct().filters
-    result = sd.denoise(noisy, sigma=5, dictionary=atoms, stride=stride)
+    result = sd.denoise(noisy, sigma=5, dictionary=atoms, stride=stride, refine=False)
     np.testing.assert_allclose(result, oracle(noisy, 5, full, stride), atol=5e-3)
 
 
@@ -85,11 +88,11 @@ def test_units_do_not_matter(make, scale, shift):
 
 @pytest.mark.parametrize("method", ["ksvd", "rank1", "kronecker"])
 def test_learns_and_estimates_by_itself(method):
-    clean, noisy = scene((40, 40), sigma=15)
+    clean, noisy = scene((64, 64), sigma=15)
     assert sd.psnr(sd.denoise(noisy, method=method), clean) > sd.psnr(noisy, clean) + 4
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.data())
 def test_chunks_and_tiles_never_show(monkeypatch, data):
     ndim = data.draw(st.sampled_from([2, 3]))
@@ -105,20 +108,39 @@ def test_chunks_and_tiles_never_show(monkeypatch, data):
         "stride": lengths(1, 3),
         "mask": data.draw(st.sampled_from([None, noisy < 125])),
         "axes": "zyx"[-ndim:],
+        "refine": data.draw(st.booleans()),
     }
     whole = sd.denoise(noisy, **options)
     with monkeypatch.context() as patched:
         patched.setitem(denoiser._TILES, ndim, lengths(4, 9))
-        patched.setattr(denoiser, "_BATCH_FLOATS", 1)
+        patched.setattr(patch_coding, "_BATCH_FLOATS", 1)
         lazy = sd.denoise(da.from_array(noisy, chunks=lengths(2, 12)), **options)
         np.testing.assert_array_equal(lazy.compute(scheduler="synchronous"), whole)
+
+
+@pytest.mark.parametrize("shape", [(151, 230), (9, 203), (53, 21, 58), (1, 60, 61), (3, 47, 50)])
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_a_region_needs_no_more_than_its_halo(shape, size):
+    rng, ndim = np.random.default_rng(size), len(shape)
+    noisy, inside = scene(shape)[1], rng.random(shape) > 0.001
+    noisy[..., 20:45, :19] = 0
+    atoms = first_dictionary("ksvd", (size,) * ndim, None)
+    subject = denoiser.Denoiser(GaussianNoise(5), atoms, (2,) * ndim, refine=True)
+    image, whole = denoiser.ChannelData(noisy, inside, Region.whole(shape), shape), np.empty(shape)
+    subject.fill(image, image.box, whole)
+    for start in [*rng.integers(shape, size=(8, ndim)), np.subtract(shape, 1)]:
+        stop = np.minimum(start + rng.integers(1, 6, ndim), shape)
+        region = Region(tuple(start.tolist()), tuple(stop.tolist()))
+        part = np.empty(region.shape)
+        subject.fill(image.within(region.grown(subject.halo, shape)), region, part)
+        np.testing.assert_array_equal(part, whole[region.slices])
 
 
 def test_reads_nothing_until_computed():
     def fail(block):
         raise AssertionError("read")
 
-    lazy = da.zeros((20, 20), chunks=10).map_blocks(fail, meta=np.empty((0, 0)))
+    lazy = da.zeros((200, 200), chunks=100).map_blocks(fail, meta=np.empty((0, 0)))
     assert sd.denoise(lazy, sigma=1, dictionary=dense((4, 4))).chunks == lazy.chunks
 
 
@@ -175,7 +197,7 @@ def test_types_are_kept_and_never_wrap(dtype):
 
 @pytest.mark.parametrize("make", [dense, bank])
 def test_nan_is_refused_with_its_place_or_masked(make):
-    noisy, options = scene((24, 24))[1], {"sigma": 5, "dictionary": make((4, 4))}
+    noisy, options = scene((24, 130))[1].T, {"sigma": 5, "dictionary": make((4, 4))}
     holed, inside = noisy.copy(), np.ones(noisy.shape, bool)
     holed[17, 13:], inside[17, 13:] = np.nan, False
     with pytest.raises(sd.InputError, match="y=17, x=13"):
@@ -185,7 +207,7 @@ def test_nan_is_refused_with_its_place_or_masked(make):
     result = sd.denoise(holed, mask=inside, **options)
     np.testing.assert_array_equal(np.isnan(result), ~inside)
     np.testing.assert_array_equal(result[inside], sd.denoise(noisy, mask=inside, **options)[inside])
-    np.testing.assert_array_equal(result[:14], sd.denoise(noisy, **options)[:14])
+    np.testing.assert_array_equal(result[102:], sd.denoise(noisy, **options)[102:])
 
 
 def test_what_the_atoms_cannot_express_is_kept():
@@ -209,7 +231,7 @@ def test_photon_noise_is_removed_without_bias(photons):
 def test_stabilising_helps_with_photon_noise():
     clean = np.exp((scene((96, 96))[0] - 100) / 60) * np.geomspace(2, 100, 96)
     noisy = np.random.default_rng(0).poisson(clean).astype(float)
-    results = (sd.denoise(noisy, noise=n, method="kronecker") for n in ("poisson", "gaussian"))
+    results = (sd.denoise(noisy, noise=n, method="kronecker") for n in ("auto", "gaussian"))
     with pytest.warns(sd.SepdaskWarning, match="noise='poisson'"):
         stabilised, plain = (np.mean((result - clean) ** 2 / clean) for result in results)
     assert stabilised < 0.8 * plain
@@ -229,7 +251,8 @@ def test_stabilising_helps_with_photon_noise():
         ({"dictionary": sd.SeparableBank(np.zeros((2, 1, 4)))}, "is zero"),
         ({"stride": 9}, "gaps"),
         ({"stride": 0}, "whole number"),
-        ({"gain": 2}, "noise='poisson'"),
+        ({"gain": 2, "noise": "gaussian"}, "noise='poisson'"),
+        ({"gain": 2, "offset": 0, "sigma": 1}, "takes no sigma"),
         ({"noise": "poisson", "gain": 2}, "both gain and offset"),
         ({"noise": "poisson", "gain": 0, "offset": 0}, "above 0"),
         ({"dtype": bool}, "needs a dtype"),

@@ -16,7 +16,7 @@ from sepdask.jobs.denoise import settings as denoise_settings
 from sepdask.models.denoising.dictionaries import KroneckerDictionary
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "denoise_v1"
-RAMP = 200 + 90 * np.sin(np.arange(36) / 2) * np.cos(np.arange(30) / 3)[:, None]
+RAMP = 200 + 90 * np.sin(np.arange(72) / 2) * np.cos(np.arange(60) / 3)[:, None]
 PLANE = np.random.default_rng(0).normal(RAMP, 8).astype(np.uint16)
 HAAR = KroneckerDictionary([[[1, 1], [1, -1]]] * 3)
 
@@ -24,7 +24,7 @@ HAAR = KroneckerDictionary([[[1, 1], [1, -1]]] * 3)
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    zarr.create_array("in.zarr", data=PLANE, chunks=(8, 8))
+    zarr.create_array("in.zarr", data=PLANE, chunks=(16, 16))
 
 
 def files(folder):
@@ -58,17 +58,17 @@ def test_blocks_never_show(block):
 
 
 def test_real_workers_learn_and_write_what_threads_return():
-    sd.denoise("in.zarr", out="out", block=16, workers=2, method="kronecker")
+    sd.denoise("in.zarr", out="out", block=32, workers=2, method="kronecker")
     expected = sd.denoise(sd.open_image("in.zarr"), method="kronecker").compute()
     np.testing.assert_array_equal(zarr.open_array("out/0")[:], expected)
     assert sd.psnr(expected, RAMP) > sd.psnr(PLANE, RAMP) + 3
 
 
 def test_resuming_neither_estimates_nor_learns_again(monkeypatch):
-    sd.denoise("in.zarr", out="out", shard=16)
+    sd.denoise("in.zarr", out="out", shard=32)
     finished = files("out")
     interrupt("out")
-    forbid(monkeypatch, denoise_settings, "fit_dictionary", "estimate_sigma")
+    forbid(monkeypatch, denoise_settings, "fit_dictionary", "choose_noise")
     assert 0 < sd.denoise("in.zarr", out="out").voxels < PLANE.size
     assert files("out") == finished
     forbid(monkeypatch, run_options, "connect")
@@ -77,13 +77,14 @@ def test_resuming_neither_estimates_nor_learns_again(monkeypatch):
 
 def test_other_jobs_and_damaged_findings_are_refused(monkeypatch):
     sd.denoise("in.zarr", out="out", sigma=0)
-    forbid(monkeypatch, denoise_settings, "fit_dictionary", "estimate_sigma")
-    for options in {"sigma": 3}, {"sigma": 0, "stride": 2}, {"sigma": 0, "dtype": "f4"}, {}:
+    forbid(monkeypatch, denoise_settings, "fit_dictionary", "choose_noise")
+    others = {"sigma": 3}, {"stride": 2}, {"dtype": "f4"}, {"refine": False}, {"sigma": None}
+    for options in others:
         with pytest.raises(sd.InputError, match="another job"):
-            sd.denoise("in.zarr", out="out", **options)
+            sd.denoise("in.zarr", out="out", **{"sigma": 0} | options)
     stored = Path("out/sepdask/findings/zarr.json")
     stored.write_text(stored.read_text().replace("0.0", "1.0"))
-    with pytest.raises(sd.InputError, match="its findings"):
+    with pytest.raises(sd.InputError, match="its stored estimates"):
         sd.denoise("in.zarr", out="out", sigma=0)
     assert sd.denoise("in.zarr", out="out", sigma=0, overwrite=True).voxels == PLANE.size
     with pytest.raises(sd.InputError, match="inputs are never changed"):
@@ -98,12 +99,13 @@ def test_nan_in_a_stored_image_is_named():
     image[1, 20, 33] = np.nan
     zarr.create_array("nan.zarr", data=image)
     with pytest.raises(sd.InputError, match="c=1, y=20, x=33"):
-        sd.denoise("nan.zarr", out="out", sigma=0, axes="cyx", block=8)
+        sd.denoise("nan.zarr", out="out", sigma=0, axes="cyx", block=32)
 
 
 def test_an_output_of_version_1_opens_and_resumes():
     shutil.copytree(FIXTURE / "out.zarr", "out")
     stored = sd.open_image("out").to_numpy()
+    assert not sd.denoise(np.load(FIXTURE / "image.npy"), out="out", method="kronecker").voxels
     interrupt("out")
     assert sd.denoise(np.load(FIXTURE / "image.npy"), out="out", method="kronecker").voxels
     np.testing.assert_array_equal(sd.open_image("out"), stored)

@@ -108,10 +108,9 @@ def test_a_transform_comes_first():
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1, np.nan, 1e-25 * np.arange(20)])
-def test_an_image_without_structure_gives_cosines_and_a_warning(value, threads):
-    with pytest.warns(sd.SepdaskWarning, match="not learned"):
-        dictionary = sd.learn_dictionary(np.full((20, 20), value), client=threads)
-    assert np.linalg.matrix_rank(dictionary.atoms.reshape(256, 64)) == 64
+def test_an_image_without_structure_is_refused(value, threads):
+    with pytest.raises(sd.InputError, match="nothing to learn from"):
+        sd.learn_dictionary(np.full((20, 20), value), client=threads)
 
 
 @pytest.mark.parametrize("update", ["exact", "summed"])
@@ -142,7 +141,7 @@ def test_chosen_counts_and_sparsity(method, n_atoms, threads):
         ({"size": 1}, "2 to 4096 voxels"),
         ({"size": (4, 4, 4)}, "one for each axis"),
         ({"sigma": -1}, "at least 0"),
-        ({"sigma": np.nan}, "finite"),
+        ({"sigma": np.nan}, "at least 0"),
         ({"sparsity": 65}, "from 1 to 64"),
         ({"iterations": 0}, "iterations"),
         ({"method": "kronecker", "n_atoms": 101}, "Try 121"),

@@ -1,0 +1,1 @@
+"""Learning a dictionary of patches from images."""
