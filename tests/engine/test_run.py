@@ -30,6 +30,7 @@ from sepdask.io.output.local_folder import LocalFolder
 from sepdask.jobs.denoise import settings as denoise_settings
 from sepdask.jobs.segment import suitability
 from sepdask.models.denoising.dictionaries import KroneckerDictionary
+from sepdask.models.denoising.noise import GaussianNoise
 from sepdask.storage import retries
 
 # Long enough for a second level, and so for a later stage.
@@ -93,7 +94,7 @@ def test_a_dry_run_writes_nothing_and_learns_nothing(segment, capsys, monkeypatc
 
 
 def test_a_budget_that_cannot_work_is_refused_before_learning_or_writing(segment, monkeypatch):
-    monkeypatch.delattr(denoise_settings, "estimate_sigma")
+    monkeypatch.delattr(denoise_settings, "choose_noise")
     zarr.create_array("huge.zarr", shape=(2**15, 2**15), chunks=(512, 512), dtype="u2")
     options = {"out": "out", "block": 2**15, "memory": "1GiB"}
     for job in (partial(sd.segment, model="model"), sd.denoise):
@@ -148,11 +149,11 @@ def test_the_loser_of_a_race_adopts_the_winners_findings_and_shards(segment, cli
     denoise = partial(sd.denoise, "in.zarr", out="out", dictionary=atoms, client=client)
 
     def estimate_slowly(*_):
-        monkeypatch.setattr(denoise_settings, "estimate_sigma", lambda *_: 60.0)
+        monkeypatch.setattr(denoise_settings, "choose_noise", lambda *_: GaussianNoise(60.0))
         denoise(part="0/2", block=SHARD)
-        return 55.0
+        return GaussianNoise(55.0)
 
-    monkeypatch.setattr(denoise_settings, "estimate_sigma", estimate_slowly)
+    monkeypatch.setattr(denoise_settings, "choose_noise", estimate_slowly)
     assert denoise(part="1/2").voxels == IMAGE.size // 2
     assert denoise().voxels == 0
     expected = sd.denoise(IMAGE, dictionary=atoms, sigma=60)

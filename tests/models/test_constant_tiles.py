@@ -100,7 +100,7 @@ def test_denoising_skips_constant_tiles_with_the_same_bits(kind, noise, last, mo
     image[image == 0] = last
     mask = np.ones(image.shape, bool)
     mask[:9] = RNG.random(mask[:9].shape) > 0.3
-    options = {"dictionary": dictionary, "mask": mask, **noise}
+    options = {"dictionary": dictionary, "mask": mask, "refine": False, **noise}
     change, coded = denoiser.Denoiser._change, []
     monkeypatch.setattr(denoiser.Denoiser, "_change", lambda *a: (coded.append(1), change(*a))[1])
     quick = sd.denoise(image, **options)

@@ -202,7 +202,7 @@ def test_the_stored_finished_output(client):
 def test_the_stored_unfinished_output_resumes_with_its_own_dictionary(monkeypatch):
     shutil.copytree(FIXTURES / "output_v1_ome04" / "unfinished.zarr", "out")
     image = np.load(FIXTURES / "denoise_v1" / "image.npy")
-    monkeypatch.setattr(denoise_settings.Settings, "find", lambda *_, **__: pytest.fail("learned"))
+    monkeypatch.setattr(denoise_settings.Settings, "estimate", lambda *_: pytest.fail("learned"))
     assert 0 < sd.denoise(image, out="out", method="kronecker").voxels < image.size
     expected = sd.open_image(FIXTURES / "denoise_v1" / "out.zarr")
     np.testing.assert_array_equal(sd.open_image("out"), expected)

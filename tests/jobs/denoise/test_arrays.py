@@ -136,6 +136,14 @@ def test_a_region_needs_no_more_than_its_halo(shape, size):
         np.testing.assert_array_equal(part, whole[region.slices])
 
 
+def test_skipping_constant_tiles_changes_nothing(monkeypatch):
+    image = np.pad(scene((12, 10))[1], [(0, 180), (0, 0)], constant_values=0.1)
+    options = {"gain": 1, "offset": 0, "dictionary": dense((4, 4))}
+    whole = sd.denoise(image, **options)
+    monkeypatch.setitem(denoiser._TILES, 2, (20, 20))
+    np.testing.assert_array_equal(sd.denoise(image, **options), whole)
+
+
 def test_reads_nothing_until_computed():
     def fail(block):
         raise AssertionError("read")

@@ -93,12 +93,12 @@ def test_padding_and_saturation_stay_as_they_are():
 
 @pytest.mark.parametrize("shape", [(128, 128), (32, 40, 40)])
 def test_by_default_fluorescence_comes_out_better_than_any_blur(shape):
-    smooth = ndimage.gaussian_filter(normal(np.zeros(shape), 1), 3)
+    smooth = ndimage.gaussian_filter(normal(np.zeros(shape), 1), 5)
     clean = 3 + 12 * np.maximum(smooth / smooth.std(), 0)
     noisy = counts(clean).astype("f4")
     atoms = {"dictionary": first_dictionary("ksvd", (5, 5, 5), None)} if len(shape) == 3 else {}
     refined, plain = (sd.denoise(noisy, refine=refine, **atoms) for refine in (True, False))
-    blurs = [sd.psnr(ndimage.gaussian_filter(noisy, s), clean) for s in (0.8, 1, 1.3, 1.6, 2)]
+    blurs = [sd.psnr(ndimage.gaussian_filter(noisy, s), clean) for s in (1, 1.3, 1.6, 2, 2.5)]
     assert sd.psnr(refined, clean) > max(*blurs, sd.psnr(plain, clean) + 0.5)
 
 
