@@ -10,6 +10,7 @@ from sepdask.cli.printing import Json, show
 from sepdask.display import say, throughput
 from sepdask.jobs.declaration.base import Summary
 from sepdask.jobs.evaluate.spec import score_lines
+from sepdask.storage.local import expand_path
 
 
 def demo(
@@ -25,7 +26,7 @@ def demo(
     """Train on synthetic vessels, segment others, and save a picture."""
     from sepdask.jobs.demo.job import run_demo
 
-    result = run_demo(folder.expanduser(), workers=workers, say=say)
+    result = run_demo(expand_path(folder), workers=workers, say=say)
     lines = [
         "Synthetic vessels, not seen in training:",
         *score_lines(result.scores, rounded=True),

@@ -23,6 +23,7 @@ def info(
 
     fields = describe(source, axes=axes)
     rows = [f"{name + ':':<12}{value}" for name, value in _rows(fields).items() if value]
+    rows += [f"{'Doubt:':<12}{doubt}" for doubt in fields.get("doubts", ())]
     show(Summary(fields, list(map(printable, [fields["source"], *rows]))), as_json=as_json)
 
 

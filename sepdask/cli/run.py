@@ -15,6 +15,7 @@ from sepdask.cluster.stopping import interrupting
 from sepdask.display import printable
 from sepdask.errors import StoppedError, without_credentials
 from sepdask.jobs.declaration.base import Summary
+from sepdask.storage.local import expand_path
 
 if TYPE_CHECKING:
     from sepdask.batch.runner import StepResult, Task
@@ -37,7 +38,7 @@ def run(
     signals: list[signal.Signals] = []
     try:
         with interrupting(signals):  # also while the libraries load
-            outcomes = _run(job.expanduser(), signals, dry_run=dry_run, part=part)
+            outcomes = _run(expand_path(job), signals, dry_run=dry_run, part=part)
             fields, lines = _fields(outcomes), list(_lines(outcomes, dry_run, part))
     except BaseException as error:
         # Compiled code that is interrupted may raise something else.

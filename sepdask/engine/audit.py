@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from distributed import Client
 
 from sepdask.cluster.executor import map_unordered
@@ -22,31 +21,30 @@ _TASK_SHARDS = 256
 
 
 @dataclass(frozen=True)
-class Finding:
+class Damage:
     """The ``problem`` of the file at ``key``, which belongs to the shard ``number``."""
 
     number: int
     key: str
     problem: str
 
-    def is_unrecorded(self, record: Record) -> bool:
-        """Whether the shard only has no entry, as is right until it has been made."""
-        return (self.key, self.problem) == (record.key(self.number), "missing")
-
 
 def audit(
-    client: Client, folder: OutputFolder, record: Record, advance: Callable[[int], None]
-) -> Iterator[Finding]:
-    """Each bad file of a stage, in no particular order."""
+    client: Client,
+    folder: OutputFolder,
+    record: Record,
+    numbers: Sequence[int],
+    advance: Callable[[int], None],
+) -> Iterator[Damage]:
+    """Yield each bad file among the shards ``numbers`` of a stage, in no particular order."""
     step = min(max(_TASK_BYTES // _shard_bytes(record), 1), _TASK_SHARDS)
-    numbers = range(len(record.shards))
-    batches = (numbers[start : start + step] for start in numbers[::step])
-    for batch, estimates in map_unordered(client, _check_shards, batches, folder, record):
-        yield from estimates
+    batches = (numbers[start : start + step] for start in range(0, len(numbers), step))
+    for batch, found in map_unordered(client, _check_shards, batches, folder, record):
+        yield from found
         advance(len(batch))
 
 
-def _check_shards(numbers: range, folder: OutputFolder, record: Record) -> list[Finding]:
+def _check_shards(numbers: Sequence[int], folder: OutputFolder, record: Record) -> list[Damage]:
     # To a worker that cannot see the output, every shard would seem lost.
     if not any(folder.exists(key) for key in (record.form.key(""), RECORDS_GROUP)):
         raise JobError(
@@ -54,12 +52,12 @@ def _check_shards(numbers: range, folder: OutputFolder, record: Record) -> list[
             "Verify it on machines that share its file system."
         )
 
-    def check(number: int) -> list[Finding]:
+    def check(number: int) -> list[Damage]:
         problems = _check_shard(folder, record, number)
-        return [Finding(number, key, problem) for key, problem in problems if problem]
+        return [Damage(number, key, problem) for key, problem in problems if problem]
 
     checked = folder.each(check, numbers, lambda _: _shard_bytes(record))
-    return [finding for estimates in checked for finding in estimates]
+    return [damage for found in checked for damage in found]
 
 
 def _shard_bytes(record: Record) -> int:
@@ -106,26 +104,25 @@ def _file_problem(folder: OutputFolder, key: str, size: int, crc: int) -> str | 
 
 
 def _end_if_store_is_down(folder: OutputFolder, error: OSError) -> None:
-    """That says nothing of the file, and a repair would drop a good shard for it."""
+    """Fail if the store did not answer, as a repair would otherwise drop a good shard."""
     if not is_refusal(error):
         raise JobError(f"The storage of {folder} failed: {error.strerror}. Verify it again.")
 
 
 def drop_entries(
-    folder: OutputFolder, records: Sequence[Record], damaged: Mapping[str, np.ndarray]
+    folder: OutputFolder, records: Sequence[Record], damaged: Mapping[str, set[int]]
 ) -> int:
-    """Mark the ``damaged`` shards, and all made from them, as unfinished, and count those."""
-    stale = {record.stage: damaged[record.stage].copy() for record in records}
+    """Mark the ``damaged`` shards, and all made from them, as unfinished. Return their number."""
+    stale = {record.stage: set(damaged[record.stage]) for record in records}
     by_name = {record.stage: record for record in records}
     for record in records:
         if record.source is not None:
-            for number in np.flatnonzero(stale[record.source]).tolist():
-                stale[record.stage][_made_from(by_name[record.source], number, record)] = True
+            for number in stale[record.source]:
+                stale[record.stage].update(_made_from(by_name[record.source], number, record))
     # Sources last: if this is killed, the damage is still there to lead to what was made from it.
     for record in reversed(records):
-        for number in np.flatnonzero(stale[record.stage]).tolist():
-            folder.delete(record.key(number))
-    return sum(int(np.count_nonzero(marks)) for marks in stale.values())
+        list(folder.each(folder.delete, map(record.key, sorted(stale[record.stage]))))
+    return sum(map(len, stale.values()))
 
 
 def _made_from(source: Record, number: int, level: Record) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from sepdask.engine.job import Block
 from sepdask.errors import InputError
-from sepdask.geometry import Grid, Shape
+from sepdask.geometry import Shape
 from sepdask.io.output.arrays import ShardGrid
 
 
@@ -42,13 +42,18 @@ WHOLE = Part(0, 1)
 
 
 def shards_by_block(shards: ShardGrid, block: Shape, wanted: range) -> Iterator[list[int]]:
-    """The numbers of each block's ``wanted`` shards, for the blocks that have any."""
-    in_shards = tuple(b // s for b, s in zip(block, shards.space.cell, strict=True))
-    per_frame = len(shards.space)
+    """Yield the numbers of the ``wanted`` shards in each block that has any."""
+    counts, per_frame = shards.space.counts, len(shards.space)
+    sides = [b // s for b, s in zip(block, shards.space.cell, strict=True)]
+    per_slab = per_frame // counts[0] * sides[0]
     for frame in range(wanted.start // per_frame, -(-wanted.stop // per_frame)):
-        for box in Grid(shards.space.counts, in_shards):
-            indices = itertools.product(*map(range, box.start, box.stop))
-            numbers = (shards.number(frame, index) for index in indices)
+        starts = [range(0, count, side) for count, side in zip(counts, sides, strict=True)]
+        # A part visits only the slabs of blocks that it touches.
+        first, stop = (max(end - frame * per_frame, 0) for end in (wanted.start, wanted.stop))
+        starts[0] = starts[0][first // per_slab : -(-stop // per_slab)]
+        for start in itertools.product(*starts):
+            ranges = (range(a, min(a + n, c)) for a, n, c in zip(start, sides, counts, strict=True))
+            numbers = (shards.number(frame, index) for index in itertools.product(*ranges))
             if found := [number for number in numbers if number in wanted]:
                 yield found
 
@@ -56,6 +61,7 @@ def shards_by_block(shards: ShardGrid, block: Shape, wanted: range) -> Iterator[
 def unfinished_blocks(
     shards: ShardGrid, block: Shape, wanted: range, done: np.ndarray
 ) -> Iterator[Block]:
+    """Yield the blocks that have ``wanted`` shards which are not ``done``, with only those."""
     per_frame = len(shards.space)
     for numbers in shards_by_block(shards, block, wanted):
         if todo := {n: shards.locate(n)[1] for n in numbers if not done[n]}:

@@ -9,7 +9,7 @@ every reader knows, so there the same files make an array of bytes.
 
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,14 +117,19 @@ class Record:
     def _entry_size(self) -> int:
         return 16 * len(self.arrays) + 4
 
-    def finished(self, folder: OutputFolder) -> np.ndarray:
-        """One bool for each shard."""
-        done = np.zeros(len(self.shards), bool)
-        entry_name = re.compile(self.form.entry_name.replace(".", r"\.").format(r"(\d+)"))
+    def listed(self, folder: OutputFolder) -> Iterator[tuple[int, bool]]:
+        """Yield each shard that has an entry's file, and whether that has the right size."""
+        entry_name = re.compile(self.form.entry_name.replace(".", r"\.").format(r"(0|[1-9]\d*)"))
+        count = len(self.shards)
         for name, size in folder.sizes(self.path):
-            match = entry_name.fullmatch(name)
-            if match and size == self._entry_size and int(match[1]) < len(done):
-                done[int(match[1])] = True
+            if (match := entry_name.fullmatch(name)) and int(match[1]) < count:
+                yield int(match[1]), size == self._entry_size
+
+    def finished(self, folder: OutputFolder) -> np.ndarray:
+        """Return one bool for each shard."""
+        done = np.zeros(len(self.shards), bool)
+        for number, is_whole in self.listed(folder):
+            done[number] = is_whole
         return done
 
     def commit(self, folder: OutputFolder, number: int, encoded: Sequence[list[bytes]]) -> None:

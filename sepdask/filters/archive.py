@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, MissingInputError, OutputExistsError
-from sepdask.storage.local import atomic_write
+from sepdask.storage.local import atomic_write, file_destination, format_suffix, real_path
 from sepdask.storage.locations import Location, Url, locate
 from sepdask.storage.retries import StoreError
 
@@ -70,20 +70,29 @@ class Archive:
         """Write the file in one step, so that a failure leaves any earlier one whole."""
         target = located(path)
         _check_size("The file would have", sum(a.nbytes for a in self.arrays.values()), MAX_BYTES)
+        check_saving(target)
         if isinstance(target, Url):
-            check_url_for_saving(target)
             with _store_errors(f"Cannot save to {target}"):
                 return target.write_bytes(self.to_bytes())
-        if target.is_dir():
-            raise InputError(f"Cannot save to {target}: it is a folder. Give a file name.")
-        if not target.parent.is_dir():
-            raise InputError(f"Cannot save to {target}: create the folder {target.parent} first.")
-        _refuse_foreign(target)
-        with atomic_write(target) as draft:
+        with atomic_write(real_path(target)) as draft:
             draft.write_bytes(self.to_bytes())
 
 
-def check_url_for_saving(target: Url) -> None:
+def check_saving(target: Location) -> None:
+    """Refuse a place where a sepdask file cannot or must not be saved. Writes nothing."""
+    suffix = format_suffix(target.name)
+    if isinstance(target, Url):
+        _check_url(target)
+    else:
+        _refuse_foreign(file_destination(target, "file"))
+    if suffix not in (None, ".zip", ".npz") and not target.exists():
+        raise InputError(
+            f"Cannot save to {target}: it would be named like a {suffix} file, and not be one. "
+            "End the name in .sepdask."
+        )
+
+
+def _check_url(target: Url) -> None:
     if target.is_web or not target.parents:
         raise InputError(
             f"Cannot save to {target}. Give a path, or a bucket and a name in it after s3://, "
@@ -121,11 +130,18 @@ def _store_errors(what: str) -> Iterator[None]:
         raise InputError(f"{what}: {error.strerror}.") from None
 
 
+_STORED_IN_1980 = b"\0\0\0\0\x21\0"  # the method, time and date in a zip's header
+
+
 def may_be_replaced(path: Location) -> bool:
     """Whether it is empty or one of ours, even cut short: our zip starts with meta.json."""
     with path.open("rb") as file:
         start = file.read(39)
-    return not start or (start.startswith(b"PK") and start.endswith(b"meta.json"))
+    return not start or (start[:2], start[8:14], start[30:]) == (
+        b"PK",
+        _STORED_IN_1980,
+        b"meta.json",
+    )
 
 
 def _member(name: str) -> zipfile.ZipInfo:

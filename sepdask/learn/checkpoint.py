@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, StrPath, may_be_replaced, open_archive
+from sepdask.storage.local import file_destination
 
 Contents = TypeVar("Contents")
 
@@ -17,14 +17,8 @@ _INPUTS = ("images", "masks")
 
 
 def checkpoint_path(path: StrPath) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"checkpoint is {path!r}, but must be the path of a file.")
-    file = Path(path).expanduser()
-    if file.is_dir() or not file.parent.is_dir():
-        raise InputError(
-            f"checkpoint is {str(path)!r}, but must name a file in a folder that exists."
-        )
-    return file
+    """Return the path of a checkpoint, or refuse one that cannot be written."""
+    return file_destination(path, "checkpoint")
 
 
 class CheckpointFile:

@@ -62,6 +62,7 @@ def _model(archive: Archive) -> Model:
         threshold=meta["threshold"],
         voxel_size=None if meta["voxel_size"] is None else tuple(meta["voxel_size"]),
         class_names={int(c): name for c, name in meta.get("class_names", {}).items()} or None,
+        doubts=tuple(meta.get("doubts", ())),
         channel_names=tuple(meta.get("channel_names", ())) or None,
         intensities=tuple(map(tuple, meta.get("intensities", ()))) or None,
     )

@@ -55,9 +55,9 @@ class Model:
     """What ``sepdask.train`` returns and ``sepdask.load`` reads.
 
     Public: ``predict_proba``, ``save``, and the attributes ``axes``, ``channels``, ``voxel_size``,
-    ``classes``, ``class_names``, ``channel_names``, ``background`` and ``threshold``. A voxel is
-    background unless the other classes together have a probability of at least ``threshold``;
-    then it is the likeliest of those.
+    ``classes``, ``class_names``, ``channel_names``, ``background``, ``threshold`` and ``doubts``.
+    A voxel is background unless the other classes together have a probability of at least
+    ``threshold``; then it is the likeliest of those.
     """
 
     features: Features
@@ -73,6 +73,7 @@ class Model:
     # For each of `channels`, the raw values at INTENSITY_QUANTILES: over the finite voxels inside
     # the mask, labelled or not, in a generous box around the training labels.
     intensities: tuple[tuple[float, ...], ...] | None = None
+    doubts: tuple[str, ...] = ()  # the warnings of its training
 
     def __post_init__(self) -> None:
         whole_number("the number of channels", self.n_channels)
@@ -97,7 +98,7 @@ class Model:
         self._check_descriptions()
 
     def _check_descriptions(self) -> None:
-        names = [*(self.class_names or {}).values(), *(self.channel_names or ())]
+        names = [*(self.class_names or {}).values(), *(self.channel_names or ()), *self.doubts]
         if not all(isinstance(name, str) for name in names):
             raise InputError("the names of classes and channels must be text")
         if not set(self.class_names or ()) <= set(self.classes):
@@ -212,6 +213,8 @@ class Model:
 
     def fingerprint(self) -> str:
         """Equal for two models exactly when their content and the numerics are."""
+        if self.doubts:  # which change no result
+            return replace(self, doubts=()).fingerprint()
         if isinstance(self.classifier, EstimatorClassifier):
             archive = self._archive_with(self.classifier.stand_in())
         else:
@@ -265,6 +268,7 @@ class Model:
         descriptions = {
             "class_names": {str(c): n for c, n in (self.class_names or {}).items()},
             "channel_names": self.channel_names,
+            "doubts": self.doubts,
             "intensities": self.intensities,
         }
         meta |= {key: value for key, value in descriptions.items() if value}

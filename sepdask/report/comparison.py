@@ -7,6 +7,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from sepdask.storage.local import atomic_write
+
 _SLAB = 24  # slices projected: in a deeper projection, vessels hide each other
 _COLOURS = {"correct": "#f2f2f2", "missed": "#e69f00", "false": "#56b4e9"}
 
@@ -33,7 +35,8 @@ def save_comparison(
         axes.set_axis_off()
     keys = [Patch(facecolor=c, edgecolor="black", label=name) for name, c in _COLOURS.items()]
     figure.legend(handles=keys, loc="outside lower right", ncols=len(keys), frameon=False)
-    figure.savefig(path, dpi=110)
+    with atomic_write(Path(path)) as draft:
+        figure.savefig(draft, dpi=110, format="png")
 
 
 def _stretched(plane: np.ndarray) -> np.ndarray:

@@ -36,6 +36,7 @@ def model_content(model: Model, location: str | None) -> dict[str, Any]:
         "kind": "report of a model",
         "title": PurePath(location).name if location else "Model",
         "headlines": headlines,
+        "doubts": model.doubts,
         "legend": _legend(model),
         "scores": None,
         "method": "They need labelled images (images= and labels=, or --image and --labels).",

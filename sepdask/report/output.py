@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import PurePath
 from typing import Any
@@ -19,6 +19,7 @@ from sepdask.io.image.image import Image
 from sepdask.io.image.opening import SEGMENTATION
 from sepdask.io.output.arrays import ShardGrid
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.notes import read_doubts
 from sepdask.io.readers.zarr.images import read_zarr
 from sepdask.report import output_pictures as pictures
 from sepdask.report import panels
@@ -63,12 +64,13 @@ def output_content(
         "title": PurePath(str(folder)).name,
         "headlines": {f"voxels along {', '.join(result.spatial_axes)}": _box(result.spatial_shape)},
         "finished": finished,
+        "doubts": sorted({*read_doubts(folder, own), *(run.doubts if run else ())}),
         "legend": legend,
         "fractions": {},
         "overview": [],
         "close_ups": [],
         "no_input": None if finest.image else found,
-        "run": run and run.description(),
+        "run": run and replace(run, doubts=()).description(),
         "provenance": _provenance(folder, own, result, done),
     }
     channels = range(min(result.n_channels, panels.MAX_CHANNELS))

@@ -1,31 +1,20 @@
 """Fill a report's template, and write its file."""
 
-import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from sepdask._version import __version__
-from sepdask.errors import InputError, OutputExistsError
-from sepdask.storage.local import atomic_write, is_writable_folder
+from sepdask.errors import OutputExistsError
+from sepdask.storage.local import atomic_write, file_destination
 
 _BEGINNING = "<!DOCTYPE html>\n<!-- sepdask report -->\n"
 
 
 def report_destination(out: object, inputs: Iterable[object]) -> Path:
-    """Refuse a bad place before any work. Only an earlier report is ever replaced."""
-    text = os.fspath(out) if isinstance(out, str | os.PathLike) else ""
-    if "://" in text or not text.lower().endswith((".html", ".htm")):
-        raise InputError(f"The report is to be {out!r}, but must be a local file ending in .html.")
-    path = Path(text).expanduser().resolve()
-    for item in inputs:
-        if isinstance(item, str | os.PathLike) and path.is_relative_to(
-            Path(os.fspath(item).removeprefix("file://")).expanduser().resolve()
-        ):
-            raise InputError(f"The report {path} would lie inside {item}. Put it beside that.")
-    if not is_writable_folder(path.parent):
-        raise InputError(f"The report is to be {path}, but {path.parent} is not a writable folder.")
+    """Return the report's path, or refuse it. Only an earlier report is ever replaced."""
+    path = file_destination(out, "report", (".html", ".htm"), inputs)
     if path.exists() and not _is_report(path):
         raise OutputExistsError(
             f"{path} exists and is not a sepdask report, so it is never replaced. "

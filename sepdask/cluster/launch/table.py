@@ -11,6 +11,7 @@ from dask.utils import parse_timedelta
 
 from sepdask.cluster.connect import parse_memory
 from sepdask.errors import InputError, check_bool, whole_number
+from sepdask.storage.local import expand_path
 
 # Batch systems differ in how a directive is quoted, so these values must need no quotes.
 _NAME = re.compile(r"\w[\w.,:@/+=-]*", re.ASCII)
@@ -76,7 +77,7 @@ class Table:
     def path(self, key: str) -> Path | None:
         value = self.text(key)
         try:
-            return None if value is None else self.folder / Path(value).expanduser()
+            return None if value is None else self.folder / expand_path(value)
         except RuntimeError:
             raise self.refusal(key, "a path in a home folder that exists") from None
 

@@ -2,18 +2,20 @@
 
 import csv
 import importlib.util
-import os
+import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sepdask.errors import InputError, OutputExistsError, without_credentials
-from sepdask.storage.local import atomic_write, is_writable_folder
+from sepdask.errors import InputError
+from sepdask.io.export.files import ExportFile
+from sepdask.io.output.folder import OutputFolder
+from sepdask.storage.local import file_destination
 
 Batch = Mapping[str, np.ndarray]
 
@@ -22,48 +24,44 @@ _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")
 
 
 @dataclass(frozen=True)
-class TableFile:
-    """``columns`` gives each one's type by name; text is ``object``."""
+class TableFile(ExportFile):
+    """``columns`` gives each column's type by name; text is ``object``."""
 
-    path: Path
     columns: Mapping[str, Any]
+    keeps_backup: bool = False
 
     @classmethod
-    def at(
+    def of(
         cls,
         place: Any,
         columns: Mapping[str, Any],
-        others: Sequence[Any],
+        output: OutputFolder,
+        inputs: Iterable[object],
         *,
         overwrite: bool,
-        is_rerun: bool,
     ) -> "TableFile":
-        """Refuse a place that is unusable, or lies in one of ``others``, before any work."""
-        if not isinstance(place, str | os.PathLike) or "://" in os.fspath(place):
-            shown = without_credentials(repr(place))
-            raise InputError(f"table is {shown}, but must be the path of a file on this machine.")
-        table = cls(Path(place).expanduser().absolute(), columns)
-        path = table.path
-        if path.suffix.lower() not in (".csv", ".parquet"):
-            raise InputError(f"table is {path}, but must end in .csv or .parquet.")
+        """Return the table at ``place``, or refuse that before any work. Writes nothing."""
+        path = file_destination(place, "table", (".csv", ".parquet"), [output.location, *inputs])
+        table = cls(path, "table", output, columns)
         if table._is_parquet and importlib.util.find_spec("pyarrow") is None:
             raise InputError("A Parquet table needs pyarrow: pip install 'sepdask[parquet]'")
-        for other in filter(None, others):
-            if path.resolve().is_relative_to(Path(other).resolve()):
-                raise InputError(f"The table {path} would lie inside {other}. Put it beside that.")
-        if not is_writable_folder(path.parent) or path.is_dir():
-            raise InputError(f"table is {path}, but must name a file in a writable folder.")
-        if path.exists() and not (
-            overwrite or (is_rerun and table._stored_header() == table._header)
-        ):
-            raise OutputExistsError(
-                f"{path} exists, and is not this job's table. Choose another name, or delete it."
-            )
+        attributes = table._attributes()
+        # The first release kept no notes, so its table can only be guessed from the header.
+        has_no_notes = attributes and not {"doubts", "tables"} & attributes.keys()
+        if overwrite and has_no_notes and table._stored_columns():
+            return replace(table, keeps_backup=True)
+        table.checked(overwrite=overwrite)
         return table
 
     def write(self, batches: Iterable[Batch]) -> None:
-        with atomic_write(self.path) as draft:
+        with self.writing() as draft:
             (self._write_parquet if self._is_parquet else self._write_csv)(draft, batches)
+            if self.keeps_backup and not self._loses_nothing_to(draft):
+                names = (
+                    self.path.with_stem(f"{self.path.stem}.old{n}") for n in itertools.count(1)
+                )
+                with suppress(FileNotFoundError):
+                    self.path.rename(next(name for name in names if not name.exists()))
 
     @property
     def _is_parquet(self) -> bool:
@@ -73,15 +71,37 @@ class TableFile:
     def _header(self) -> list[str]:
         return [name if self._is_parquet else _as_text(name) for name in self.columns]
 
-    def _stored_header(self) -> list[str] | None:
-        with suppress(OSError, ValueError, csv.Error):
+    def _stored_columns(self) -> list[str]:
+        """Return the columns of the file that is there, if this table has them all."""
+        with suppress(OSError, ValueError, csv.Error, StopIteration):
             if self._is_parquet:
                 from pyarrow.parquet import read_schema
 
-                return read_schema(self.path).names
-            with self.path.open(newline="", encoding="utf-8") as file:
-                return next(csv.reader(file), None)
-        return None
+                names = read_schema(self.path).names
+            else:
+                with self.path.open(newline="", encoding="utf-8") as file:
+                    names = next(csv.reader(file))
+            return names if names[:1] == self._header[:1] and {*names} <= {*self._header} else []
+        return []
+
+    def _loses_nothing_to(self, draft: Path) -> bool:
+        """Whether ``draft`` has the rows of the file that is there, perhaps with more columns."""
+        if not (names := self._stored_columns()):
+            return False
+        with suppress(ValueError, csv.Error):
+            old, new = self._rows(self.path, names), self._rows(draft, names)
+            return all(a == b for a, b in itertools.zip_longest(old, new))
+        return False
+
+    def _rows(self, path: Path, names: list[str]) -> Iterator[object]:
+        with path.open("rb") if self._is_parquet else path.open(newline="", encoding="utf-8") as f:
+            if self._is_parquet:
+                from pyarrow.parquet import ParquetFile
+
+                for batch in ParquetFile(f).iter_batches(columns=names):
+                    yield from map(repr, batch.to_pylist())  # as text, in which NaN equals NaN
+            else:
+                yield from ([row.get(n) for n in (*names, None)] for row in csv.DictReader(f))
 
     def _write_csv(self, draft: Path, batches: Iterable[Batch]) -> None:
         def cells(values: np.ndarray) -> list[Any]:
@@ -112,5 +132,5 @@ class TableFile:
 
 
 def _as_text(text: str) -> str:
-    """With an apostrophe wherever a spreadsheet would begin a formula."""
+    """Return ``text`` with an apostrophe wherever a spreadsheet would begin a formula."""
     return _FORMULA.sub(r"\1'", text)

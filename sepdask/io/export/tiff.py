@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +15,7 @@ from sepdask.errors import InputError, JobError, OutputExistsError
 from sepdask.geometry import Grid, Shape
 from sepdask.io.image.axes import MICROMETRES
 from sepdask.io.image.image import Image
+from sepdask.storage.local import atomic_write
 
 _SOFTWARE = "sepdask"
 _BOX_BYTES = 64 * 2**20
@@ -36,6 +36,7 @@ _TIME_SYMBOLS = {
 
 
 def check_replaceable(path: Path, *, overwrite: bool) -> None:
+    """Refuse an existing file, unless sepdask wrote it and ``overwrite`` is given."""
     if not os.path.lexists(path):
         return
     if not _is_ours(path):
@@ -51,6 +52,8 @@ def check_replaceable(path: Path, *, overwrite: bool) -> None:
 
 
 def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
     try:
         with tifffile.TiffFile(path) as file:
             return file.pages.first.software.startswith(f"{_SOFTWARE} ")
@@ -59,7 +62,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def reading_boxes(image: Image) -> Grid:
-    """Whole stored chunks, so that each is decoded once, in rows as long as memory allows."""
+    """Return boxes of whole stored chunks, so that each chunk is decoded once."""
     box = list(image.spatial_chunks)
     voxels = _BOX_BYTES // (image.n_channels * image.dtype.itemsize)
     for axis in reversed(range(len(box))):
@@ -70,37 +73,31 @@ def reading_boxes(image: Image) -> Grid:
 def write_ome_tiff(
     image: Image, path: Path, advance: Callable[[int], object], *, overwrite: bool
 ) -> None:
-    """``advance(1)`` is called for each of the `reading_boxes` of each frame."""
+    """Write the file, calling ``advance(1)`` after each of the `reading_boxes` of each frame."""
     dtype = np.dtype(_STORED_AS.get(image.dtype.name, image.dtype)).newbyteorder("<")
     shape = (image.n_frames, image.n_channels, *(1, *image.spatial_shape)[-3:])
-    draft = path.with_name(f".sepdask-{uuid.uuid4().hex}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        offset = _write_empty(draft, image, shape, dtype)
-        with draft.open("r+b") as file:
-            for frame, box in itertools.product(range(image.n_frames), reading_boxes(image)):
-                values = _as_stored(image.read(box, frame=frame), dtype, image.name)
-                corner = (frame, 0, *(0, *box.start)[-3:])
-                size = (1, image.n_channels, *(1, *box.shape)[-3:])
-                _write_box(file, offset, shape, corner, values.reshape(size))
-                del values  # or it would be held while the next is read
-                advance(1)
-            file.flush()
-            os.fsync(file.fileno())
-        check_replaceable(path, overwrite=overwrite)  # a file may have come meanwhile
-        draft.replace(path)
+        with atomic_write(path) as draft:
+            offset = _write_empty(draft, image, shape, dtype)
+            with draft.open("r+b") as file:
+                for frame, box in itertools.product(range(image.n_frames), reading_boxes(image)):
+                    values = _as_stored(image.read(box, frame=frame), dtype, image.name)
+                    corner = (frame, 0, *(0, *box.start)[-3:])
+                    size = (1, image.n_channels, *(1, *box.shape)[-3:])
+                    _write_box(file, offset, shape, corner, values.reshape(size))
+                    del values  # or it would be held while the next is read
+                    advance(1)
+            check_replaceable(path, overwrite=overwrite)  # one may have come meanwhile
     except InputError:
         raise
     except OSError as error:
         raise JobError(
-            f"Writing {path} failed: {error}. Put that right and run the job again."
+            f"Writing {path} failed: {error.strerror or error}. Put that right and run the job again."
         ) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _write_empty(path: Path, image: Image, shape: Shape, dtype: np.dtype) -> int:
-    """Returns where the pixels begin, which are one run of bytes."""
+    """Write the file without its pixels, and return the offset at which they begin."""
     size = math.prod(shape) * dtype.itemsize
     tags = math.prod(shape[:3]) * _PAGE_BYTES + 32 * size // _STRIP_BYTES
     with tifffile.TiffWriter(path, bigtiff=size + tags >= 2**32, byteorder="<", ome=True) as file:
@@ -152,7 +149,7 @@ def _as_stored(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
 def _write_box(
     file: BinaryIO, offset: int, shape: Shape, corner: Shape, values: np.ndarray
 ) -> None:
-    """Not through a memory map, which ends the process when the disk is full."""
+    """Write ``values`` in place. A memory map would crash the process on a full disk."""
     strides = [values.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))]
     start = offset + sum(map(math.prod, zip(corner, strides, strict=True)))
     outer = len(shape) - (2 if values.shape[-1] == shape[-1] else 1)

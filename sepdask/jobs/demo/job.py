@@ -1,7 +1,6 @@
 """The whole job on synthetic vessels: learn, train, segment, score and draw."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +10,10 @@ import zarr
 
 from sepdask.cluster.connect import check_cluster, connect
 from sepdask.cluster.resources import usable_cores
+from sepdask.engine.replacement import remove_output
 from sepdask.errors import InputError, OutputExistsError
 from sepdask.io.image.opening import open_image
+from sepdask.io.output.folder import OutputFolder
 from sepdask.jobs.demo.phantom import vessel_phantom
 from sepdask.jobs.evaluate.metrics import Scores
 from sepdask.jobs.evaluate.spec import evaluate
@@ -87,6 +88,6 @@ def _claim(folder: Path) -> None:
         raise InputError(f"The demo cannot write in {folder}: {error.strerror}.") from error
     for path in present:
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
+            remove_output(OutputFolder.at(path))
         else:
             path.unlink()

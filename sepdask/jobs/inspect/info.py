@@ -14,6 +14,7 @@ from sepdask.io.image.image import Image, RawImage, stored_of
 from sepdask.io.image.opening import find_image
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import DEEPEST_NESTING
+from sepdask.io.output.notes import read_doubts
 from sepdask.io.readers.files import unreadable
 from sepdask.io.readers.zarr.archive import ArchiveStore
 from sepdask.io.readers.zarr.images import read_zarr
@@ -120,7 +121,10 @@ def _output(
         )
     own = inventory.attributes
     stages = {
-        record.stage: {"done": int(record.finished(folder).sum()), "shards": len(record.shards)}
+        record.stage: {
+            "done": sum(ok for _, ok in record.listed(folder)),
+            "shards": len(record.shards),
+        }
         for record in inventory.records
     }
     all_recorded = all(stage["done"] == stage["shards"] for stage in stages.values())
@@ -130,6 +134,7 @@ def _output(
         "finished": inventory.finished and all_recorded,
         "marked_finished": inventory.finished,
         "stages": stages,
+        "doubts": read_doubts(folder, own),
         **_image(path, axes, ours=True),
         **{name: own[name] for name in ("classes", "background", "noise") if name in own},
         **{name: own[name] for name in ("job", "version", "libraries") if name in own},
@@ -148,6 +153,7 @@ def _saved_value(path: Path | str) -> dict[str, Any]:
         names = ("axes", "channels", "classes", "background", "threshold", "voxel_size", "halo")
         kind, fields = "model", {name: getattr(value, name) for name in names}
         fields |= {"classifier": value.classifier.name, "sha256": value.fingerprint()}
+        fields["doubts"] = list(value.doubts)
     elif isinstance(value, FilterBank | SeparableBank):
         rank = value.rank if isinstance(value, SeparableBank) else None
         kind, fields = "bank", {"filters": len(value), "size": value.size, "rank": rank}

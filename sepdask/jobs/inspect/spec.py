@@ -107,7 +107,7 @@ def _verdict(found: "Verification") -> list[str]:
     if not found.repairable:
         remedy = (
             "It cannot be repaired, as its metadata has no intact copy. "
-            "Restore those files, or run its job again with --overwrite."
+            "Restore those files, or run its job again into a new output."
         )
     elif found.repaired:
         remedy = (

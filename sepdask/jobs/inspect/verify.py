@@ -1,16 +1,17 @@
-"""Prove that an output is whole, or find what is not."""
+"""Check every file of an output against its checksum, and repair a damaged output."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
-
-import numpy as np
 
 from sepdask.cluster.connect import check_cluster, seeing_output
 from sepdask.cluster.progress import progress as progress_bar
-from sepdask.engine.audit import audit, drop_entries
+from sepdask.engine.audit import Damage, audit, drop_entries
 from sepdask.engine.inventory import Inventory, take_inventory
-from sepdask.engine.record import RECORDS_GROUP
+from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.engine.replacement import refuse_swapping
+from sepdask.engine.worker import on_output
 from sepdask.errors import InputError, JobError, MissingInputError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS
@@ -56,21 +57,23 @@ def run(spec: Verify) -> Verification:
     if inventory is None:
         raise _not_an_output(folder)
     damage = dict(inventory.damaged)
-    files, pending = len(damage), 0
-    damaged = {record.stage: np.zeros(len(record.shards), bool) for record in inventory.records}
-    shards = sum(map(len, damaged.values()))
+    files = len(damage)
+    # Only shards with an entry are visited, so that the cost is that of the files that exist.
+    listed = {record.stage: _recorded_shards(folder, record) for record in inventory.records}
+    damaged: dict[str, set[int]] = {stage: set() for stage in listed}
+    shards = sum(len(record.shards) for record in inventory.records)
+    recorded = sum(map(len, listed.values()))
     with (
         spec.connect() as cluster,
         seeing_output(cluster, folder),
-        progress_bar("verify", shards, show=spec.progress, unit="shards") as advance,
+        progress_bar("verify", recorded, show=spec.progress, unit="shards") as advance,
     ):
         for record in inventory.records:
-            for found in audit(cluster, folder, record, advance):
-                if not inventory.finished and found.is_unrecorded(record):
-                    pending += 1
-                    continue
+            numbers = listed[record.stage]
+            lost = _lost_entries(record, numbers) if inventory.finished else ()
+            for found in chain(audit(cluster, folder, record, numbers, advance), lost):
                 files += 1
-                damaged[record.stage][found.number] = True
+                damaged[record.stage].add(found.number)
                 if len(damage) < _MAX_LISTED:
                     damage[found.key] = found.problem
     repairing = spec.repair and files > 0 and inventory.repairable
@@ -78,7 +81,7 @@ def run(spec: Verify) -> Verification:
         output=folder.location,
         finished=inventory.finished,
         shards=shards,
-        shards_pending=pending,
+        shards_pending=0 if inventory.finished else shards - recorded,
         files_damaged=files,
         damage=dict(sorted(damage.items())),
         repairable=inventory.repairable,
@@ -87,7 +90,16 @@ def run(spec: Verify) -> Verification:
     )
 
 
-def _repair(folder: OutputFolder, inventory: Inventory, damaged: dict[str, np.ndarray]) -> int:
+def _recorded_shards(folder: OutputFolder, record: Record) -> list[int]:
+    return on_output(folder, lambda: sorted(number for number, _ in record.listed(folder)))
+
+
+def _lost_entries(record: Record, present: list[int]) -> Iterator[Damage]:
+    for before, after in pairwise([-1, *present, len(record.shards)]):
+        yield from (Damage(n, record.key(n), "missing") for n in range(before + 1, after))
+
+
+def _repair(folder: OutputFolder, inventory: Inventory, damaged: dict[str, set[int]]) -> int:
     try:
         now = take_inventory(folder)
         if now is None or now.attributes["job"] != inventory.attributes["job"]:

@@ -21,6 +21,7 @@ from sepdask.models.model import Model
 from sepdask.report.model import Assessment, model_content
 from sepdask.report.output import output_content
 from sepdask.report.page import report_destination, write_page
+from sepdask.storage.local import expand_path
 
 
 def run(spec: WriteReport) -> Path:
@@ -123,7 +124,7 @@ def _labelling(
 
 def _read_run(run: StrPath, job: dict[str, Any]) -> JobReport:
     try:
-        printed = json.loads(Path(run).expanduser().read_bytes())
+        printed = json.loads(expand_path(run).read_bytes())
         report = JobReport(**{f.name: printed[f.name] for f in fields(JobReport) if not f.kw_only})
         report.description()  # which fails on fields of the wrong type
         ran = printed["provenance"]["job"]

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from sepdask.errors import InputError, OutputExistsError
-from sepdask.filters.archive import check_url_for_saving, located
+from sepdask.filters.archive import check_saving, located
 from sepdask.jobs.train.spec import Train
 from sepdask.models.loading import load_model
 from sepdask.storage.access import is_within
-from sepdask.storage.local import is_writable_folder
+from sepdask.storage.local import real_path
 from sepdask.storage.locations import Location
 
 
@@ -23,15 +23,12 @@ def check_model_destination(spec: Train) -> None:
         raise InputError(f"--checkpoint and --out are both {out}. Give each its own file.")
     for item in _paths_in([spec.images, spec.labels, spec.masks]):
         if (
-            target.resolve().is_relative_to(Path(item).expanduser().resolve())
+            real_path(target).is_relative_to(real_path(item))
             if isinstance(target, Path)
             else is_within(target.text, item)
         ):
             raise InputError(f"--out is {out}, which is the input {item} or lies inside it.")
-    if isinstance(target, Path):
-        _check_folder(out, target.resolve())
-    else:
-        check_url_for_saving(target)
+    check_saving(target)
     if not target.exists():
         return
     if not _is_a_model(str(target)):
@@ -41,15 +38,6 @@ def check_model_destination(spec: Train) -> None:
         )
     if not overwrite:
         raise OutputExistsError(f"{out} exists. Choose another name, or give --overwrite.")
-
-
-def _check_folder(out: str | Path, target: Path) -> None:
-    if target.is_dir():
-        raise InputError(f"--out is {out}, a folder. Give the name of the model's file.")
-    if not target.parent.is_dir():
-        raise InputError(f"--out is {out}, but there is no folder {target.parent}. Make it first.")
-    if not is_writable_folder(target.parent):
-        raise InputError(f"--out is {out}, but the folder {target.parent} cannot be written to.")
 
 
 def _is_a_model(path: str) -> bool:
@@ -62,7 +50,7 @@ def _is_a_model(path: str) -> bool:
 
 def _is_same(one: Location, other: Location) -> bool:
     if isinstance(one, Path) and isinstance(other, Path):
-        return one.resolve() == other.resolve()
+        return real_path(one) == real_path(other)
     return one == other
 
 

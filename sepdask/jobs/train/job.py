@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sepdask.errors import InputError, SepdaskWarning, whole_number
+from sepdask.errors import InputError, SepdaskWarning, current_doubts, whole_number
 from sepdask.jobs.train.bank import BankChoice
 from sepdask.jobs.train.destination import check_model_destination
 from sepdask.jobs.train.inputs import MAX_FILTERS, TrainingImages
@@ -34,7 +34,7 @@ def run(spec: Train) -> Model:
     """Train the model, and save it if ``out`` was given."""
     if spec.out is not None:
         check_model_destination(spec)
-    model = _train(spec)
+    model = replace(_train(spec), doubts=tuple(current_doubts()))
     if spec.out is not None:
         model.save(spec.out)
     return model

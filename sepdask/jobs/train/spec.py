@@ -104,7 +104,7 @@ class Train(JobSpec[Model], InputOptions, ClusterOptions):
         return run(self)
 
     def summarise(self, result: Model) -> Summary:
-        shown = ("axes", "channels", "classes", "background", "threshold")
+        shown = ("axes", "channels", "classes", "background", "threshold", "doubts")
         fields = {"model": self.out} | {name: getattr(result, name) for name in shown}
         classes = list(result.classes)
         lines = [f"Saved {self.out}: classes {classes}, threshold {result.threshold:.3f}"]

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from distributed import Client
 
 import sepdask as sd
 from sepdask.cluster.local import thread_cluster
+from sepdask.engine.record import Record
 from sepdask.io.output.local_folder import LocalFolder
 from sepdask.io.output.metadata_copy import copy_document
 
@@ -171,3 +173,15 @@ def test_a_stored_copy_of_the_metadata_restores_it(verify, tmp_path):
     (out / "1/zarr.json").unlink()
     assert verify(out, repair=True).damage == {"1/zarr.json": "missing"}
     assert contents(out)["1/zarr.json"] == contents(stored)["1/zarr.json"]
+
+
+def test_only_the_shards_that_exist_are_visited(verify, client, tmp_path, monkeypatch):
+    zarr.create_array(tmp_path / "in", shape=(40960,) * 3, chunks=(256,) * 3, dtype="u2")
+    out = sd.convert(
+        tmp_path / "in", tmp_path / "out", shard=256, part=f"7/{160**3}", client=client
+    ).output
+    entry, visited = Record.entry, []
+    monkeypatch.setattr(Record, "entry", lambda *a: (visited.append(a[2]), entry(*a))[1])
+    found = verify(out)
+    assert (visited, found.shards - found.shards_pending, found.damage) == ([7], 1, {})
+    assert found.shards > 160**3
