@@ -10,9 +10,9 @@ from sepdask.cluster.executor import map_unordered
 from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import JobError
 from sepdask.geometry import Region
-from sepdask.io.output.arrays import crc32
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.readers.files import cells_in
+from sepdask.io.sharding import crc32
 from sepdask.storage.retries import with_retries
 from sepdask.storage.stores import is_refusal
 

@@ -1,4 +1,4 @@
-"""What any output should hold, and the state of its metadata, from the output alone."""
+"""List an output's stages and find its damaged metadata, without its job or input."""
 
 import copy
 from contextlib import suppress
@@ -16,14 +16,15 @@ from sepdask.io.output.notes import NOTES
 from sepdask.io.output.state import FORMAT_VERSION, mark_unfinished
 from sepdask.storage.retries import with_retries
 
-# Runs that finish one output together each write these, and may differ in them.
-_OF_THE_RUN = ("complete", "version", "libraries", "discarded", *NOTES)
+# Attributes that may differ from the copy without being damaged.
+_CHANGING = ("complete", "version", "libraries", "discarded", *NOTES)
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """``attributes`` are the root's ``sepdask``, and ``records`` come after their sources.
+    """What an output's metadata says.
 
+    ``attributes`` are the root's ``sepdask``, and ``records`` come after their sources.
     ``damaged`` gives the problem of each bad metadata file. ``intact`` is their copy, if any.
     """
 
@@ -36,7 +37,7 @@ class Inventory:
 
     @property
     def repairable(self) -> bool:
-        """The copy restores all other metadata, and a rerun makes a new copy."""
+        """Whether the copy of the metadata is intact, or is all that is damaged."""
         return self.intact is not None or self.damaged.keys() <= {self.form.key(COPY_GROUP)}
 
     def reopen(self, folder: OutputFolder) -> None:
@@ -55,7 +56,7 @@ class Inventory:
 
 
 def take_inventory(folder: OutputFolder) -> Inventory | None:
-    """None unless ``folder`` is the root of an output. Reads only metadata."""
+    """Return the inventory, or None if ``folder`` is not an output. Reads only metadata."""
     return next(filter(None, (_inventory_as(form, folder) for form in FORMATS.values())), None)
 
 
@@ -91,7 +92,7 @@ def _inventory_as(form: Format, folder: OutputFolder) -> Inventory | None:
 
 
 def _without_copy(folder: OutputFolder, form: Format) -> tuple[list[Record], list[str]]:
-    """The records that can be read, and the keys of metadata that is not of our making."""
+    """Return the records that can be read, and the keys of malformed metadata files."""
     read = partial(_read, folder)
     records, bad = [], []
     for stage in folder.folders(RECORDS_GROUP):
@@ -141,11 +142,13 @@ def _own(document: Any, form: Format) -> dict[str, Any]:
 
 def _is_intact(stored: Any, written: Any, form: Format) -> bool:
     """Whether a metadata file still says all that was written. Others may add to it."""
-    return _lasting(stored, form) == _lasting(with_additions(written, stored, written, form), form)
+    return _comparable(stored, form) == _comparable(
+        with_additions(written, stored, written, form), form
+    )
 
 
-def _lasting(document: Any, form: Format) -> str:
+def _comparable(document: Any, form: Format) -> str:
     document = copy.deepcopy(document)
-    for name in _OF_THE_RUN:
+    for name in _CHANGING:
         _own(document, form).pop(name, None)
     return canonical(document)

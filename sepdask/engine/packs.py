@@ -15,14 +15,14 @@ _USUAL_BYTES = 2**20  # by which a store judges how many to fetch ahead
 
 @dataclass(frozen=True)
 class Packs:
-    """The last of the arrays in ``record``. Each file is checked against its entry."""
+    """The packs of a stage by shard number. Each is checked against its entry in ``record``."""
 
     folder: OutputFolder
     record: Record
 
     @classmethod
     def of(cls, folder: OutputFolder, stage: str) -> "Packs":
-        """Those of a stage of the output in ``folder``."""
+        """Return the packs of a stage of the output in ``folder``."""
         root = on_output(folder, lambda: read_root(folder))
         if root is None:
             raise JobError(f"The output {folder} was removed just now. Run the job again.")

@@ -23,7 +23,7 @@ from sepdask.storage.access import store_of
 from sepdask.storage.ranges import FETCH_MEMORY
 
 # The longest side of the last level, by the number of spatial axes.
-_LOADED_AT_ONCE = {2: 512, 3: 256}
+_MAX_LAST_SIDE = {2: 512, 3: 256}
 
 
 _building_in: ContextVar[OutputFolder] = ContextVar("building_in")
@@ -56,34 +56,37 @@ class Pyramid:
         shape = image.spatial_shape
         voxel = [abs(size) or 1.0 for size in image.voxel_size or (1.0,) * len(shape)]
         steps: list[Shape] = []
-        while max(shape) > _LOADED_AT_ONCE[len(shape)]:
+        while max(shape) > _MAX_LAST_SIDE[len(shape)]:
             steps.append(_factors(shape, voxel))
             shape = Grid(shape, steps[-1]).counts
             voxel = [size * factor for size, factor in zip(voxel, steps[-1], strict=True)]
         return cls(tuple(steps))
 
     def stages(self, first: Stage, rules: Sequence[Sequence[Rule]]) -> list[Stage]:
-        """``first`` and its coarser levels. Each array but a last pack has a rule a channel."""
+        """Return ``first`` and a stage for each coarser level.
+
+        ``rules[i][c]`` downsamples channel c of array i. Arrays with no rules have no levels.
+        """
         stages = [first]
         for level, factors in enumerate(self.steps, start=1):
             finer = stages[-1]
             arrays = tuple(_coarser(array, level, factors) for array in finer.arrays[: len(rules)])
-            halving = _Halving(self.folder, finer.record, factors, rules)
+            downsampler = _Downsampler(self.folder, finer.record, factors, rules)
             name = f"level{level}"
             work = _work(arrays, self.folder)
-            stages.append(Stage(name, arrays, work, halving.compute, finer.name, factors))
+            stages.append(Stage(name, arrays, work, downsampler.compute, finer.name, factors))
         return stages
 
 
 def _factors(shape: Shape, voxel: Sequence[float]) -> Shape:
-    """An axis waits while that brings the voxel nearer to a cube."""
+    """Return a level's factors: only the finer axes are halved until voxels are about isotropic."""
     finest = min(size for size, n in zip(voxel, shape, strict=True) if n > 1)
     waits = (n == 1 or size > math.sqrt(2) * finest for size, n in zip(voxel, shape, strict=True))
     return tuple(1 if wait else 2 for wait in waits)
 
 
 def _coarser(array: OutputArray, level: int, factors: Shape) -> OutputArray:
-    """Chunks and shards keep their shapes, as far as the level is large enough."""
+    """Return the next level of ``array``, with the same chunks and shards as far as they fit."""
     shape = Grid(array.spatial_shape, factors).counts
     chunk = tuple(map(min, array.tiling.chunk, shape))
     shard = tuple(map(min, array.tiling.shard, map(round_up, shape, chunk)))
@@ -93,7 +96,7 @@ def _coarser(array: OutputArray, level: int, factors: Shape) -> OutputArray:
 
 
 def _work(arrays: Sequence[OutputArray], folder: OutputFolder) -> MemoryModel:
-    """No block is held: only a shard of results, and a file of the finer level."""
+    """Return a level's memory model: one shard of results, and one file of the finer level."""
     first = arrays[0]
     voxel_bytes = [array.n_channels * array.dtype.itemsize for array in arrays]
     return MemoryModel(
@@ -109,7 +112,7 @@ def _work(arrays: Sequence[OutputArray], folder: OutputFolder) -> MemoryModel:
 
 
 @dataclass(frozen=True)
-class _Halving:
+class _Downsampler:
     """Decodes the finer level a chunk at a time, and halves each while it is in the cache."""
 
     folder: OutputFolder
@@ -121,10 +124,10 @@ class _Halving:
         arrays = range(len(self.rules))
         files = self._files(block)
         for shard in block.shards.values():
-            yield [self._halved(i, shard, block.frame, files) for i in arrays]
+            yield [self._downsampled(i, shard, block.frame, files) for i in arrays]
 
     def _files(self, block: Block) -> Iterator[bytes]:
-        """In the order that `_halved` takes them, so that a store can send them ahead."""
+        """Yield the finer level's files in the order of use, so that a store can prefetch them."""
         wanted = [
             (which, number)
             for shard in block.shards.values()
@@ -148,7 +151,9 @@ class _Halving:
         stop = map(math.prod, zip(shard.stop, self.factors, strict=True))
         return Region(start, tuple(map(min, stop, self.finer.arrays[0].spatial_shape)))
 
-    def _halved(self, which: int, shard: Region, frame: int, stored: Iterator[bytes]) -> np.ndarray:
+    def _downsampled(
+        self, which: int, shard: Region, frame: int, stored: Iterator[bytes]
+    ) -> np.ndarray:
         array = self.finer.arrays[which]
         result = np.zeros((array.n_channels, *shard.shape), array.dtype)
         under = self._under(shard)
@@ -167,7 +172,7 @@ class _Halving:
         return result
 
     def _cut(self, region: Region, cell: Shape) -> Iterator[Region]:
-        """Into cells, or pairs of them where an odd length would part a pair of voxels."""
+        """Split ``region`` into cells, or pairs of cells along axes where their length is odd."""
         even = tuple(map(math.lcm, cell, self.factors))
         return (part.shifted(region.start) for part in Grid(region.shape, even))
 

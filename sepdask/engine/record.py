@@ -10,6 +10,7 @@ every reader knows, so there the same files make an array of bytes.
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,20 +24,20 @@ from sepdask.io.output.arrays import (
     ShardGrid,
     ShardLayout,
     array_metadata,
-    crc32,
-    with_checksum,
     zarr2_metadata,
 )
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import Documents, Format
 from sepdask.io.output.packs import PACKS_GROUP, PackArray
+from sepdask.io.sharding import CHECKSUM_BYTES, crc32, with_checksum, without_checksum
 
 RECORDS_GROUP = "sepdask"
+_FILE = struct.Struct("<QQ")
 
 
 @dataclass(frozen=True)
 class Record:
-    """For a stage that writes ``arrays``, all on one grid of shards.
+    """The record of a stage that writes ``arrays``, all on one grid of shards.
 
     A pyramid level is the stage ``source``, downsampled by ``factors``.
     """
@@ -54,7 +55,7 @@ class Record:
         stage: str,
         read: Callable[[str], Any] | None = None,
     ) -> "Record":
-        """The record of a stage of any output. ``read`` gives its documents from elsewhere."""
+        """Return a stored record. ``read`` fetches a metadata file, by default from ``folder``."""
         read = read or folder.read_json
         key = form.key(f"{RECORDS_GROUP}/{stage}")
         try:
@@ -65,8 +66,8 @@ class Record:
                 arrays.append(_stored_array(path, form, read))
         except (TypeError, KeyError, IndexError, ValueError) as error:
             raise InputError(
-                f"{folder}/{key} is missing or damaged. Restore it, or run the job again "
-                "with --overwrite."
+                f"{folder}/{key} is missing or damaged. Restore it, or run the job into "
+                "a new output."
             ) from error
         factors = attributes.get("factors")
         return cls(stage, tuple(arrays), attributes.get("source"), factors and tuple(factors))
@@ -103,19 +104,19 @@ class Record:
         return {key: document | {"attributes": attributes}}
 
     def key(self, number: int) -> str:
-        """Where a shard's entry is stored. Deleting that marks the shard as unfinished."""
+        """Return the key of a shard's entry. Deleting that marks the shard as unfinished."""
         return f"{self.path}/{self.form.entry_name.format(number)}"
 
     def entry(self, folder: OutputFolder, number: int) -> list[tuple[int, int]] | None:
-        """The (bytes, crc32) of a shard in each array, or None if it is missing or damaged."""
+        """Return a shard's entry, or None if that is missing or damaged."""
         stored = folder.read(self.key(number)) or b""
-        if len(stored) != self._entry_size or with_checksum(stored[:-4]) != stored:
-            return None
-        return [(size, crc) for size, crc in struct.iter_unpack("<QQ", stored[:-4])]
+        with suppress(ValueError):
+            return decode_entry(stored) if len(stored) == self._entry_size else None
+        return None
 
     @property
     def _entry_size(self) -> int:
-        return 16 * len(self.arrays) + 4
+        return _FILE.size * len(self.arrays) + CHECKSUM_BYTES
 
     def listed(self, folder: OutputFolder) -> Iterator[tuple[int, bool]]:
         """Yield each shard that has an entry's file, and whether that has the right size."""
@@ -145,8 +146,13 @@ class Record:
 
         entry = list(folder.each(store, range(len(self.arrays))))
         # Synced too: a power cut can leave a file of the right length that holds only zeros.
-        stored = with_checksum(np.array(entry, "<u8").tobytes())
+        stored = with_checksum(b"".join(_FILE.pack(*file) for file in entry))
         folder.write(self.key(number), [stored])
+
+
+def decode_entry(stored: bytes) -> list[tuple[int, int]]:
+    """Return the length and CRC-32 of a shard's file in each array. Damage raises ValueError."""
+    return list(_FILE.iter_unpack(without_checksum(stored)))
 
 
 def _stored_array(path: str, form: Format, read: Callable[[str], Any]) -> OutputArray:

@@ -12,11 +12,11 @@ from distributed import Reschedule, Status, get_worker
 from sepdask.engine.job import Block, Stage
 from sepdask.engine.record import Record
 from sepdask.errors import JobError, SepdaskError, UnreachableError, UnreadableError, collect_doubts
-from sepdask.io.output.arrays import crc32
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import attributes_at
 from sepdask.io.output.notes import write_doubt
 from sepdask.io.output.state import OutputState, confirm_owner
+from sepdask.io.sharding import crc32
 from sepdask.storage.retries import with_retries
 
 Result = TypeVar("Result")
@@ -31,6 +31,7 @@ class BlockResult:
 
 
 def run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: OutputState) -> BlockResult:
+    """Compute and store those of a block's shards that are unfinished and have readable input."""
     outcome = BlockResult()
     # Another run may have stored some since this one read the record.
     look_up = partial(stage.record.entry, folder)
@@ -60,7 +61,7 @@ def run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: OutputSta
 
 
 def on_output(folder: OutputFolder, action: Callable[[], Result]) -> Result:
-    """Do something repeatable to the output, with retries and a failure that says what to do."""
+    """Return ``action()``, retried after transient errors. Another OSError becomes a JobError."""
     try:
         return with_retries(action)
     except SepdaskError:
@@ -79,7 +80,7 @@ def checked_file(
     number: int,
     entry: list[tuple[int, int]] | None,
 ) -> bytes:
-    """A shard of an earlier stage. Empty only where its ``entry`` says that it is all zeros."""
+    """Return a shard of an earlier stage, checked against its ``entry``. All zeros is empty."""
     key = record.arrays[which].key(number)
     stored = on_output(folder, lambda: folder.read(key)) or b""
     if entry is None or entry[which] != (len(stored), crc32(stored)):
@@ -94,7 +95,7 @@ def checked_file(
 def _compute_and_store(
     block: Block, stage: Stage, folder: OutputFolder, stamp: OutputState, stored: list[int]
 ) -> None:
-    """Each shard is stored while the next is computed, as syncing it mostly waits."""
+    """Store each shard while the next is computed, and add its number to ``stored``."""
 
     def commit(number: int, encoded: list[list[bytes]]) -> None:
         # A task can outlive its run, and must not write into the output that replaced its own.
@@ -106,7 +107,7 @@ def _compute_and_store(
         stage.record.commit(folder, number, encoded)
         stored.append(number)
 
-    _end_if_unwanted()
+    _end_if_cancelled()
     kept: set[str] = set()
     last = next(reversed(block.shards))
     with collect_doubts() as doubts, ThreadPoolExecutor(1) as writer:
@@ -118,7 +119,7 @@ def _compute_and_store(
             finally:
                 if storing is not None:
                     storing.result()
-            _end_if_unwanted()
+            _end_if_cancelled()
             encoded = [a.encode(number, v) for a, v in zip(stage.arrays, values, strict=True)]
             if number == last:  # so a block of one shard starts no thread
                 on_output(folder, partial(commit, number, encoded))
@@ -127,8 +128,8 @@ def _compute_and_store(
             del values, encoded  # or they would be held while the next shard is computed
 
 
-def _end_if_unwanted() -> None:
-    """Dask cannot interrupt a thread, so a task that was cancelled has to notice."""
+def _end_if_cancelled() -> None:
+    """End a task that has been cancelled, as Dask cannot interrupt its thread."""
     worker = get_worker()
     task = worker.state.tasks.get(worker.get_current_task())
     closed = worker.status in (Status.closing, Status.closed)
@@ -137,6 +138,6 @@ def _end_if_unwanted() -> None:
 
 
 def own_attributes(output: Path | str) -> dict[str, Any]:
-    """What an output says of itself, finished or not."""
+    """Return the ``sepdask`` attributes of an output's root, whether or not it is finished."""
     folder = OutputFolder.at(output)
     return on_output(folder, lambda: attributes_at("", folder.read_json))["sepdask"]

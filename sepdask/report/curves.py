@@ -44,7 +44,7 @@ def plot_curves(scores: Any) -> Figure:
 
 
 def _entries(scores: Any) -> Iterator[tuple[str, Any]]:
-    """Each class's scores, after the start of its line in the legend."""
+    """Return each class's scores, with the prefix of its entry in the legend."""
     for name, result in (scores if isinstance(scores, Mapping) else {"": scores}).items():
         if not isinstance(getattr(result, "classes", None), dict):
             raise InputError(

@@ -20,7 +20,7 @@ _REMEDY = "Give it with images= (--image) to see the result over it."
 def find_input(
     own: Mapping[str, Any], result: Image, given: Any, axes: str | None, level: int | None
 ) -> Input | str:
-    """The ``given`` image, or the recorded one if it is unchanged; or else why there is none."""
+    """Return the ``given`` image, or else the recorded one if unchanged, or why there is none."""
     job = _first_job(own["job"])
     recorded = job.get("image") or {}
     pixels = recorded.get("pixels", {})
@@ -54,7 +54,7 @@ def find_input(
 
 
 def _first_job(job: Mapping[str, Any]) -> Mapping[str, Any]:
-    """For a new threshold, the job that made the probabilities, if those are unchanged."""
+    """Return ``job``; for `threshold`, the job that made its input, if that is unchanged."""
     recorded = job["image"] if job["kind"] == "threshold" else {}
     location = recorded.get("location")
     if location and "://" not in location:

@@ -23,7 +23,7 @@ _OVERLAYS = 3
 
 
 def model_content(model: Model, location: str | None) -> dict[str, Any]:
-    """All that needs no labels."""
+    """Return the parts of the page that need no labels."""
     bank = model.features.banks[0]
     headlines = {
         "classes": len(model.classes),
@@ -48,7 +48,7 @@ def model_content(model: Model, location: str | None) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Assessment:
-    """A model beside labels, which it was trained on unless they are ``held_out``."""
+    """Scores a model on labels, which it was trained on unless they are ``held_out``."""
 
     model: Model
     labelling: Labelling
@@ -91,7 +91,7 @@ class Assessment:
     def _scores(
         self, client: Client, profiles: folds.Profiles
     ) -> tuple[list[tuple[str, folds.Confusion]], str]:
-        """Named parts, and in words how they were obtained, or why there are none."""
+        """Return the named scores, and how they were obtained or why there are none."""
         model, labelling = self.model, self.labelling
         if self.held_out:
             method = "The model itself, on labels that were declared not to have been trained on."
@@ -119,7 +119,7 @@ class Assessment:
         )
 
     def _best_planes(self, profiles: folds.Profiles) -> list[tuple[LabelBlock, int | None]]:
-        """Blocks, with a plane of each in 3D; rare classes count most, and images take turns."""
+        """Choose the blocks and planes to show, favouring rare classes and varying the image."""
         weights = 1 / np.maximum(sum(along[0].sum(axis=1) for along in profiles.values()), 1)
         is_flat = self.model.axes == "yx"
         worth = {
@@ -182,7 +182,7 @@ def _legend(model: Model) -> Legend:
 
 
 def _bank_panels(model: Model) -> list[Panel]:
-    """One for each different bank."""
+    """Return a picture of each distinct bank."""
     found: dict[bytes, Panel] = {}
     for bank in model.features.banks:
         filters = first_filters(bank)

@@ -101,12 +101,12 @@ class _Finest:
     image: Input | None
 
     def classes(self, legend: Legend, is_masked: bool) -> tuple[float, dict[str, Any]]:
-        """The share of all objects; and that of each class, with close-ups."""
+        """Return the share of voxels in objects, and the page's class table and close-ups."""
         values = sorted({*legend.classes, 0})
         counts = self.sample.class_counts(self.result, values)
         objects = counts[:, [values.index(value) for value in legend.objects]]
         rows = []
-        for title, (frame, box) in _telling_pieces(self.sample, objects):
+        for title, (frame, box) in _example_pieces(self.sample, objects):
             present = np.isin(self.result.read(box, frame=frame)[0], legend.objects)
             plane = self._plane(frame, box, _fullest(present))
             shown = pictures.classes_close_up(self.result, plane, frame, legend, self.image)
@@ -152,8 +152,8 @@ def _levels(location: str) -> Iterator[Image]:
             yield Image(read_zarr(location, level, unfinished=True))
 
 
-def _telling_pieces(sample: ReportSample, objects: np.ndarray) -> Iterator[tuple[str, Piece]]:
-    """The fullest, a middling one, and the emptiest with any, where false objects show."""
+def _example_pieces(sample: ReportSample, objects: np.ndarray) -> Iterator[tuple[str, Piece]]:
+    """Yield the boxes with the most, a median number and the fewest objects, with titles."""
     density = objects.sum(axis=1) / [box.size for _, box in sample.pieces]
     order = np.argsort(density, kind="stable").tolist()
     order = [i for i in order if density[i]] or order[:1]
@@ -163,7 +163,7 @@ def _telling_pieces(sample: ReportSample, objects: np.ndarray) -> Iterator[tuple
 
 
 def _fullest(present: np.ndarray) -> np.ndarray:
-    """The middle of a box; in 3D, of its plane with the most objects."""
+    """Return the centre of a box; in 3D, that of its plane with the most objects."""
     centre = np.array(present.shape) // 2
     if present.ndim == 3:
         centre[0] = present.sum(axis=(1, 2)).argmax()

@@ -29,7 +29,7 @@ class Input:
 
 
 def overview(coarse: Image, legend: Legend | None, channel: int) -> Row:
-    """Projections of a level, or of its middle if it is too large."""
+    """Return projections of a level, or of its middle if it is too large."""
     shape, axes, spacing = coarse.spatial_shape, coarse.spatial_axes, panels.spacing_of(coarse)
     box = panels.box_around([n // 2 for n in shape], _OVERVIEW[len(shape)], Region.whole(shape))
     values = coarse.read(box, channels=[channel])[0]

@@ -22,7 +22,7 @@ Colours = Mapping[int, np.ndarray]
 
 @dataclass(frozen=True)
 class Panel:
-    """``aspect`` is its width over its height, in the specimen."""
+    """One picture. ``aspect`` is its physical width over its height."""
 
     caption: str
     uri: str
@@ -80,7 +80,7 @@ def grey(plane: np.ndarray, limits: tuple[float, float] | None = None) -> np.nda
 
 
 def merged(planes: Sequence[np.ndarray], channels: Sequence[int]) -> tuple[np.ndarray, str]:
-    """Channels in one grey picture, as colour is for classes; and its caption."""
+    """Return the channels as one grey picture, leaving colour for classes, and its caption."""
     listed = ", ".join(map(str, channels))
     caption = f"image: the mean of channels {listed}" if len(channels) > 1 else "image"
     return np.mean([grey(plane) for plane in planes], axis=0), caption
@@ -94,7 +94,7 @@ def tinted(picture: np.ndarray, classes: np.ndarray, colours: Colours) -> np.nda
 
 
 def class_projection(classes: np.ndarray, axis: int, colours: Colours) -> np.ndarray:
-    """Brighter where more of a ray is in a class, as a maximum of dense objects is all one."""
+    """Project classes by their share of each ray, as a maximum would hide dense objects."""
     picture = np.zeros((*np.delete(classes.shape, axis), 3))
     for value, colour in colours.items():
         depth = np.count_nonzero(classes == value, axis=axis)
@@ -104,7 +104,7 @@ def class_projection(classes: np.ndarray, axis: int, colours: Colours) -> np.nda
 
 
 def plane_around(centre: Sequence[int], within: Region) -> Region:
-    """A piece of one plane, as nearly centred as ``within`` allows."""
+    """Return a region of one plane, as nearly centred as ``within`` allows."""
     return box_around(centre, (1, _SIDE, _SIDE)[-len(centre) :], within)
 
 
@@ -119,7 +119,7 @@ def read_plane(source: Image, plane: Region, frame: int, channel: int = 0) -> np
 
 
 def spacing_of(source: Image) -> list[float]:
-    """For drawing: to scale, unless one axis would dwarf the others."""
+    """Return the proportions to draw with: to scale, unless one axis would dwarf the others."""
     steps = np.abs([source.scale.get(axis) or 1.0 for axis in source.spatial_axes])
     return np.minimum(steps / steps.min(), _MAX_STRETCH).tolist()
 

@@ -17,7 +17,7 @@ Piece = tuple[int, Region]  # a frame, and a box in it
 
 @dataclass(frozen=True)
 class ReportSample:
-    """``pieces`` are drawn evenly, without repeats, and are the share ``coverage`` of all."""
+    """Random boxes (``pieces``), without repeats, that are the share ``coverage`` of all."""
 
     pieces: list[Piece]
     coverage: float
@@ -48,13 +48,13 @@ class ReportSample:
         return self.coverage == 1
 
     def class_counts(self, labels: Image, values: list[int]) -> np.ndarray:
-        """(pieces, values)"""
+        """Return how often each of ``values`` occurs in each piece, with a row a piece."""
         boxes = (labels.read(box, frame=frame) for frame, box in self.pieces)
         counts = [[np.count_nonzero(box == value) for value in values] for box in boxes]
         return np.array(counts, np.int64).reshape(-1, len(values))
 
     def fractions(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each column's share, and its standard error as a ratio over a sample of clusters."""
+        """Return each column's share, and its standard error under cluster sampling."""
         sizes, n = counts.sum(axis=1, keepdims=True), len(counts)
         shares = counts.sum(axis=0) / sizes.sum()
         variance = np.square(counts - shares * sizes).sum(axis=0) / max(n - 1, 1)

@@ -188,7 +188,7 @@ def test_a_damaged_shard_is_never_read_as_zeros(make_model, harm):
 
 def test_an_output_with_other_levels_stays_finished_but_is_not_resumed(make_model, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setitem(pyramid._LOADED_AT_ONCE, 2, 10**6)
+        earlier.setitem(pyramid._MAX_LAST_SIDE, 2, 10**6)
         sd.segment(PLANE, make_model("yx"), "out", shard=(32, 256))
     assert sd.segment(PLANE, make_model("yx"), "out").voxels == 0
     root = json.loads(Path("out/zarr.json").read_text())

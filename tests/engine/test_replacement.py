@@ -129,7 +129,7 @@ def test_a_stopped_replacement_leaves_the_old_result_and_resumes(convert, monkey
     convert(OLD)
     before = files()
     with monkeypatch.context() as patch, pytest.raises(sd.StoppedError, match="still there"):
-        patch.setattr("sepdask.engine.run.mark_complete", stop)
+        patch.setattr("sepdask.engine.target.mark_complete", stop)
         convert(NEW, overwrite=True)
     assert convert(OLD).voxels == 0
     assert files() == before

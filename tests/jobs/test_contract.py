@@ -19,6 +19,7 @@ from sepdask.engine.record import Record
 from sepdask.errors import JobError, OutputExistsError
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.local_folder import LocalFolder
+from sepdask.jobs.declaration.base import declared_jobs
 from sepdask.jobs.declaration.writing import WritingJob
 from sepdask.jobs.inspect.info import info
 from sepdask.models.denoising.dictionaries import KroneckerDictionary
@@ -36,9 +37,9 @@ ATOMS = KroneckerDictionary([[[1, 1], [1, -1]]] * 2)
 
 @dataclass
 class Case:
-    """``sd.NAME(input, out=..., **options)``. ``other`` makes it another job.
+    """``sd.NAME(image, out=..., **options)``. Adding ``other`` makes it another job.
 
-    An input that is a dict holds the options with which `segment` makes it.
+    An ``image`` that is a dict holds the options with which `segment` makes it.
     """
 
     image: np.ndarray | dict
@@ -48,7 +49,7 @@ class Case:
 
 JOBS = {
     "segment": Case(GREY, {"model": "../model"}, {"threshold": 0.9}),
-    "threshold": Case({"model": "../model"}, {"value": 0.4}, {"value": 0.6}),
+    "threshold": Case({"model": "../model"}, {"threshold": 0.4}, {"threshold": 0.6}),
     "denoise": Case(GREY, {"sigma": 20, "dictionary": ATOMS}, {"sigma": 30}),
     "convert": Case(GREY, {}, {"region": ":,:500"}),
     "write_features": Case(GREY, {"bank": BANK}, {"region": ":,:500"}),
@@ -132,7 +133,7 @@ def stopping(monkeypatch):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             commit(*arguments)
 
-        with monkeypatch.context() as patch, pytest.raises(JobError, match="out.*No space left"):
+        with monkeypatch.context() as patch, pytest.raises(JobError, match=r"out.*No space left"):
             patch.setattr(Record, "commit", commit_some)
             job(block=SHARD)
 
@@ -140,9 +141,7 @@ def stopping(monkeypatch):
 
 
 def test_every_job_is_here():
-    specs = (getattr(getattr(sd, name), "spec", None) for name in sd.__all__)
-    pairs = zip(sd.__all__, specs, strict=True)
-    assert {n for n, spec in pairs if spec and issubclass(spec, WritingJob)} == set(JOBS)
+    assert {s.function_name for s in declared_jobs() if issubclass(s, WritingJob)} == set(JOBS)
 
 
 def test_a_failed_run_resumes_to_the_same_bytes(job, stopping):

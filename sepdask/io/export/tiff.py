@@ -92,7 +92,8 @@ def write_ome_tiff(
         raise
     except OSError as error:
         raise JobError(
-            f"Writing {path} failed: {error.strerror or error}. Put that right and run the job again."
+            f"Writing {path} failed: {error.strerror or error}. "
+            "Put that right and run the job again."
         ) from error
 
 

@@ -7,19 +7,23 @@ Zarr 2 has no shards, so there a "shard" is one chunk, which holds every channel
 
 import itertools
 import math
-import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-import google_crc32c
 import numpy as np
-from imagecodecs import deflate_crc32
 from numcodecs import blosc
 
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.output.formats import OME_05, Documents, Format
+from sepdask.io.sharding import (
+    CHECKSUM_BYTES,
+    chunk_span,
+    encode_shard,
+    trusted_index,
+    with_checksum,
+)
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CHECKED_BYTES = [_LITTLE_ENDIAN, {"name": "crc32c"}]
@@ -31,9 +35,6 @@ ZARR2_COMPRESSOR = {
     "shuffle": blosc.BITSHUFFLE,
     "blocksize": 0,
 }
-ABSENT = 2**64 - 1  # in a shard's index
-_INDEX_ROW = struct.Struct("<QQ")
-_CHECKSUM = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class ShardGrid:
         return frame, self.space[cell]
 
     def index(self, region: Region) -> Shape:
-        """Where along each spatial axis the shard that starts ``region`` lies."""
+        """Return the position in the grid of the shard in which ``region`` starts."""
         return tuple(a // n for a, n in zip(region.start, self.space.cell, strict=True))
 
     def number(self, frame: int, index: Shape) -> int:
@@ -132,14 +133,14 @@ class OutputArray:
         )
 
     def key(self, number: int) -> str:
-        """Where in the output a shard is stored."""
+        """Return the key of a shard's file."""
         frame, region = self.shards.locate(number)
         index = self._on_axes(frame, 0, self.shards.index(region))
         folder = f"{self.path}/c" if self.tiling.form.has_shards else self.path
         return "/".join([folder, *map(str, index)])
 
     def encode(self, number: int, values: np.ndarray) -> list[bytes]:
-        """The pieces of a shard's file, given its (C, *region.shape) ``values``.
+        """Return the pieces of a shard's file, given its (C, *region.shape) ``values``.
 
         Chunks that are all zero are left out, and a shard of zeros has no pieces.
         """
@@ -152,30 +153,25 @@ class OutputArray:
         if not self.tiling.form.has_shards:
             whole = np.empty((self.n_channels, *self.tiling.chunk), self.dtype.newbyteorder("<"))
             return [piece] if (piece := _compressed(values, whole)) else []
-        cells = Grid(self.tiling.shard, self.tiling.chunk)
-        index = np.full((self.n_channels, len(cells), 2), ABSENT, "<u8")
-        chunk = np.empty(self.tiling.chunk, self.dtype.newbyteorder("<"))
-        pieces: list[bytes] = []
-        offset = 0
-        for channel, plane in enumerate(values):
+        return encode_shard(self._encoded_chunks(values))
+
+    def _encoded_chunks(self, values: np.ndarray) -> Iterator[bytes]:
+        buffer = np.empty(self.tiling.chunk, self.dtype.newbyteorder("<"))
+        for plane in values:
             # One value that is broadcast, as for a constant shard, makes the same chunks again.
             is_repeated = not any(plane.strides)
-            packed: dict[Shape, bytes] = {}
-            for cell, box in enumerate(cells):
+            encoded: dict[Shape, bytes] = {}
+            for box in Grid(self.tiling.shard, self.tiling.chunk):
                 part = plane[box.slices]
-                if not is_repeated or part.shape not in packed:
-                    compressed = _compressed(part, chunk)
-                    packed[part.shape] = compressed and with_checksum(compressed)
-                if piece := packed[part.shape]:
-                    pieces.append(piece)
-                    index[channel, cell] = offset, len(piece)
-                    offset += len(piece)
-        return [*pieces, with_checksum(index.tobytes())] if pieces else []
+                if not is_repeated or part.shape not in encoded:
+                    compressed = _compressed(part, buffer)
+                    encoded[part.shape] = compressed and with_checksum(compressed)
+                yield encoded[part.shape]
 
     def decode(
         self, files: Mapping[int, bytes], frame: int, region: Region
     ) -> Iterator[np.ndarray | None]:
-        """Each channel's values in ``region``, which starts at a chunk; None if none is stored.
+        """Yield each channel's values in ``region``, which starts at a chunk, or None for zeros.
 
         ``files`` are the shards that it touches, by number. The caller has checked them.
         """
@@ -215,18 +211,14 @@ class OutputArray:
         self, files: Mapping[int, bytes], frame: int, channel: int, place: Shape
     ) -> np.ndarray | None:
         per_shard = Grid(self.tiling.shard, self.tiling.chunk).counts
-        shard, within = zip(*map(divmod, place, per_shard), strict=True)
+        shard = tuple(i // n for i, n in zip(place, per_shard, strict=True))
         file = files[self.shards.number(frame, shard)]
         if not file:
             return None
-        row = channel
-        for i, count in zip(within, per_shard, strict=True):
-            row = row * count + i
-        rows_to_end = self.n_channels * math.prod(per_shard) - row
-        offset, size = _INDEX_ROW.unpack_from(file, -_CHECKSUM - rows_to_end * _INDEX_ROW.size)
-        if offset == ABSENT:
+        span = chunk_span(trusted_index(file, (self.n_channels, *per_shard)), (channel, *place))
+        if span is None:
             return None
-        stored = memoryview(file)[offset : offset + size - _CHECKSUM]
+        stored = memoryview(file)[span[0] : span[1] - CHECKSUM_BYTES]
         return self._decompressed(stored).reshape(self.tiling.chunk)
 
     def _decompressed(self, stored: bytes | memoryview) -> np.ndarray:
@@ -234,23 +226,13 @@ class OutputArray:
 
 
 def _compressed(values: np.ndarray, chunk: np.ndarray) -> bytes:
-    """``values``, padded with zeros in the buffer ``chunk``; nothing if no bit is set."""
+    """Return ``values`` compressed, after padding them in ``chunk``. All zeros give no bytes."""
     if values.size < chunk.size:
         chunk[...] = 0
     chunk[Region.whole(values.shape).slices] = values
     if not chunk.view(np.uint8).max():
         return b""
     return blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE)
-
-
-def crc32(data: bytes, so_far: int = 0) -> int:
-    """As ``zlib.crc32``, but with the CPU's instructions for it."""
-    return deflate_crc32(data, so_far) if data else so_far
-
-
-def with_checksum(data: bytes) -> bytes:
-    """Apply Zarr's crc32c codec."""
-    return data + google_crc32c.value(data).to_bytes(_CHECKSUM, "little")
 
 
 def array_metadata(

@@ -27,11 +27,11 @@ class Format(ABC):
     has_shards: bool
 
     def key(self, path: str) -> str:
-        """Where the attributes of the node at ``path`` are. The root's path is ""."""
+        """Return the key of the file with a node's attributes. The root's ``path`` is empty."""
         return f"{path}/{self.attributes_file}".lstrip("/")
 
     def attributes(self, document: Any) -> dict[str, Any]:
-        """Those in what was read from a `key`, not copied; empty if that is malformed."""
+        """Return the attributes in a metadata file (not a copy), or {} if it is malformed."""
         found = self._attributes(document) if isinstance(document, dict) else None
         return found if isinstance(found, dict) else {}
 
@@ -40,7 +40,7 @@ class Format(ABC):
 
     @abstractmethod
     def group(self, path: str, attributes: dict[str, Any]) -> Documents:
-        """``attributes`` are as OME-Zarr 0.5 has them."""
+        """Return a group's metadata files, given its attributes as in OME-Zarr 0.5."""
 
     @abstractmethod
     def is_group(self, path: str, read: Callable[[str], Any]) -> bool: ...
@@ -69,7 +69,7 @@ class _Zarr2(Format):
         return document
 
     def group(self, path: str, attributes: dict[str, Any]) -> Documents:
-        """OME's keys are not under "ome", and each names the version itself."""
+        """Return a group's metadata files. OME's keys go to the top level, each with a version."""
         others = dict(attributes)
         ome = {name: value for name, value in others.pop("ome", {}).items() if name != "version"}
         version = {"version": self.ome_version}
@@ -95,11 +95,11 @@ FORMATS = {form.ome_version: form for form in (OME_05, OME_04)}
 
 
 def attributes_at(path: str, read: Callable[[str], Any]) -> dict[str, Any]:
-    """Of a node of an output in either format; empty if it has none."""
+    """Return the attributes of the node at ``path``, in either format, or {}."""
     found = (form.attributes(read(form.key(path))) for form in FORMATS.values())
     return next(filter(None, found), {})
 
 
 def ome_attributes(attributes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """OME's own among a group's attributes: 0.5 keeps them under one key, and 0.4 does not."""
+    """Return OME's attributes, which 0.5 keeps under one key and 0.4 does not."""
     return attributes.get("ome", attributes)

@@ -19,7 +19,7 @@ _READ_BYTES = 4 * 2**20
 
 @dataclass(frozen=True)
 class LocalFolder(OutputFolder):
-    """``path`` is absolute, with no symbolic links, so that it means the same to workers."""
+    """A local folder. ``path`` is absolute and has no links, so workers read it alike."""
 
     path: Path
 
@@ -79,7 +79,7 @@ class LocalFolder(OutputFolder):
 
     @property
     def _tag(self) -> str:
-        """Tells this output's siblings from those of others in the same folder."""
+        """A hash of the name, which marks this output's temporary folders."""
         return hashlib.sha256(os.fsencode(self.path.name)).hexdigest()[:16]
 
     def sweep_siblings(self) -> None:

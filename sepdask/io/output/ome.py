@@ -21,7 +21,7 @@ def image_attributes(
     name: str,
     channel_names: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """For the group that holds ``array``, which lies where the image ``like`` does.
+    """Return the attributes of the image that holds ``array``, placed as ``like`` is.
 
     ``steps`` are the factors along the spatial axes from each level of its pyramid to the next.
     """
@@ -38,7 +38,7 @@ def image_attributes(
 
 
 def label_list_attributes(names: Sequence[str]) -> dict[str, Any]:
-    """For the group ``labels``."""
+    """Return the attributes of the group ``labels``."""
     return {"ome": {"version": "0.5", "labels": list(names)}}
 
 
@@ -50,7 +50,7 @@ def label_attributes(
     values: Sequence[int],
     names: Mapping[int, str],
 ) -> dict[str, Any]:
-    """For the group ``labels/name``, in which ``values`` get a colour."""
+    """Return the attributes of ``labels/name``, in which ``values`` get a colour."""
     colours = [{"label-value": v, "rgba": [*_colour(i), 255]} for i, v in enumerate(values)]
     label = {"colors": colours, "source": {"image": "../../"}}
     if named := [{"label-value": v, "name": names[v]} for v in values if v in names]:
@@ -82,6 +82,6 @@ def _multiscales(
 
 
 def _colour(index: int) -> list[int]:
-    """Hues that stay far apart however many are used."""
+    """Return an RGB colour. The hues stay far apart however many are used."""
     hue = (1 / 3 + index * _GOLDEN_RATIO) % 1
     return [round(255 * part) for part in colorsys.hsv_to_rgb(hue, 1, 1)]

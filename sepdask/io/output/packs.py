@@ -46,7 +46,7 @@ class PackArray(OutputArray):
 
 
 def pack(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The length of a JSON index, that index, and each array compressed by Blosc."""
+    """Return a pack's bytes: the length of a JSON index, the index, and the compressed arrays."""
     index, parts = {}, []
     for name, array in arrays.items():
         flat = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).ravel()

@@ -1,4 +1,4 @@
-"""Whose an output is, and whether it is finished: the ``sepdask`` attributes of its groups."""
+"""The ``sepdask`` attributes of an output: which job made it, and whether it is finished."""
 
 import json
 import platform
@@ -32,7 +32,7 @@ _OVERWRITE = "Choose another output, or replace this one with --overwrite (overw
 
 @dataclass(frozen=True)
 class OutputState:
-    """What an output says of itself. ``job`` names everything that decides its values."""
+    """The state that an output's root records. ``job`` is the fingerprint of its job."""
 
     job: dict[str, Any]
     tiling: ShardLayout
@@ -83,7 +83,7 @@ def _existing_root(folder: OutputFolder) -> Root | None:
 
 
 def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | None:
-    """The stamp of this job's earlier output, or None if the place is free. Writes nothing."""
+    """Return the state of this job's earlier output, or None if there is none. Refuse another's."""
     root = _existing_root(folder)
     if root is None:
         return None
@@ -94,7 +94,8 @@ def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | N
         version = root.attributes["format_version"]
         raise OutputExistsError(
             f"{folder} is an output in format {version!r}, and is damaged "
-            f"or from a newer sepdask; this one writes format {FORMAT_VERSION}. {_OVERWRITE}"
+            f"or from a newer sepdask; this one writes format {FORMAT_VERSION}. Run "
+            "`sepdask verify --repair` on it, upgrade sepdask, or choose another output."
         )
     if found := differences(stamp.job, job, finished=stamp.complete):
         raise OutputExistsError(
@@ -175,7 +176,7 @@ def _groups_with_copy(stamp: OutputState, layout: OutputMetadata) -> Documents:
 def _group_documents(
     stamp: OutputState, layout: OutputMetadata
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The root comes last. Every image says if it is finished, as it can be opened alone."""
+    """Yield each group's metadata, the root last. Every image group says if it is finished."""
     for path in sorted(layout.groups, reverse=True):
         attributes = dict(layout.groups[path])
         own: dict[str, Any] = {"format_version": FORMAT_VERSION, "complete": stamp.complete}
@@ -196,7 +197,7 @@ def _library_versions() -> dict[str, str]:
 
 
 def read_root(folder: OutputFolder, likely: Format | None = None) -> Root | None:
-    """None unless the folder is the root of an output. The ``likely`` format is tried first."""
+    """Return an output's root, or None if it is not one. The ``likely`` format is tried first."""
     for form in sorted(FORMATS.values(), key=lambda form: form != likely):
         own = form.attributes(folder.read_json(form.key(""))).get("sepdask")
         if isinstance(own, dict) and {"format_version", "job"} <= own.keys():

@@ -25,7 +25,7 @@ from sepdask.storage.stores import is_refusal
 
 
 def info(source: str, *, axes: str | None = None) -> dict[str, Any]:
-    """JSON whose ``kind`` is "image", "output", "model", "bank" or "dictionary"."""
+    """Return a description as JSON. Its ``kind`` is image, output, model, bank or dictionary."""
     source = source.removeprefix("file://")
     if isinstance(url := locate(source), Url) and url.parents and _is_zip_at(url):
         return _zipped(url, source, axes)

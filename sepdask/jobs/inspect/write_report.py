@@ -89,7 +89,7 @@ def _flattened(given: Any) -> Iterator[Any]:
 
 
 def _as_output(place: StrPath) -> tuple[OutputFolder, Inventory] | None:
-    """None if it may be a model's file."""
+    """Return the output at ``place``, or None if that may be a model's file."""
     target = located(place)
     if target.is_file() if isinstance(target, Path) else target.is_web or not target.is_dir():
         return None

@@ -12,29 +12,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-import google_crc32c
 import numcodecs
 import numpy as np
 import zarr
 from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 
 from sepdask.geometry import Grid, Region, Shape
-from sepdask.io.output.arrays import ABSENT, ZARR2_COMPRESSOR
+from sepdask.io.output.arrays import ZARR2_COMPRESSOR
 from sepdask.io.output.formats import OME_04, OME_05
 from sepdask.io.readers.files import cell_part, cells_in, damaged, paste
 from sepdask.io.readers.zarr.own_shards import RecordedShards
+from sepdask.io.sharding import chunk_span, without_checksum
 from sepdask.storage.locations import Location
 
 _BLOSC_HEADER = 16
 _Decoder = Callable[[Any], Any]
-
-
-def _check_crc32c(data: Any) -> bytes:
-    data = ensure_bytes(data)
-    payload = data[:-4]
-    if len(data) < 4 or google_crc32c.value(payload) != int.from_bytes(data[-4:], "little"):
-        raise ValueError("its checksum does not match")
-    return payload
 
 
 def _decode_blosc(data: Any) -> Any:
@@ -46,7 +38,7 @@ def _decode_blosc(data: Any) -> Any:
 
 _DECODERS: dict[str, _Decoder] = {
     "blosc": _decode_blosc,
-    "crc32c": _check_crc32c,
+    "crc32c": without_checksum,
     "gzip": numcodecs.GZip().decode,
     "zstd": numcodecs.Zstd().decode,
 }
@@ -142,15 +134,14 @@ class ChunkFiles:
         file.seek(0 if self.index_at_start else size - index_size)
         places = index.decode(file.read(index_size))
         for cell in cells_in(part, self.chunk.shape):
-            within = tuple(i % n for i, n in zip(cell, index.shape, strict=False))
-            offset, length = places[within].tolist()
-            if offset == length == ABSENT:
+            if (span := chunk_span(places, cell)) is None:
                 out[cell_part(cell, self.chunk.shape, part).relative_to(part).slices] = self._fill
-            elif offset + length > size:
+            elif span[1] > size:
                 raise ValueError("its index points past its end")
             else:
-                file.seek(offset)
-                paste(self.chunk.decode(file.read(length)), cell, self.chunk.shape, part, out)
+                file.seek(span[0])
+                stored = file.read(span[1] - span[0])
+                paste(self.chunk.decode(stored), cell, self.chunk.shape, part, out)
 
 
 def chunk_files(array: zarr.Array, folder: Location, kind: type[ChunkFiles]) -> ChunkFiles | None:

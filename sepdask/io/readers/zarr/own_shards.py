@@ -1,20 +1,18 @@
-"""Tells a file that one of our outputs has lost from one that was all zeros, and never written."""
+"""Checks the files of a sepdask output against its record, so a lost one is not read as zeros."""
 
 import json
-import struct
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sepdask.io.output.arrays import crc32
 from sepdask.io.output.formats import DEEPEST_NESTING, Documents, Format
 from sepdask.io.output.metadata_copy import COPY_GROUP, copied_documents
+from sepdask.io.output.record import decode_entry
+from sepdask.io.sharding import crc32
 from sepdask.storage.locations import Location, Url
 from sepdask.storage.ranges import concurrently
 from sepdask.storage.stores import is_refusal
-
-_ENTRY = struct.Struct("<QQ")  # for each array: the file's length, and its checksum
 
 
 @dataclass(frozen=True)
@@ -52,18 +50,20 @@ class RecordedShards:
 
     def is_empty(self, number: int) -> bool:
         """Whether the shard is known to have been all zeros."""
-        return self._entry(number) == bytes(_ENTRY.size)
+        with suppress(ValueError):  # a damaged entry
+            return self._entry(number) == (0, 0)
+        return False
 
     def contradicts(self, number: int, content: bytes) -> bool:
         """Whether the shard is known to have been written with another ``content``."""
-        return self._entry(number) not in (None, _ENTRY.pack(len(content), crc32(content)))
+        return self._entry(number) not in (None, (len(content), crc32(content)))
 
-    def _entry(self, number: int) -> bytes | None:
+    def _entry(self, number: int) -> tuple[int, int] | None:
         try:
             entry = (self.folder / self.form.entry_name.format(number)).read_bytes()
         except FileNotFoundError:
             return None
-        return entry[self.column * _ENTRY.size :][: _ENTRY.size]
+        return decode_entry(entry)[self.column]
 
 
 def _copy_in(root: Url, form: Format) -> Documents:

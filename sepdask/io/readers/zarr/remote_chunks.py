@@ -9,11 +9,11 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.differences import changed
-from sepdask.io.output.arrays import ABSENT
 from sepdask.io.readers.files import cell_part, cells_in, damaged, paste
 from sepdask.io.readers.zarr.chunks import ChunkFiles
 from sepdask.io.readers.zarr.separators import with_other_separator
 from sepdask.io.readers.zarr.versions import ChunkListing
+from sepdask.io.sharding import chunk_span
 from sepdask.storage.locations import Url
 from sepdask.storage.ranges import Span, concurrently, read_ranges
 
@@ -78,10 +78,8 @@ class RemoteChunks(ChunkFiles):
     ) -> Iterator[tuple[Span, Shape]]:
         file = self._file(shard)
         for cell in cells_in(cell_part(shard, self.file_shape, region), self.chunk.shape):
-            within = tuple(i % n for i, n in zip(cell, places.shape, strict=False))
-            offset, length = places[within].tolist()
-            if not offset == length == ABSENT:
-                yield Span(file, offset, offset + length), cell
+            if span := chunk_span(places, cell):
+                yield Span(file, *span), cell
 
 
 def confirm_present(array: Url, zarr_format: int) -> None:
