@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 from sepdask.engine.pyramid import _Halving
-from sepdask.engine.record import Record
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray
+from sepdask.io.output.record import Record
 from sepdask.jobs.segment.task import Segmenter
 from sepdask.kernels.separable.workspace import Workspace
 

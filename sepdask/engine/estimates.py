@@ -12,12 +12,12 @@ from typing import Any
 from distributed import Client
 
 from sepdask.engine.job import Job, Stage
-from sepdask.engine.record import RECORDS_GROUP
 from sepdask.engine.worker import on_output
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import attributes_at
+from sepdask.io.output.record import RECORDS_GROUP
 from sepdask.io.output.state import find_resumable
 
 _ESTIMATES = f"{RECORDS_GROUP}/findings"

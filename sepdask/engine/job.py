@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from sepdask.engine.planning.memory import MemoryModel
-from sepdask.engine.record import Record
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray, ShardLayout
+from sepdask.io.output.record import Record
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from sepdask.engine.record import Record
 from sepdask.engine.worker import checked_file, on_output
 from sepdask.errors import JobError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.packs import Pack
+from sepdask.io.output.record import Record
 from sepdask.io.output.state import read_root
 
 _USUAL_BYTES = 2**20  # by which a store judges how many to fetch ahead

@@ -12,12 +12,12 @@ import numpy as np
 
 from sepdask.engine.job import Block, Stage
 from sepdask.engine.planning.memory import MemoryModel
-from sepdask.engine.record import Record
 from sepdask.engine.worker import checked_file, on_output
 from sepdask.geometry import Grid, Region, Shape, round_up
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.record import Record
 from sepdask.kernels.downsample import Rule
 from sepdask.storage.access import store_of
 from sepdask.storage.ranges import FETCH_MEMORY

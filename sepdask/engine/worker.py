@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from distributed import Reschedule, Status, get_worker
 
 from sepdask.engine.job import Block, Stage
-from sepdask.engine.record import Record
 from sepdask.errors import JobError, SepdaskError, UnreachableError, UnreadableError, collect_doubts
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import attributes_at
 from sepdask.io.output.notes import write_doubt
+from sepdask.io.output.record import Record
 from sepdask.io.output.state import OutputState, confirm_owner
 from sepdask.io.sharding import crc32
 from sepdask.storage.retries import with_retries

@@ -15,10 +15,10 @@ import zarr
 
 import sepdask as sd
 from sepdask.cluster.connect import connect
-from sepdask.engine.record import Record
 from sepdask.errors import JobError, OutputExistsError
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.local_folder import LocalFolder
+from sepdask.io.output.record import Record
 from sepdask.jobs.declaration.base import declared_jobs
 from sepdask.jobs.declaration.writing import WritingJob
 from sepdask.jobs.inspect.info import info

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from sepdask.cluster.stopping import stoppable
 from sepdask.display import say, throughput
 from sepdask.engine.task import BlockTask
+from sepdask.errors import counted
 from sepdask.jobs.declaration.base import JobSpec, Summary
 from sepdask.jobs.declaration.groups import (
     ClusterOptions,
@@ -137,6 +138,8 @@ def _run_lines(report: "JobReport") -> list[str]:
         lines = [f"{report.output} is complete. Its finest level was already done."]
     if report.blocks_skipped:
         lines.append(f"{report.blocks_skipped} of {report.blocks} blocks were already done.")
+    if report.doubts:
+        lines.append(f"It has {counted(len(report.doubts), 'doubt')}, which `sepdask info` lists.")
     if not report.complete:
         lines.append("After the parts, run the command once without --part to complete the output.")
     return lines

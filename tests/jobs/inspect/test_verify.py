@@ -9,9 +9,9 @@ from distributed import Client
 
 import sepdask as sd
 from sepdask.cluster.local import thread_cluster
-from sepdask.engine.record import Record
 from sepdask.io.output.local_folder import LocalFolder
 from sepdask.io.output.metadata_copy import copy_document
+from sepdask.io.output.record import Record
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 

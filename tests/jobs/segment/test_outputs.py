@@ -17,11 +17,11 @@ import pytest
 import zarr
 
 import sepdask as sd
-from sepdask.engine.record import Record
 from sepdask.errors import JobError, OutputExistsError
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.local_folder import LocalFolder
+from sepdask.io.output.record import Record
 from sepdask.io.output.state import find_resumable
 
 IMAGE = np.random.default_rng(0).normal(50, 60, (16, 24, 32)).astype(np.float32)

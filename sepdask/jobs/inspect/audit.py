@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from distributed import Client
 
 from sepdask.cluster.executor import map_unordered
-from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import JobError
 from sepdask.geometry import Region
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.record import RECORDS_GROUP, Record
 from sepdask.io.readers.files import cells_in
 from sepdask.io.sharding import crc32
 from sepdask.storage.retries import with_retries

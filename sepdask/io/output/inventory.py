@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
-from sepdask.engine.record import RECORDS_GROUP, Record
 from sepdask.errors import InputError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS, Documents, Format
 from sepdask.io.output.metadata_copy import COPY_GROUP, canonical, copied_documents, with_additions
 from sepdask.io.output.notes import NOTES
+from sepdask.io.output.record import RECORDS_GROUP, Record
 from sepdask.io.output.state import FORMAT_VERSION, mark_unfinished
 from sepdask.storage.retries import with_retries
 
