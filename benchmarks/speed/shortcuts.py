@@ -31,7 +31,7 @@ def main() -> None:
         model = logistic_model()
 
         def seconds(image: Path, mask: np.ndarray | None, levels: bool) -> float:
-            with patch.dict(pyramid._LOADED_AT_ONCE, {} if levels else {3: max(SHAPE)}):
+            with patch.dict(pyramid._MAX_LAST_SIDE, {} if levels else {3: max(SHAPE)}):
                 started = time.process_time()
                 sd.segment(image, model, out, mask=mask, overwrite=True, client=client)
                 return time.process_time() - started

@@ -16,7 +16,7 @@ from sepdask.engine.options import RunOptions
 from sepdask.engine.planning.layout import LayoutOptions, ShapeLike
 from sepdask.engine.planning.plan import Plan
 from sepdask.engine.pyramid import Pyramid
-from sepdask.engine.run import JobReport, run_job
+from sepdask.engine.run import JobReport, run_job, with_doubts
 from sepdask.engine.worker import own_attributes
 from sepdask.io.image.image import Image
 from sepdask.io.image.label_values import refuse_mask_without_zero
@@ -56,7 +56,7 @@ class PreparedJob(Generic[Report]):
         """Create or resume the output. A finished one is only compared with this job."""
         cluster = self.options.cluster | ({} if client is None else {"client": client})
         options = replace(self.options, dry_run=False, cluster=cluster)
-        return self.finish(cast(JobReport, self.execute(options)))
+        return with_doubts(self.finish(cast(JobReport, self.execute(options))))
 
 
 @dataclass(frozen=True)

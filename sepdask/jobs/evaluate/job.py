@@ -19,7 +19,7 @@ from sepdask.jobs.evaluate.metrics import (
 from sepdask.jobs.evaluate.predictions import Prediction
 from sepdask.jobs.evaluate.spec import Evaluate
 from sepdask.jobs.evaluate.tally import name_classes, scores_from, take_tally
-from sepdask.storage.local import is_writable_folder
+from sepdask.storage.local import atomic_write, file_destination
 
 _NOTHING_TO_CUT = (
     "A threshold was given, but the prediction has no probabilities of the class that is scored. "
@@ -30,9 +30,7 @@ _ONE_CLASS_TO_CUT = "A threshold cuts one class from the rest. Say which with la
 
 def run(spec: Evaluate) -> Scores:
     """Compare the prediction with the truth on the cluster, and return the scores."""
-    curves = None if spec.curves is None else Path(spec.curves).expanduser()
-    if curves is not None:
-        _check_curves_destination(curves)
+    curves = None if spec.curves is None else _curves_destination(spec.curves)
     inputs = open_comparison(spec.prediction, spec.truth, spec.mask, spec.axes, spec.level)
     if spec.threshold is not None:
         inputs = replace(inputs, threshold=_check_threshold(spec.threshold))
@@ -55,18 +53,17 @@ def run(spec: Evaluate) -> Scores:
     if curves is not None:
         from sepdask.report.curves import plot_curves  # matplotlib is slow to import
 
-        plot_curves(scores).savefig(curves, dpi=110)
+        with atomic_write(curves) as draft:
+            plot_curves(scores).savefig(draft, dpi=110, format=curves.suffix[1:].lower())
     return scores
 
 
-def _check_curves_destination(path: Path) -> None:
-    """Refuse before scoring. No file is replaced, since inputs are often PNG files too."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"--curves is {path}, but must end in .png, .svg or .pdf.")
+def _curves_destination(given: object) -> Path:
+    """Return the picture's path, or refuse it. No file is replaced: inputs are often PNG too."""
+    path = file_destination(given, "picture (--curves)", (".png", ".svg", ".pdf"))
     if path.exists():
         raise OutputExistsError(f"--curves is {path}, which exists. Delete it or use another name.")
-    if not is_writable_folder(path.parent):
-        raise InputError(f"--curves is {path}, but {path.parent} is not a writable folder.")
+    return path
 
 
 def _check_threshold(threshold: object) -> float:

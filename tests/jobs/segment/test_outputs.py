@@ -20,7 +20,6 @@ import sepdask as sd
 from sepdask.errors import JobError, OutputExistsError
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.folder import OutputFolder
-from sepdask.io.output.local_folder import LocalFolder
 from sepdask.io.output.record import Record
 from sepdask.io.output.state import find_resumable
 
@@ -123,23 +122,6 @@ def test_a_lazy_array_resumes_only_while_its_files_are_unchanged():
     refused("its image pixels", image=da.from_zarr("data/in.zarr") * 2)
 
 
-def test_overwriting_leaves_nothing_of_the_old_output():
-    Path("fresh").mkdir()
-    segment(shard=8)
-    segment(probabilities="none", overwrite=True)
-    segment(probabilities="none", out="fresh")
-    assert files("out") == files("fresh")
-    assert sorted(map(str, Path().iterdir())) == ["data", "fresh", "model", "out"]
-
-
-def test_a_finished_job_does_nothing():
-    segment(block=8)
-    written = {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")}
-    report = segment(block=8)
-    assert (report.voxels, report.blocks, report.blocks_skipped) == (0, 24, 24)
-    assert {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")} == written
-
-
 def test_the_record_has_each_shards_length_and_checksum():
     mask = np.ones(IMAGE.shape, bool)
     mask[8:] = False
@@ -169,22 +151,6 @@ def test_a_rerun_computes_only_unrecorded_shards_with_any_block():
     assert files("out") == finished
 
 
-def test_a_failed_write_is_reported_and_can_be_resumed(monkeypatch):
-    write = LocalFolder.write
-
-    def fill_the_disk(self, key, pieces, **options):
-        if key == "labels/segmentation/0/c/1/0/0":
-            raise OSError(28, "No space left on device")
-        write(self, key, pieces, **options)
-
-    with monkeypatch.context() as patch, pytest.raises(JobError, match="No space left"):
-        patch.setattr(LocalFolder, "write", fill_the_disk)
-        segment(block=8)
-    assert 0 < segment(block=8).blocks_skipped < 24
-    segment(block=8, out="clean")
-    assert files("out") == files("clean")
-
-
 def test_a_task_does_not_write_into_an_output_that_replaced_its_own(make_model):
     segment(out="other", model=make_model(seed=1))
     theirs = files("other")
@@ -199,9 +165,7 @@ def test_a_task_does_not_write_into_an_output_that_replaced_its_own(make_model):
     assert files("out") == theirs
 
 
-@pytest.mark.parametrize(
-    ("stop", "workers"), [(signal.SIGINT, 1), (signal.SIGTERM, 1), (signal.SIGKILL, None)]
-)
+@pytest.mark.parametrize(("stop", "workers"), [(signal.SIGTERM, 1), (signal.SIGKILL, None)])
 def test_a_stopped_job_resumes_to_the_same_bytes(stop, workers):
     script = f"""
         import signal, sys

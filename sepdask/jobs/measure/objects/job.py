@@ -16,7 +16,6 @@ from sepdask.io.export.tables import TableFile
 from sepdask.io.image.image import Image, stored_of
 from sepdask.io.image.opening import as_image, find_image, fitting_axes
 from sepdask.io.image.views import channel_indices, cropped, with_channels
-from sepdask.io.output.state import holds_output
 from sepdask.jobs.measure.objects.pieces import rounds_for
 from sepdask.jobs.measure.objects.spec import LabelObjects
 from sepdask.jobs.measure.objects.stages import ObjectStages
@@ -53,14 +52,8 @@ def prepare(spec: LabelObjects) -> PreparedJob[ObjectsReport]:
     light = light and cropped(light, spec.region)
     rows, file = ObjectTable(selection, light), None
     if spec.table is not None:
-        places = [folder.location, selection.segmented, source.location, light and light.location]
-        file = TableFile.at(
-            spec.table,
-            rows.columns,
-            places,
-            overwrite=spec.overwrite,
-            is_rerun=holds_output(folder),
-        )
+        places = [selection.segmented, source.location, light and light.location]
+        file = TableFile.of(spec.table, rows.columns, folder, places, overwrite=spec.overwrite)
     fingerprint = {
         "kind": "objects",
         **selection.fingerprint(folder),

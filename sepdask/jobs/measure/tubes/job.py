@@ -26,7 +26,6 @@ from sepdask.io.image.image import Image
 from sepdask.io.image.label_values import refuse_intensities
 from sepdask.io.image.opening import open_aligned
 from sepdask.io.image.views import cropped
-from sepdask.io.output.state import holds_output
 from sepdask.jobs.measure.selection import Selection
 from sepdask.jobs.measure.tubes.spec import MeasureTubes
 from sepdask.jobs.measure.tubes.thickness import MAX_RADIUS, MIN_DERIVED_RADIUS, largest_radius
@@ -78,13 +77,9 @@ def prepare(spec: MeasureTubes) -> PreparedJob[TubesReport]:
             )
         atlas = cropped(atlas, spec.region)
     if spec.table is not None:
-        places = [folder.location, selection.segmented, source.location, atlas and atlas.location]
-        file = TableFile.at(
-            spec.table,
-            columns(selection),
-            places,
-            overwrite=spec.overwrite,
-            is_rerun=holds_output(folder),
+        places = [selection.segmented, source.location, atlas and atlas.location]
+        file = TableFile.of(
+            spec.table, columns(selection), folder, places, overwrite=spec.overwrite
         )
     # The first release did not derive the radius, and recorded its default as if it were given.
     is_derived = spec.max_radius is None and (out.recorded_job or {}).get("max_radius") is None
