@@ -51,7 +51,7 @@ JOBS = {
     "segment": Case(GREY, {"model": "../model"}, {"threshold": 0.9}),
     "threshold": Case({"model": "../model"}, {"threshold": 0.4}, {"threshold": 0.6}),
     "denoise": Case(GREY, {"sigma": 20, "dictionary": ATOMS}, {"sigma": 30}),
-    "apply": Case(GREY, {"function": np.negative, "halo": 1}, {"halo": 2}),
+    "apply": Case(GREY, {"model": np.negative, "halo": 1}, {"halo": 2}),
     "convert": Case(GREY, {}, {"region": ":,:500"}),
     "write_features": Case(GREY, {"bank": BANK}, {"region": ":,:500"}),
     "label_objects": Case(MASK, {}, {"min_size": 700}),

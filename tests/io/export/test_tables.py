@@ -36,7 +36,7 @@ def drop_notes():
     """Make the output as the first release left it."""
     root = json.loads(Path("out/zarr.json").read_text())
     for name in ("doubts", "tables"):
-        del root["attributes"]["sepdask"][name]
+        root["attributes"]["sepdask"].pop(name, None)
     Path("out/zarr.json").write_text(json.dumps(root))
 
 

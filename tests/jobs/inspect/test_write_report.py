@@ -15,7 +15,7 @@ from sklearn.metrics import f1_score
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.learn import held_out
-from sepdask.learn.sampling.labels import Location
+from sepdask.learn.sampling.labels import LabelBlock
 from sepdask.report import sample
 
 HOSTILE = '<img src=x onerror="alert(1)">&{{7*7}}'
@@ -105,7 +105,7 @@ def test_no_scored_voxel_is_near_a_fitted_one_and_each_is_scored_once(make_model
 
     def spying(function, seen):
         def spy(client, labelling, *more, **options):
-            seen.append(labelling.read(Location(0, 0, 0))[1])
+            seen.append(labelling.read(LabelBlock(0, 0, 0))[1])
             return function(client, labelling, *more, **options)
 
         return spy
