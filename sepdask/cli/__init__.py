@@ -30,7 +30,23 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         except (SepdaskError, OSError) as error:
             print(*map(printable, f"Error: {error}".split("\n")), sep="\n", file=sys.stderr)
             sys.exit(_REFUSED if isinstance(error, InputError) else _FAILED)
+        except Exception as error:
+            if not _is_out_of_memory(error):
+                raise
+            print(
+                f"Error: Out of memory. {str(error).rstrip('.') or 'An allocation failed'}. What was "
+                "finished is kept. Give the job more memory or fewer --workers, or store the "
+                "input in smaller chunks.",
+                file=sys.stderr,
+            )
+            sys.exit(_FAILED)
     sys.exit(0)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Whether memory ran out, which can also stop a thread from starting or a library loading."""
+    signs = ("can't start new thread", "failed to map segment")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _spare_the_collector() -> None:

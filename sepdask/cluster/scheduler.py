@@ -4,7 +4,6 @@ import json
 import os
 import re
 import ssl
-from pathlib import Path
 
 import dask
 from distributed import Client, Security
@@ -12,6 +11,7 @@ from distributed.comm.core import CommClosedError
 
 from sepdask.cluster.local import new_client
 from sepdask.errors import InputError, MissingInputError
+from sepdask.storage.local import expand_path
 
 _CA, _CERTIFICATE, _KEY = "ca-file", "client.cert", "client.key"
 TLS_KEYS = {_CA: "tls_ca_file", _CERTIFICATE: "tls_cert", _KEY: "tls_key"}
@@ -59,7 +59,7 @@ def _address(scheduler: object) -> str:
     text = os.fspath(scheduler)
     if "://" in text:
         return text
-    path = Path(text).expanduser()
+    path = expand_path(text)
     is_path = not isinstance(scheduler, str) or os.sep in text or text.endswith(".json")
     if not is_path and not path.is_file():
         return text  # such as host:8786

@@ -19,6 +19,7 @@ from fsspec.asyn import sync
 from sepdask.errors import InputError, without_credentials
 from sepdask.storage import web
 from sepdask.storage.access import Access, object_path, store_of
+from sepdask.storage.local import expand_path
 from sepdask.storage.retries import StoreError
 from sepdask.storage.stores import expect_answers, request
 
@@ -194,7 +195,7 @@ def locate(location: str | os.PathLike[str] | Url) -> Location:
         scheme, _, rest = text.partition("://")
         text = f"{scheme.lower()}://{rest if store == 'http' and '?' in rest else rest.rstrip('/')}"
         return Url(text, Access.to(text))
-    return Path(text).expanduser()
+    return expand_path(text)
 
 
 def file_stamp(place: Location) -> FileVersion:

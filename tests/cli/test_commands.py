@@ -133,3 +133,10 @@ def test_the_demo_rounds_its_threshold_only_for_people(run, monkeypatch):
     monkeypatch.setattr("sepdask.jobs.demo.job.run_demo", lambda *_, **__: result)
     assert re.search(r"at threshold 0\.\d{3}\n", run("demo")[1])
     assert json.loads(run("demo --json")[1])["scores"]["best_threshold"] == scores.best_threshold
+
+
+def test_too_little_memory_gives_no_traceback(run, monkeypatch):
+    monkeypatch.setattr("sepdask.jobs.inspect.info.info", lambda *_, **__: np.empty(2**60, "u1"))
+    status, _, errors = run("info", "image.tif")
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "Out of memory. Unable to allocate" in errors

@@ -203,7 +203,7 @@ def test_a_store_without_conditional_puts_is_named(bucket, minio):
 
 
 def test_a_restart_midway_changes_nothing(inputs, folder, model, minio, monkeypatch):
-    from sepdask.engine.record import Record
+    from sepdask.io.output.record import Record
 
     commit, numbers = Record.commit, itertools.count()
     restart = threading.Timer(2, minio.start)

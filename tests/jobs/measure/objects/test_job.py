@@ -202,7 +202,7 @@ def test_parts_damage_and_repair_end_in_the_same_valid_output(version):
     options = {"shard": (8, 128), "fill_holes": True, "ome_version": version}
     plan = sd.label_objects(mask, "clean", dry_run=True, **options)
     assert (plan.block_counts["objects_merge"], Path("clean").exists()) == (1, False)
-    clean = sd.label_objects(mask, "clean", **options)
+    clean = sd.label_objects(mask, "clean", table="clean.csv", **options)
     assert len(files("clean")) <= plan.output_files
     yaozarrs.validate_zarr_store("clean")
     assert sd.label_objects(mask, "out", part="1/2", table="t.csv", **options).objects is None
