@@ -34,8 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             if not _is_out_of_memory(error):
                 raise
             print(
-                f"Error: Out of memory. {str(error).rstrip('.') or 'An allocation failed'}. What was "
-                "finished is kept. Give the job more memory or fewer --workers, or store the "
+                f"Error: Out of memory. {str(error).rstrip('.') or 'An allocation failed'}. What "
+                "was finished is kept. Give the job more memory or fewer --workers, or store the "
                 "input in smaller chunks.",
                 file=sys.stderr,
             )

@@ -6,13 +6,13 @@ import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sepdask.errors import InputError, MissingInputError
 from sepdask.geometry import Shape
+from sepdask.storage.local import expand_path
 
 _DOWNSAMPLING = {"Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool"}
 
@@ -44,7 +44,7 @@ class OnnxNetwork:
         import onnx
         from google.protobuf.message import DecodeError
 
-        if not (file := Path(path).expanduser()).is_file():
+        if not (file := expand_path(path)).is_file():
             raise MissingInputError(f"The network {path} does not exist, or is not a local file.")
         try:
             model = onnx.load(file, format="protobuf")
