@@ -53,6 +53,17 @@ class OutputExistsError(InputError, FileExistsError):
     """Something that must not be replaced is where the output would go."""
 
 
+class OtherJobError(OutputExistsError):
+    """An output is there that this job cannot resume, but could overwrite."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(f"{reason} {remedy}")
+        self.reason, self.remedy = without_credentials(reason), remedy
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.reason, self.remedy)
+
+
 class JobError(SepdaskError, RuntimeError):
     """Work had started and could not be finished."""
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sepdask.errors import InputError, without_credentials
+from sepdask.storage.local import expand_path
 
 logger = logging.getLogger("sepdask")
 logger.addHandler(logging.NullHandler())
@@ -49,7 +50,7 @@ def _open_log(file: str | os.PathLike[str]) -> logging.Handler:
     if "://" in os.fspath(file):
         raise InputError(f"The log {file} is a URL, but must be a file on this machine.")
     try:
-        path = Path(file).expanduser()
+        path = expand_path(file)
         if path.is_file() and not _is_log(path):
             raise InputError(f"The log {file} exists, and is not a log. Choose another name.")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,10 +12,11 @@ from sepdask.io.output.record import RECORDS_GROUP, Record
 from sepdask.io.output.state import SWAP_JOURNAL
 from sepdask.storage.local import DRAFT_SUFFIX
 
+RECEIPT = "sepdask/receipt.json"
+"""What a job file notes about an output. `verify` ignores it, and overwriting drops it."""
+
 _NUMBER = re.compile(r"(?<![^/.])(0|[1-9][0-9]*)(?![^/.])")
-_BOOKKEEPING = re.compile(
-    rf"{DOUBTS_FOLDER}/[0-9a-f]{{16}}|{re.escape(SWAP_JOURNAL)}|{re.escape(CLAIM)}"
-)
+_DOUBT = re.compile(rf"{DOUBTS_FOLDER}/[0-9a-f]{{16}}")
 
 
 class OwnFiles:
@@ -43,7 +44,7 @@ class OwnFiles:
 
     def __contains__(self, key: str) -> bool:
         key = DRAFT_SUFFIX.sub("", key)
-        if key in self.metadata or _BOOKKEEPING.fullmatch(key):
+        if key in self.metadata or key in (SWAP_JOURNAL, CLAIM, RECEIPT) or _DOUBT.fullmatch(key):
             return True
         shape, numbers = _split(key)
         return any(

@@ -17,7 +17,7 @@ from sepdask.engine.replacement import (
     replacement_of,
 )
 from sepdask.engine.worker import on_output
-from sepdask.errors import InputError, JobError, OutputExistsError, current_doubts
+from sepdask.errors import InputError, JobError, OtherJobError, OutputExistsError, current_doubts
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import OME_05
@@ -69,10 +69,10 @@ class Target:
         folder, keys = self.folder, list(self.layout.arrays)
         found = on_output(folder, lambda: list(folder.each(folder.exists, keys)))
         if not all(found):
-            raise OutputExistsError(
-                f"{folder} cannot be resumed, as {keys[found.index(False)]} is missing from it. "
+            raise OtherJobError(
+                f"{folder} cannot be resumed, as {keys[found.index(False)]} is missing from it.",
                 "It is damaged (run `sepdask verify --repair`), or another version of sepdask "
-                "began it (start again with --overwrite, overwrite=True)."
+                "began it (start again with --overwrite, overwrite=True).",
             )
 
     @classmethod
@@ -137,16 +137,16 @@ def begun_target(
 
 def _refuse_other_tiling(folder: OutputFolder, stored: ShardLayout, request: LayoutOptions) -> None:
     if request.ome_version not in (None, version := stored.form.ome_version):
-        raise OutputExistsError(
-            f"{folder} is OME-Zarr {version}, which cannot change to {request.ome_version}. "
-            "Leave ome_version out, or start again with --overwrite (overwrite=True)."
+        raise OtherJobError(
+            f"{folder} is OME-Zarr {version}, which cannot change to {request.ome_version}.",
+            "Leave ome_version out, or start again with --overwrite (overwrite=True).",
         )
     pairs = {"chunk": (stored.chunk, request.chunk), "shard": (stored.shard, request.shard)}
     for name, (before, now) in pairs.items():
         if now not in (None, before):
-            raise OutputExistsError(
-                f"{folder} was made with a {name} of {before}, which cannot change to {now}. "
-                f"Leave {name} out, or start again with --overwrite (overwrite=True)."
+            raise OtherJobError(
+                f"{folder} was made with a {name} of {before}, which cannot change to {now}.",
+                f"Leave {name} out, or start again with --overwrite (overwrite=True).",
             )
 
 

@@ -67,10 +67,10 @@ def test_train_segment_evaluate(run):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (f"{TRAIN} --out nowhere/model", "no folder"),
+        (f"{TRAIN} --out notes.txt/model", "cannot be created"),
         (f"{TRAIN} --out .", "a folder"),
         (f"{TRAIN} --out labels.tif --overwrite", "is the input"),
-        (f"{TRAIN} --out notes.txt --overwrite", "not a sepdask model"),
+        (f"{TRAIN} --out notes.txt --overwrite", "not a sepdask file"),
         (f"{TRAIN} --out model", "--overwrite"),
         (f"{TRAIN} --out new --classifier tree", "tree"),
         (f"{TRAIN} --out new --image image.tif", "labels"),
@@ -137,6 +137,6 @@ def test_the_demo_rounds_its_threshold_only_for_people(run, monkeypatch):
 
 def test_too_little_memory_gives_no_traceback(run, monkeypatch):
     monkeypatch.setattr("sepdask.jobs.inspect.info.info", lambda *_, **__: np.empty(2**60, "u1"))
-    status, _, errors = run("info", "image.tif")
+    status, _, errors = run("info image.tif")
     assert (status, errors.count("\n")) == (1, 1)
     assert "Out of memory. Unable to allocate" in errors

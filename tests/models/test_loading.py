@@ -95,5 +95,5 @@ def test_wrong_paths_are_refused(make_model, tmp_path):
         sd.load(tmp_path / "absent")
     with pytest.raises(sd.InputError, match="is a FilterBank"):
         load_model(FIXTURES / "full.bank")
-    with pytest.raises(sd.InputError, match="create the folder"):
-        make_model().save(tmp_path / "absent/model")
+    with pytest.raises(sd.InputError, match="cannot be created"):
+        make_model().save(FIXTURES / "full.bank/model")

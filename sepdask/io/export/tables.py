@@ -69,7 +69,7 @@ class TableFile(ExportFile):
 
     @property
     def _header(self) -> list[str]:
-        return [name if self._is_parquet else _as_text(name) for name in self.columns]
+        return [name if self._is_parquet else as_text(name) for name in self.columns]
 
     def _stored_columns(self) -> list[str]:
         """Return the columns of the file that is there, if this table has them all."""
@@ -109,7 +109,7 @@ class TableFile(ExportFile):
                 return np.where(np.isfinite(values), values, np.array(None)).tolist()
             if values.dtype != object:
                 return values.tolist()
-            safe = {text: _as_text(text) for text in set(values)}
+            safe = {text: as_text(text) for text in set(values)}
             return [safe[text] for text in values]
 
         with draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
@@ -131,6 +131,6 @@ class TableFile(ExportFile):
                 writer.write_table(pa.table({n: batch[n] for n in self.columns}, schema=schema))
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """Return ``text`` with an apostrophe wherever a spreadsheet would begin a formula."""
     return _FORMULA.sub(r"\1'", text)

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from sepdask._version import __version__
-from sepdask.errors import InputError, JobError, OutputExistsError
+from sepdask.errors import InputError, JobError, OtherJobError, OutputExistsError
 from sepdask.io.image.differences import differences
 from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
@@ -88,7 +88,7 @@ def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | N
     if root is None:
         return None
     if root.attributes.get("discarded"):
-        raise OutputExistsError(f"{folder} was being replaced or removed. {_OVERWRITE}")
+        raise OtherJobError(f"{folder} was being replaced or removed.", _OVERWRITE)
     stamp = _parse(root)
     if stamp is None:
         version = root.attributes["format_version"]
@@ -98,8 +98,8 @@ def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | N
             "`sepdask verify --repair` on it, upgrade sepdask, or choose another output."
         )
     if found := differences(stamp.job, job, finished=stamp.complete):
-        raise OutputExistsError(
-            f"{folder} is the output of another job: {'; '.join(found)}. {_OVERWRITE}"
+        raise OtherJobError(
+            f"{folder} is the output of another job: {'; '.join(found)}.", _OVERWRITE
         )
     return stamp
 

@@ -108,7 +108,7 @@ def test_only_overwrite_changes_the_version(segment, out):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ome_version": 0.4}, "must be one of"),
+        ({"ome_version": 0.4}, "must be the text"),
         ({"ome_version": "0.3"}, "must be one of"),
         ({"ome_version": "0.4", "chunk": 8, "shard": 16}, "has no shards"),
     ],

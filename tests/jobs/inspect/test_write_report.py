@@ -200,8 +200,8 @@ def test_commands(make_model, capsys):
     ("out", "options", "message"),
     [
         ("mine.html", {}, "never replaced"),
-        ("a.txt", {}, "ending in .html"),
-        ("no/a.html", {}, "not a writable folder"),
+        ("a.txt", {}, "end in .html"),
+        (f"{__file__}/a.html", {}, "cannot be created"),
         ("a.html", {"held_out": True}, "takes no held_out"),
         ("a.html", {"images": noise(9, 9)}, "both images and labels"),
         ("a.html", {"images": noise(9, 9), "labels": noise(9, 9) % 3}, r"classes \[2\]"),

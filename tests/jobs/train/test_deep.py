@@ -205,7 +205,7 @@ def test_nan_matters_only_within_reach_of_a_label():
         ({"samples": 5000}, "samples is not for the deep"),
         ({"rank": 600}, "up to 512 filters"),
         ({"size": 201}, "smaller size"),
-        ({"checkpoint": "no/such/folder"}, "folder that exists"),
+        ({"checkpoint": f"{__file__}/file"}, "cannot be created"),
         ({"classifier": "mlp", "minutes": 5}, "are for classifier='deep'"),
     ],
 )

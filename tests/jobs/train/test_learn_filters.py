@@ -216,7 +216,7 @@ FLAT = np.zeros((20, 20))
         (FLAT, {"seed": -1}, "seed is -1"),
         (FLAT, {"separable": "no"}, "separable is 'no'"),
         (FLAT, {"checkpoint": True}, "checkpoint is True"),
-        (FLAT, {"checkpoint": "no/such/folder/file"}, "folder that exists"),
+        (FLAT, {"checkpoint": f"{__file__}/file"}, "cannot be created"),
         (FLAT, {"channel": 1}, "has no channel 1"),
         (FLAT, {"channel": []}, "at least one"),
         (FLAT, {"channel": [0, 0]}, "only once"),
