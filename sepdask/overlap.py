@@ -19,19 +19,22 @@ class Stencil:
 
     ``fill(data, region, out)`` takes ``data`` (C, *spatial) and writes ``out``, which is float32
     (n_outputs, *region.shape). It continues ``data`` past its edges by itself, so dask only has
-    to supply the neighbours, and SciPy's modes that dask lacks work too.
+    to supply the neighbours, and SciPy's modes that dask lacks work too. Any ``arguments``
+    are passed to it first. With a dask array, they may be delayed.
     """
 
     name: str
-    fill: Callable[[np.ndarray, Region, np.ndarray], None]
+    fill: Callable[..., None]
     halo: Shape
     n_outputs: int
     periodic: bool = False
 
-    def __call__(self, array: Any, *, out: np.ndarray | None = None) -> Any:
+    def __call__(self, array: Any, *arguments: Any, out: np.ndarray | None = None) -> Any:
         """Map (C, *batch, *spatial) to (n_outputs, *batch, *spatial), lazily for dask."""
         if not is_dask(array):
-            return self._on_region(array, Region.whole(array.shape[-len(self.halo) :]), out)
+            return self._on_region(
+                array, Region.whole(array.shape[-len(self.halo) :]), out, arguments
+            )
         return map_located(
             self._on_block,
             array,
@@ -40,24 +43,31 @@ class Stencil:
             name=self.name,
             n_outputs=self.n_outputs,
             periodic=self.periodic,
+            arguments=arguments,
         )
 
-    def _on_region(self, data: np.ndarray, region: Region, out: np.ndarray | None) -> np.ndarray:
+    def _on_region(
+        self, data: np.ndarray, region: Region, out: np.ndarray | None, arguments: Sequence[Any]
+    ) -> np.ndarray:
         batch = data.shape[1 : -len(self.halo)]
         if out is None:
             out = np.empty((self.n_outputs, *batch, *region.shape), np.float32)
         if region.size:
             for index in np.ndindex(batch):
-                self.fill(data[:, *index], region, out[:, *index])
+                self.fill(*arguments, data[:, *index], region, out[:, *index])
         return out
 
-    def _on_block(self, data: np.ndarray, box: Region, region: Region) -> np.ndarray:
+    def _on_block(
+        self, data: np.ndarray, box: Region, region: Region, *arguments: Any
+    ) -> np.ndarray:
         inner, ndim = region.relative_to(box), len(self.halo)
-        return self._on_region(data, Region(inner.start[-ndim:], inner.stop[-ndim:]), None)
+        return self._on_region(
+            data, Region(inner.start[-ndim:], inner.stop[-ndim:]), None, arguments
+        )
 
 
 def map_located(
-    function: Callable[[np.ndarray, Region, Region], np.ndarray],
+    function: Callable[..., np.ndarray],
     array: Any,
     halo: Shape,
     *,
@@ -65,13 +75,15 @@ def map_located(
     name: str,
     n_outputs: int | None = None,
     periodic: bool = False,
+    arguments: Sequence[Any] = (),
 ) -> Any:
     """Lazily map a dask array to one of the same shape, by a function that knows where it is.
 
     ``function(data, box, region)`` returns the result in ``region``, given the ``data`` in ``box``,
     which is that region and its halo. Both are over every axis of the whole array. With
     ``n_outputs``, the function gets all of the first axis and returns that many along it. If
-    ``periodic``, the halo wraps around on each axis that has several chunks.
+    ``periodic``, the halo wraps around on each axis that has several chunks. Any ``arguments``,
+    which may be delayed, are passed last.
     """
     import dask.array as da
 
@@ -87,23 +99,26 @@ def map_located(
         chunks=chunks if n_outputs is None else ((n_outputs,), *chunks[1:]),
         meta=np.empty((0,) * array.ndim, dtype),
         token=name,
+        arguments=arguments,
     )
 
 
 @dataclass(frozen=True)
 class _LocatedFunction:
-    function: Callable[[np.ndarray, Region, Region], np.ndarray]
+    function: Callable[..., np.ndarray]
     chunks: tuple[Shape, ...]
     depth: Shape
     periodic: bool
 
-    def __call__(self, data: np.ndarray, block_id: Shape = ()) -> np.ndarray:
+    def __call__(
+        self, data: np.ndarray, arguments: Sequence[Any], block_id: Shape = ()
+    ) -> np.ndarray:
         start = tuple(sum(c[:i]) for c, i in zip(self.chunks, block_id, strict=True))
         stop = tuple(a + c[i] for a, c, i in zip(start, self.chunks, block_id, strict=True))
         region = Region(start, stop)
         shape = [sum(c) for c in self.chunks]
         box = region.padded(self.depth) if self.periodic else region.grown(self.depth, shape)
-        return self.function(np.asarray(data), box, region)
+        return self.function(np.asarray(data), box, region, *arguments)
 
 
 def _chunks_and_depth(chunks: Sequence[Shape], halo: Shape) -> tuple[tuple[Shape, ...], Shape]:

@@ -57,6 +57,13 @@ class Padding:
         return data[:, *inner], padding
 
 
+def read_filled(
+    padding: Padding | None, read: Callable[[Region], np.ndarray], box: Region, shape: Shape
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `Padding.read`; or without ``padding``, the data as it is."""
+    return (read(box), None) if padding is None else padding.read(read, box, shape)
+
+
 def read_and_find(
     read: Callable[[Region], np.ndarray], box: Region, shape: Shape
 ) -> tuple[np.ndarray, np.ndarray | None]:

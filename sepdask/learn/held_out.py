@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,13 @@ from distributed import Client
 
 from sepdask.cluster.executor import map_unordered
 from sepdask.geometry import Region, Shape
+from sepdask.kernels.padding import read_filled
 from sepdask.learn.classifiers.fitting import fit_classifier
 from sepdask.learn.sampling.label_index import LabelIndex
 from sepdask.learn.sampling.labels import LabelBlock, Labelling
 from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.features import NotFiniteError
+from sepdask.models.intensity.adaptation import Adaptation
 from sepdask.models.model import Model
 
 N_FOLDS = 3
@@ -124,6 +127,7 @@ def refit_and_score(
     profiles: Profiles,
     model: Model,
     slabs: Sequence[Slab],
+    adaptations: Sequence[Adaptation],
     *,
     seed: int,
     show: bool,
@@ -143,30 +147,47 @@ def refit_and_score(
         fitted = fit_classifier(model.classifier.name, sampler, model.features, None, seed)
         refitted = replace(model, classifier=fitted.classifier, threshold=fitted.threshold)
         inside = replace(rest, gap=None)
-        yield score(client, inside, inside.census(profiles, model.classes).places, refitted)
+        # It was fitted to the images as they are, so only their padding is dealt with.
+        plain = [replace(a, normalisation=model.features.normalisation) for a in adaptations]
+        yield score(client, inside, inside.census(profiles, model.classes).places, refitted, plain)
 
 
 def score(
-    client: Client, labelling: Labelling, places: Sequence[LabelBlock], model: Model
+    client: Client,
+    labelling: Labelling,
+    places: Sequence[LabelBlock],
+    model: Model,
+    adaptations: Sequence[Adaptation],
 ) -> Confusion:
+    """Compare the labels with the model, as adapted to each example's image."""
     counts = np.zeros((len(model.classes),) * 2, np.int64)
-    for _, part in map_unordered(client, _confusion, places, labelling, model):
+    for _, part in map_unordered(client, _confusion, places, labelling, model, adaptations):
         counts += part
     return Confusion(counts)
 
 
 def predict(
-    model: Model, labelling: Labelling, place: LabelBlock, region: Region, keep: np.ndarray
+    model: Model,
+    adaptation: Adaptation,
+    labelling: Labelling,
+    place: LabelBlock,
+    region: Region,
+    keep: np.ndarray,
 ) -> np.ndarray:
     """The classes in ``region`` of the place's image, where ``keep`` is true."""
     image = labelling.examples[place.example].image
     outer = region.grown(model.halo, image.spatial_shape)
-    data = image.read(outer, channels=model.channels, frame=place.frame)
+    read = partial(image.read, channels=model.channels, frame=place.frame)
+    data, is_padding = read_filled(adaptation.padding(model.halo), read, outer, image.spatial_shape)
+    inner, adapted = region.relative_to(outer), model.adapted(adaptation)
     try:
-        return model.classify(data, region.relative_to(outer), probabilities="none", keep=keep)[1]
+        labels = adapted.classify(data, inner, probabilities="none", keep=keep)[1]
     except NotFiniteError as error:
         frame = place.frame if image.n_frames > 1 else None
         raise error.within(image.name, outer.start, frame) from None
+    if is_padding is not None:
+        labels[is_padding[inner.slices]] = model.background
+    return labels
 
 
 def _even_slabs(
@@ -197,9 +218,13 @@ def _profile(place: LabelBlock, labelling: Labelling, classes: tuple[int, ...]) 
     ]
 
 
-def _confusion(place: LabelBlock, labelling: Labelling, model: Model) -> np.ndarray:
+def _confusion(
+    place: LabelBlock, labelling: Labelling, model: Model, adaptations: Sequence[Adaptation]
+) -> np.ndarray:
     values, counts = labelling.read(place)
-    found = predict(model, labelling, place, labelling.region(place), counts)
+    found = predict(
+        model, adaptations[place.example], labelling, place, labelling.region(place), counts
+    )
     labelled, predicted = (np.searchsorted(model.classes, v[counts]) for v in (values, found))
     n = len(model.classes)
     return np.bincount(labelled * n + predicted, minlength=n * n).reshape(n, n)

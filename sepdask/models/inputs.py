@@ -12,6 +12,7 @@ from sepdask.geometry import Shape, axis_letter
 from sepdask.overlap import is_xarray
 
 _MAX_COLOURS = 4  # an unnamed axis that is no longer may hold colours, and not slices
+_MICROMETRES = {"nanometer": 1e-3, "micrometer": 1.0, "um": 1.0, "µm": 1.0, "millimeter": 1e3}
 
 
 @dataclass(frozen=True)
@@ -95,3 +96,15 @@ def channel_names_of(array: Any, dims: Sequence[Any]) -> list[str] | None:
         return None
     names = np.atleast_1d(array.coords[dims[0]]).tolist()
     return names if all(isinstance(name, str) for name in names) else None
+
+
+def voxel_size_of(array: Any, dims: Sequence[Any]) -> list[float] | None:
+    """In micrometres, if a DataArray has coordinates with units along all of ``dims``."""
+    steps = []
+    for dim in dims:
+        values = array.coords[dim]
+        unit = _MICROMETRES.get(str(values.attrs.get("units")))
+        if unit is None or values.size < 2 or not (step := float(values[1] - values[0])):
+            return None
+        steps.append(unit * step)
+    return steps or None

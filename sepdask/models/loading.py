@@ -13,6 +13,7 @@ from sepdask.models.classifiers.dense import DenseClassifier
 from sepdask.models.classifiers.forest import ForestClassifier
 from sepdask.models.denoising.dictionaries import AnyDictionary, dictionary_from_archive
 from sepdask.models.features import Features
+from sepdask.models.intensity.profiles import TrainingProfiles
 from sepdask.models.limits import MAX_CLASSES, check_bank_limits
 from sepdask.models.model import Classifier, Model
 
@@ -65,4 +66,6 @@ def _model(archive: Archive) -> Model:
         doubts=tuple(meta.get("doubts", ())),
         channel_names=tuple(meta.get("channel_names", ())) or None,
         intensities=tuple(map(tuple, meta.get("intensities", ()))) or None,
+        profiles=TrainingProfiles.from_json(meta["profiles"]) if "profiles" in meta else None,
+        voxel_size_range=tuple(map(tuple, meta.get("voxel_size_range", ()))) or None,
     )

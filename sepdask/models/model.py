@@ -5,30 +5,35 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from sepdask.display import card
-from sepdask.errors import InputError, whole_number
+from sepdask.errors import InputError, check_bool, whole_number
 from sepdask.filters.archive import Archive, StrPath
 from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import coloured_mosaic
 from sepdask.geometry import Region, Shape
 from sepdask.kernels.classify.pointwise import decide, to_bytes
+from sepdask.kernels.padding import Padding
 from sepdask.kernels.separable.program import NUMERICS_VERSION
 from sepdask.models.classifiers.deep import DeepClassifier
 from sepdask.models.classifiers.estimator import EstimatorClassifier
 from sepdask.models.decisions import Decision
 from sepdask.models.features import Features
-from sepdask.models.inputs import ExpectedInput, channel_names_of
+from sepdask.models.inputs import ExpectedInput, channel_names_of, voxel_size_of
+from sepdask.models.intensity.adaptation import Adaptation, may_be_padded, refuse_unless_insisted
+from sepdask.models.intensity.arrays import adapt_to_array
+from sepdask.models.intensity.profiles import TrainingProfiles
+from sepdask.models.intensity.quantiles import INTENSITY_QUANTILES
 from sepdask.overlap import Stencil, is_xarray, like, real_array
 
 MAX_CLASS_VALUE = 2**32 - 1
-# Where `Model.intensities` are taken. Part of the file format, so never changed.
-INTENSITY_QUANTILES = (0.001, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 0.999)
+# Below the factor of 2 between pyramid levels, and above what differs between like objectives.
+_MAX_SPACING_RATIO = 1.4
 
 
 class Classifier(Protocol):
@@ -70,10 +75,12 @@ class Model:
     voxel_size: tuple[float, ...] | None = None
     class_names: dict[int, str] | None = None  # of some or all of the classes
     channel_names: tuple[str, ...] | None = None  # of all n_channels
-    # For each of `channels`, the raw values at INTENSITY_QUANTILES: over the finite voxels inside
-    # the mask, labelled or not, in a generous box around the training labels.
+    profiles: TrainingProfiles | None = None  # the intensities of each training image
+    # What earlier files hold instead: each channel's INTENSITY_QUANTILES over all of them.
     intensities: tuple[tuple[float, ...], ...] | None = None
     doubts: tuple[str, ...] = ()  # the warnings of its training
+    # The least and the greatest voxel size in training, where those differ.
+    voxel_size_range: tuple[tuple[float, ...], ...] | None = None
 
     def __post_init__(self) -> None:
         whole_number("the number of channels", self.n_channels)
@@ -85,11 +92,11 @@ class Model:
             raise InputError("the classes must be two or more, ascending, with the background")
         if not 0 < self.threshold <= 1:
             raise InputError(f"the threshold is {self.threshold}, but must be above 0 and up to 1")
-        if self.voxel_size is not None and not (
-            len(self.voxel_size) == len(self.axes)
-            and all(0 < v < math.inf for v in self.voxel_size)
-        ):
-            raise InputError(f"the voxel size {self.voxel_size} does not fit the axes {self.axes}")
+        for size in (self.voxel_size, *(self.voxel_size_range or ())):
+            if size is not None and not (
+                len(size) == len(self.axes) and all(0 < v < math.inf for v in size)
+            ):
+                raise InputError(f"the voxel size {size} does not fit the axes {self.axes}")
         parts = (len(self.features.banks), self.classifier.n_inputs, self.classifier.n_outputs)
         if parts != (len(self.channels), len(self.features), len(self.output_classes)):
             raise InputError("the channels, banks, classifier and classes do not fit one another")
@@ -105,6 +112,8 @@ class Model:
             raise InputError("a class is named that the model does not have")
         if self.channel_names is not None and len(self.channel_names) != self.n_channels:
             raise InputError("there must be one name for each channel")
+        if self.profiles is not None and len(self.profiles.channels) != len(self.channels):
+            raise InputError("there must be intensity profiles for each channel")
         if self.intensities is not None:
             values = np.array(self.intensities, float)
             fits = values.shape == (len(self.channels), len(INTENSITY_QUANTILES))
@@ -160,7 +169,9 @@ class Model:
         if isinstance(classifier, DeepClassifier):
             classifier = classifier.one_slice_deep()
         features = self.features.one_slice_deep()
-        return replace(self, features=features, classifier=classifier, voxel_size=None)
+        return replace(
+            self, features=features, classifier=classifier, voxel_size=None, voxel_size_range=None
+        )
 
     @property
     def decision(self) -> Decision:
@@ -174,14 +185,19 @@ class Model:
     def output_classes(self) -> tuple[int, ...]:
         return self.decision.output_classes
 
-    def predict_proba(self, array: Any, *, axes: str | None = None) -> Any:
+    def predict_proba(
+        self, array: Any, *, axes: str | None = None, renormalise: bool | None = None
+    ) -> Any:
         """The probability of each of ``classes``: float32 ``(n_classes, *array.shape)``, less the
         channel axis. NumPy, lazy dask or xarray, as ``array`` is.
 
         ``axes`` names the array's axes from ``tczyx``. It is needed only where neither a
         DataArray's dims nor the shape tell where the channels are. A 2D model takes a stack
-        slice by slice.
+        slice by slice. ``renormalise`` is as for `segment`: by default, another gain or offset
+        than in training is undone. For a dask array that is decided when the result is computed.
         """
+        if renormalise is not None:
+            renormalise = check_bool("renormalise", renormalise)
         data = real_array(array)
         dims = tuple(array.dims) if is_xarray(array) else ()
         named = self.expected.name_axes(data.shape, axes, dims)
@@ -195,9 +211,14 @@ class Model:
         kept = named.replace("c", "")
         ordered = "".join(axis for axis in "tzyx" if axis in named)
         data = data.transpose([named.index(axis) for axis in "c" + ordered])
+        spatial = [dims[named.index(axis)] for axis in self.axes] if is_xarray(array) else []
+        self.check_spacing(voxel_size_of(array, spatial), "The array", renormalise)
+        adaptation = adapt_to_array(self, data, len(ordered.removeprefix("t")), renormalise)
         if self.channels != tuple(range(self.n_channels)):
             data = data[list(self.channels)]
-        result = Stencil("predict_proba", self._fill, self.halo, len(self.classes))(data)
+        margin = np.multiply(Padding(self.halo, ()).margin, may_be_padded(self))
+        halo = tuple(np.add(self.halo, margin).tolist())
+        result = Stencil("predict_proba", self._fill, halo, len(self.classes))(data, adaptation)
         result = result.transpose([0, *(ordered.index(axis) + 1 for axis in kept)])
         kept_dims = [dim for dim, axis in zip(dims, named, strict=False) if axis != "c"]
         return like(array, result, "class", self.classes, kept_dims)
@@ -210,6 +231,32 @@ class Model:
         """Refuse an image that the model cannot read, by its axes and its number of channels."""
         self.expected.check_axes(spatial_axes, name)
         self.expected.check_channels(n_channels, None, name)
+
+    def check_spacing(
+        self, voxel_size: Sequence[float] | None, name: str, renormalise: bool | None
+    ) -> None:
+        """Refuse voxels of a clearly different size than in training, if both are known."""
+        if self.voxel_size is None or voxel_size is None:
+            return
+        found = np.abs(voxel_size[-len(self.axes) :])
+        sizes = np.array(self.voxel_size_range or [self.voxel_size])
+        if (
+            np.maximum(sizes.min(axis=0) / found, found / sizes.max(axis=0)).max()
+            <= _MAX_SPACING_RATIO
+        ):
+            return
+        now, then = (" x ".join(f"{v:.4g}" for v in size) for size in (found, self.voxel_size))
+        refuse_unless_insisted(
+            f"{name} has voxels of {now}, but the model was trained on {then}, so objects have "
+            "another size to its filters. Use the pyramid level that matches (--level), or train "
+            "at this spacing. If the file's spacing is wrong, give the right one (--voxel-size).",
+            renormalise,
+        )
+
+    def adapted(self, adaptation: Adaptation) -> Model:
+        """This model with the normalisation for one image, for `classify`."""
+        features = replace(self.features, normalisation=adaptation.normalisation)
+        return replace(self, features=features)
 
     def fingerprint(self) -> str:
         """Equal for two models exactly when their content and the numerics are."""
@@ -270,16 +317,28 @@ class Model:
             "channel_names": self.channel_names,
             "doubts": self.doubts,
             "intensities": self.intensities,
+            "profiles": self.profiles and asdict(self.profiles),
+            "voxel_size_range": self.voxel_size_range,
         }
         meta |= {key: value for key, value in descriptions.items() if value}
         parts = {"features": self.features.to_archive(), "classifier": classifier}
         return Archive.of_parts("model", meta, parts)
 
-    def _fill(self, data: np.ndarray, region: Region, out: np.ndarray) -> None:
-        background = self.classes.index(self.background)
-        for tile, scores in self.classifier.sweep(self.features, data, region, None):
+    def _fill(
+        self, adaptation: Adaptation, data: np.ndarray, region: Region, out: np.ndarray
+    ) -> None:
+        background, model = self.classes.index(self.background), self.adapted(adaptation)
+        is_padding = None
+        if padding := adaptation.padding(self.halo):
+            whole, box = data, region.grown(self.halo, data.shape[1:])
+            data, is_padding = padding.read(lambda r: whole[:, *r.slices], box, whole.shape[1:])
+            region = region.relative_to(box)
+        keep = None if is_padding is None else ~is_padding[region.slices]
+        for tile, scores in model.classifier.sweep(model.features, data, region, keep):
             if len(self.classes) > 2:
                 out[:, *tile.slices] = scores
             else:
                 out[1 - background][tile.slices] = scores[0]
                 np.subtract(np.float32(1), scores[0], out=out[background][tile.slices])
+        for index, probability in enumerate(out if keep is not None else ()):
+            np.copyto(probability, index == background, where=np.logical_not(keep))

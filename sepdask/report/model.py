@@ -1,6 +1,7 @@
 """What the report of a model holds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
@@ -13,8 +14,10 @@ from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import MAX_SHOWN, coloured_mosaic
 from sepdask.geometry import Region
 from sepdask.learn import held_out as folds
-from sepdask.learn.sampling.label_index import take_census
+from sepdask.learn.adaptation import adapt_to_image
+from sepdask.learn.sampling.label_index import index_labels
 from sepdask.learn.sampling.labels import LabelBlock, Labelling
+from sepdask.models.intensity.adaptation import Adaptation
 from sepdask.models.model import Model
 from sepdask.report import panels
 from sepdask.report.panels import Legend, Panel, Row
@@ -56,9 +59,15 @@ class Assessment:
     seed: int
     show: bool
 
+    @cached_property
+    def _adaptations(self) -> list[Adaptation]:
+        """To each image, as `segment` would make them."""
+        examples = self.labelling.examples
+        return [adapt_to_image(self.model, e.image, e.mask, None, None) for e in examples]
+
     def added_to(self, content: dict[str, Any], client: Client) -> dict[str, Any]:
         model, labelling = self.model, self.labelling
-        census = take_census(client, labelling, show=self.show)
+        census = index_labels(client, labelling, show=self.show)
         if strange := sorted(set(census.classes) - set(model.classes)):
             raise InputError(
                 f"The labels hold the classes {strange}, but the model has {list(model.classes)}. "
@@ -95,7 +104,9 @@ class Assessment:
         model, labelling = self.model, self.labelling
         if self.held_out:
             method = "The model itself, on labels that were declared not to have been trained on."
-            return [("", folds.score(client, labelling, list(profiles), model))], method
+            return [
+                ("", folds.score(client, labelling, list(profiles), model, self._adaptations))
+            ], method
         remedy = "labels that it was not trained on, and say so (held_out=True, --held-out)."
         if model.classifier.name not in folds.REFITTED:
             return [], f"A {model.classifier.name} classifier is not refitted here. Give {remedy}"
@@ -109,7 +120,14 @@ class Assessment:
         spans = ({f"{a}:{b}" for a, b in slab.spans.values()} for slab in slabs)
         names = [f"{axis} {', '.join(sorted(each))}" for each in spans]
         parts = folds.refit_and_score(
-            client, labelling, profiles, model, slabs, seed=self.seed, show=self.show
+            client,
+            labelling,
+            profiles,
+            model,
+            slabs,
+            self._adaptations,
+            seed=self.seed,
+            show=self.show,
         )
         return list(zip(names, parts, strict=True)), (
             f"The labels were cut into {len(slabs)} slabs along {axis}. Each was scored by a "
@@ -158,7 +176,9 @@ class Assessment:
         reach = maximum_filter(~np.isfinite(data).all(axis=0), [2 * h + 1 for h in model.halo])
         inside = plane.relative_to(outer).slices
         keep = ~reach[inside]
-        found = folds.predict(model, self.labelling, place, plane, keep).reshape(values.shape)
+        found = folds.predict(
+            model, self._adaptations[place.example], self.labelling, place, plane, keep
+        ).reshape(values.shape)
         planes = [channel[inside].reshape(values.shape) for channel in data[: panels.MAX_CHANNELS]]
         picture, name = panels.merged(planes, model.channels[: len(planes)])
         is_sparse = self.labelling.zero == "unlabelled"

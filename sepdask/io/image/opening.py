@@ -16,6 +16,7 @@ from sepdask.errors import InputError, whole_number
 from sepdask.io.image.coarse_masks import stretched
 from sepdask.io.image.image import Image, RawImage, stored_of
 from sepdask.io.image.lazy import to_xarray, unmodified_source
+from sepdask.io.image.sampling import is_empty_mask
 from sepdask.io.readers.arrays import read_array, read_xarray
 from sepdask.io.readers.locations import read_location
 from sepdask.io.readers.pictures import PictureReader, PictureSlice, read_picture
@@ -118,7 +119,13 @@ def open_aligned(
             f"The {role} ({found.name}) has {found.n_frames} frames, but {image.name} has "
             f"{image.n_frames}. Give as many frames{', or one for all' if role == 'mask' else ''}."
         )
-    return found if found.spatial_shape == image.spatial_shape else stretched(found, image)
+    aligned = found if found.spatial_shape == image.spatial_shape else stretched(found, image)
+    if role == "mask" and is_empty_mask(found):
+        raise InputError(
+            f"The mask ({found.name}) is 0 everywhere, so nothing of {image.name} would be used. "
+            "Give a mask that is not 0 where the specimen is, or leave it out."
+        )
+    return aligned
 
 
 def _finest_within(image: Image, at: Callable[[int | None], Image]) -> Image:

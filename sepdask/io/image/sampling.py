@@ -8,6 +8,7 @@ import numpy as np
 from sepdask.errors import UnreadableError
 from sepdask.geometry import Grid, Region, Shape, random_boxes
 from sepdask.io.image.image import Image, read_mask
+from sepdask.io.image.lazy import grouped_chunks
 from sepdask.io.labels.stores import stored_boxes
 from sepdask.io.readers.files import cells_in
 
@@ -50,6 +51,24 @@ def sample_boxes(
         values = data.reshape(len(data), -1) if valid.all() else data[:, valid]
         if values.size and (values.min(axis=1) < values.max(axis=1)).any():
             yield SampledBox(frame, region, data, valid)
+
+
+def is_empty_mask(mask: Image) -> bool:
+    """Whether nothing is inside the mask. Reading stops at the first voxel that is."""
+    grid = Grid(mask.spatial_shape, grouped_chunks([mask], 2**18))
+
+    def boxes() -> Iterator[tuple[int, Region]]:
+        # A specimen seldom begins in the first corner, so a few random boxes are tried first.
+        yield from (first := random_boxes(grid, 16, n_frames=mask.n_frames))
+        if len(first) < mask.n_frames * len(grid):
+            stored = stored_boxes(mask)
+            every = ((frame, box) for frame in range(mask.n_frames) for box in grid)
+            yield from every if stored is None else stored
+
+    try:
+        return not any(read_mask(mask, box, frame).any() for frame, box in boxes())
+    except UnreadableError:  # the job goes on past a damaged chunk, and names it
+        return False
 
 
 def _candidates(

@@ -34,6 +34,8 @@ class WriteFeatures(BlockJob):
     _: KW_ONLY
     channel: Channels = None
     """Only these channels, by name or by index from 0. By default all, or those of a model."""
+    renormalise: bool | None = None
+    """With a model: whether to undo another gain or offset than in training, as for segment."""
 
     def task(self, image: "Image") -> BlockTask:
         from sepdask.jobs.features.task import task_for

@@ -47,6 +47,17 @@ class Contents:
             return results
         return [self.decision.with_uncertainty(results[0]), results[1]]
 
+    def with_background(self, results: list[np.ndarray], where: np.ndarray) -> list[np.ndarray]:
+        """Any probabilities and the labels, set from 0 to certain background ``where`` is true."""
+        decision, (*stored, labels) = self.decision, results
+        if decision.background:
+            labels = np.where(where, labels.dtype.type(decision.background), labels)
+        if stored and decision.background in decision.output_classes:
+            stored = [stored[0].copy()]
+            certain = 255 if self.probabilities == "uint8" else 1
+            stored[0][decision.output_classes.index(decision.background)][where] = certain
+        return [*stored, labels]
+
     def legend(self) -> dict[str, Any]:
         decision = self.decision
         stored = () if self.probabilities == "none" else decision.output_classes

@@ -39,8 +39,9 @@ class Segment(WritingJob["JobReport"]):
     """How to store probabilities: uint8 is round(255 p). With none, the image is the labels."""
     uncertainty: bool = False
     """Add a channel to the probabilities that is bright where more labels would help."""
-    renormalise: bool = False
-    """Match the image's intensities to those of the training images, from a sample."""
+    renormalise: bool | None = None
+    """Whether to undo another gain or offset than in training. By default that is decided from
+    the image, and one that cannot be matched is refused. Either value overrides the refusal."""
     skip_nan: bool = False
     """Voxels within the filters' reach of NaN or infinity count as outside the mask."""
 

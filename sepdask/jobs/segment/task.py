@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from sepdask.geometry import Region, Shape
 from sepdask.io.image.coarse_masks import is_known_outside
 from sepdask.io.image.image import Image, read_mask
 from sepdask.jobs.segment.output import Contents
+from sepdask.kernels.padding import Padding, read_filled
 from sepdask.models.classifiers.deep import DeepClassifier
 from sepdask.models.constant_tiles import classify_varying
 from sepdask.models.features import NotFiniteError
@@ -35,6 +37,7 @@ class Segmenter:
     contents: Contents
     preview: OutputRegion
     skip_nan: bool
+    padding: Padding | None = None
 
     @property
     def halo(self) -> Shape:
@@ -65,7 +68,7 @@ class Segmenter:
         """Read the box around the shards that touch the mask, and classify one at a time."""
         block = self.preview.in_image(block)
         keeps = self._kept(block)
-        data = None
+        shape, data = self.image.spatial_shape, None
         for number, shard in block.shards.items():
             if number not in keeps:
                 arrays = self.contents.arrays
@@ -73,9 +76,11 @@ class Segmenter:
                 continue
             if data is None:
                 wanted = Block(block.frame, {n: block.shards[n] for n in keeps})
-                outer = wanted.region.grown(self.halo, self.image.spatial_shape)
-                data = self.image.read(outer, channels=self.channels, frame=block.frame)
-            yield self._results(data, outer, shard, keeps[number], block.frame)
+                outer = wanted.region.grown(self.halo, shape)
+                read = partial(self.image.read, channels=self.channels, frame=block.frame)
+                data, is_padding = read_filled(self.padding, read, outer, shape)
+            padded = None if is_padding is None else is_padding[shard.relative_to(outer).slices]
+            yield self._results(data, outer, shard, keeps[number], padded, block.frame)
 
     def _kept(self, block: Block) -> dict[int, np.ndarray | None]:
         """The mask of each shard that is not wholly outside it; None where all is inside."""
@@ -89,20 +94,30 @@ class Segmenter:
         return {n: None if part.all() else part for n, part in parts.items() if part.any()}
 
     def _results(
-        self, data: np.ndarray, outer: Region, shard: Region, keep: np.ndarray | None, frame: int
+        self,
+        data: np.ndarray,
+        outer: Region,
+        shard: Region,
+        keep: np.ndarray | None,
+        padded: np.ndarray | None,
+        frame: int,
     ) -> list[np.ndarray]:
         region = shard.relative_to(outer)
         if self.skip_nan and data.dtype.kind == "f":
             keep = self._away_from_nan(data, region, keep)
         classify = self._classify if len(self.halo) == len(self.model.halo) else self._by_slice
         try:
-            return self.contents.completed(classify(data, region, keep))
+            if padded is None:
+                return self.contents.completed(classify(data, region, keep))
+            results = classify(data, region, ~padded if keep is None else keep & ~padded)
         except NotFiniteError as error:
             time = frame if "t" in self.image.axes else None
             raise InputError(
                 f"{error.within(self.image.name, outer.start, time)} With --skip-nan "
                 "(skip_nan=True), such places count as outside the mask."
             ) from None
+        where = padded if keep is None else padded & keep
+        return self.contents.completed(self.contents.with_background(results, where))
 
     def _away_from_nan(
         self, data: np.ndarray, region: Region, keep: np.ndarray | None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, SepdaskWarning, current_doubts, whole_number
+from sepdask.io.labels.crops import Crop
 from sepdask.jobs.train.bank import BankChoice
 from sepdask.jobs.train.destination import check_model_destination
 from sepdask.jobs.train.inputs import MAX_FILTERS, TrainingImages
@@ -22,8 +23,10 @@ from sepdask.jobs.train.labels import (
 from sepdask.jobs.train.spec import Train
 from sepdask.learn.classifiers.fitting import check_classifier, fit_classifier
 from sepdask.learn.network.fitting import DeepOptions, fit_deep
+from sepdask.learn.partial_labels import refuse_partial_labels
+from sepdask.learn.profiles import training_profiles
 from sepdask.learn.sampling.blocks import Area
-from sepdask.learn.sampling.label_index import LabelIndex, take_census
+from sepdask.learn.sampling.label_index import LabelIndex, index_labels
 from sepdask.learn.sampling.labels import Labelling
 from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.features import Features
@@ -74,7 +77,7 @@ def _train(spec: Train) -> Model:
 
     read = [*inputs.sources, *inputs.masks, *label_sources(labelling)]
     with spec.connect(read) as cluster:
-        census = take_census(cluster, labelling, show=spec.progress)
+        census = index_labels(cluster, labelling, show=spec.progress)
         named = class_names(spec.names, labelling, census.classes)
         background = background_class(spec.background, census.classes, spec.names, labelling)
         channels = inputs.channels
@@ -87,6 +90,8 @@ def _train(spec: Train) -> Model:
             seed=spec.seed,
             show=spec.progress,
         )
+        if _may_be_partial(labelling, census) and background == 0:
+            refuse_partial_labels(sampler, spec.seed)
         banks = choice.banks(sampler, _labelled_areas(labelling, census), spec.seed)
         features = Features(sampler.normalisation(), banks)
         if deep:
@@ -95,17 +100,8 @@ def _train(spec: Train) -> Model:
         else:
             applied = features.one_slice_deep() if choice.on_slices else features
             fitted = fit_classifier(spec.classifier, sampler, applied, spec.samples, spec.seed)
-        intensities = sampler.intensities()
+        profiles = training_profiles(sampler)
 
-    if spec.zero is None and 0 in census.classes and fitted.precision < 0.5:
-        warnings.warn(
-            f"{1 - fitted.precision:.0%} of what the model finds in the training images is "
-            "labelled 0, which was taken to be background. If only some objects were painted, "
-            "paint some background with another value, and say zero='unlabelled' "
-            "(--zero unlabelled). If all were, zero='background' silences this.",
-            SepdaskWarning,
-            stacklevel=2,
-        )
     return Model(
         features=features,
         classifier=fitted.classifier,
@@ -117,17 +113,31 @@ def _train(spec: Train) -> Model:
         voxel_size=spacing and spacing[-ndim:],
         class_names=named or None,
         channel_names=inputs.channel_names,
-        intensities=intensities,
+        profiles=profiles,
+        voxel_size_range=_voxel_size_range(inputs.voxel_sizes, ndim),
     )
+
+
+def _may_be_partial(labelling: Labelling, census: LabelIndex) -> bool:
+    """Whether 0 was taken to be background without the user or the labels' format saying so."""
+    is_plain = not labelling.has_gaps and all(isinstance(p, Crop) for p in labelling.paintings)
+    return is_plain and labelling.zero is None and census.classes[0] == 0
+
+
+def _voxel_size_range(sizes: np.ndarray, ndim: int) -> tuple[tuple[float, ...], ...] | None:
+    if len(np.unique(sizes, axis=0)) < 2:
+        return None
+    return tuple(tuple(end[-ndim:].tolist()) for end in (sizes.min(axis=0), sizes.max(axis=0)))
 
 
 def _labelled_areas(labelling: Labelling, census: LabelIndex) -> list[Area] | None:
     """Where to learn filters, if labels mark out a part of the images."""
     images = [example.image for example in labelling.examples]
     blocks = sum(image.n_frames * len(labelling.grid(i)) for i, image in enumerate(images))
-    if labelling.is_dense or len(census.places) == blocks:
+    if (labelling.is_dense and not census.weights) or len(census.places) == blocks:
         return None
-    return [(place.example, place.frame, labelling.region(place)) for place in census.places]
+    places = (place for place in census.places if place not in census.weights)
+    return [(place.example, place.frame, labelling.region(place)) for place in places]
 
 
 def _deep_options(classifier: Any, samples: int | None, given: DeepOptions) -> DeepOptions | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from distributed import Client
@@ -13,25 +13,32 @@ from distributed import Client
 from sepdask.cluster.executor import map_unordered
 from sepdask.cluster.progress import progress
 from sepdask.errors import InputError
-from sepdask.learn.sampling.labels import LabelBlock, Labelling
+from sepdask.learn.sampling.labels import LabelBlock, LabelledBox, Labelling
 from sepdask.models.limits import MAX_CLASSES
+
+_MAX_EMPTY_BLOCKS = 256
 
 
 @dataclass(frozen=True)
 class LabelIndex:
-    """``counts`` is (places, classes). Blocks with nothing labelled are left out."""
+    """``counts`` is (places, classes). Blocks with nothing labelled are left out.
+
+    Where very many blocks are known to hold only 0, a sample is listed. ``weights`` says how many
+    blocks each of those stands for.
+    """
 
     classes: tuple[int, ...]
     places: list[LabelBlock]
     counts: np.ndarray
+    weights: dict[LabelBlock, float] = field(default_factory=dict)
 
 
-def take_census(client: Client, labelling: Labelling, *, show: bool) -> LabelIndex:
-    """Read the labels once, wherever there can be any, and refuse those unfit to train on."""
-    # Painted blocks come first, so that a refusal need not wait for a vast empty volume.
-    painted = labelling.places(with_zeros=False)
-    others = labelling.places(with_zeros=True) if labelling.zero != "unlabelled" else ()
-    places = dict.fromkeys(itertools.chain(painted, others))
+def index_labels(client: Client, labelling: Labelling, *, show: bool) -> LabelIndex:
+    """Count each block's classes, wherever there can be any. Refuse labels unfit to train on."""
+    painted = dict.fromkeys(itertools.chain(*labelling.boxes(with_zeros=False)))
+    zeros = [] if labelling.zero == "unlabelled" else list(labelling.boxes(with_zeros=True))
+    listed, weights = _blocks_of_zeros(zeros, painted)
+    places = dict.fromkeys([*painted, *listed, *weights])
     found: dict[LabelBlock, Counter[int]] = {}
     values: set[int] = set()
     with progress("Reading labels", len(places), show=show) as advance:
@@ -45,7 +52,23 @@ def take_census(client: Client, labelling: Labelling, *, show: bool) -> LabelInd
     classes = tuple(sorted(values))
     _check_classes(classes, labelling)
     ordered = sorted(found)
-    return LabelIndex(classes, ordered, np.array([[found[p][c] for c in classes] for p in ordered]))
+    table = np.array([[found[place][value] for value in classes] for place in ordered])
+    return LabelIndex(classes, ordered, table, weights)
+
+
+def _blocks_of_zeros(
+    boxes: Sequence[LabelledBox], painted: Collection[LabelBlock]
+) -> tuple[list[LabelBlock], dict[LabelBlock, float]]:
+    """All the blocks of small boxes; and a weighted sample of vast ones that are mostly empty."""
+    vast = [box for box in boxes if len(box) > 8]
+    ends = np.cumsum([0, *map(len, vast)])
+    if ends[-1] <= 2 * (len(painted) + _MAX_EMPTY_BLOCKS):
+        return list(itertools.chain(*boxes)), {}
+    numbers = np.random.default_rng(0).choice(ends[-1], _MAX_EMPTY_BLOCKS, replace=False)
+    owners = np.searchsorted(ends, numbers, side="right") - 1
+    drawn = (vast[i][int(number - ends[i])] for i, number in zip(owners, numbers, strict=True))
+    weights = {place: ends[-1] / len(numbers) for place in drawn if place not in painted}
+    return [place for box in boxes if len(box) <= 8 for place in box], weights
 
 
 def _count(place: LabelBlock, labelling: Labelling) -> Counter[int]:

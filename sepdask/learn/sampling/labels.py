@@ -12,7 +12,6 @@ from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.image.image import Image, read_mask
 from sepdask.io.labels.crops import Crop, LabelSource
-from sepdask.io.readers.files import cells_in
 from sepdask.models.model import MAX_CLASS_VALUE
 
 ZERO_MEANINGS = ("background", "unlabelled", "instances")
@@ -24,11 +23,13 @@ class Example:
     """An image with its labels, and perhaps a mask outside which they are ignored.
 
     What no painting reaches is unlabelled. Where several label a voxel, the last one counts.
+    If the image has zero padding, that is ignored too, and ``fill`` is its background by channel.
     """
 
     image: Image
     labels: Sequence[LabelSource]
     mask: Image | None
+    fill: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True, order=True)
@@ -38,6 +39,27 @@ class LabelBlock:
     example: int
     frame: int
     number: int
+
+
+@dataclass(frozen=True)
+class LabelledBox:
+    """A box of ``cells`` in a grid of ``counts`` blocks, as a sequence of those blocks."""
+
+    example: int
+    frame: int
+    cells: Region
+    counts: Shape
+
+    def __len__(self) -> int:
+        return self.cells.size
+
+    def __getitem__(self, index: int) -> LabelBlock:
+        cell = np.add(self.cells.start, np.unravel_index(index, self.cells.shape))
+        number = int(np.ravel_multi_index(tuple(cell), self.counts))
+        return LabelBlock(self.example, self.frame, number)
+
+    def __iter__(self) -> Iterator[LabelBlock]:
+        return (self[index] for index in range(len(self)))
 
 
 @dataclass(frozen=True)
@@ -66,15 +88,16 @@ class Labelling:
             for painting in example.labels
         )
 
-    def places(self, *, with_zeros: bool) -> Iterator[LabelBlock]:
-        """Those that may hold a value besides 0, or ``with_zeros`` any. Some may come again."""
+    def boxes(self, *, with_zeros: bool) -> Iterator[LabelledBox]:
+        """Boxes that may hold a value besides 0, or ``with_zeros`` any. They may overlap."""
         for index, example in enumerate(self.examples):
             grid = self.grid(index)
-            for painting in example.labels:
-                for frame, box in painting.boxes(with_zeros=with_zeros):
-                    cells = np.transpose(list(cells_in(box, grid.cell)))
-                    for number in np.ravel_multi_index(tuple(cells), grid.counts).tolist():
-                        yield LabelBlock(index, frame, number)
+            for source in example.labels:
+                for frame, box in source.boxes(with_zeros=with_zeros):
+                    first = np.floor_divide(box.start, grid.cell)
+                    stop = -np.floor_divide(np.negative(box.stop), grid.cell)
+                    cells = Region(tuple(first.tolist()), tuple(stop.tolist()))
+                    yield LabelledBox(index, frame, cells, grid.counts)
 
     def grid(self, example: int) -> Grid:
         source = self.examples[example].image

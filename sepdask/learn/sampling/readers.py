@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import read_mask
+from sepdask.kernels.padding import Padding, read_and_find, read_filled
 from sepdask.learn.sampling.labels import LabelBlock, Labelling
 from sepdask.models.features import Features, NotFiniteError
 from sepdask.models.model import Classifier
@@ -32,6 +34,11 @@ class BlockReader:
         for index, value in enumerate(self.classes):
             if value <= values.max():
                 targets[(values == value) & counts] = index
+        example = self.labelling.examples[place.example]
+        if example.fill is not None:
+            shape, region = example.image.spatial_shape, self.labelling.region(place)
+            if (padding := read_and_find(self._reader(place), region, shape)[1]) is not None:
+                targets[padding] = -1
         return targets
 
     @contextmanager
@@ -39,15 +46,23 @@ class BlockReader:
         self, place: LabelBlock, box: Region, halo: Shape
     ) -> Iterator[tuple[np.ndarray, Region]]:
         """The image in a ``box`` of the block and its ``halo``, and where the box lies in that."""
-        image = self.labelling.examples[place.example].image
+        example = self.labelling.examples[place.example]
+        image, padding = (
+            example.image,
+            None if example.fill is None else Padding(halo, example.fill),
+        )
         inner = box.shifted(self.labelling.region(place).start)
         outer = inner.grown(halo, image.spatial_shape)
-        data = image.read(outer, channels=self.channels, frame=place.frame)
+        data, _ = read_filled(padding, self._reader(place), outer, image.spatial_shape)
         try:
             yield data, inner.relative_to(outer)
         except NotFiniteError as error:
             frame = place.frame if image.n_frames > 1 else None
             raise error.within(image.name, outer.start, frame) from None
+
+    def _reader(self, place: LabelBlock) -> Callable[[Region], np.ndarray]:
+        image = self.labelling.examples[place.example].image
+        return partial(image.read, channels=self.channels, frame=place.frame)
 
     def surroundings(self, place: LabelBlock, targets: np.ndarray) -> tuple[Region, np.ndarray]:
         """A generous box in the block around its labels, and where the mask keeps that."""

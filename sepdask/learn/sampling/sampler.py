@@ -7,7 +7,7 @@ can be drawn more often, and weighted sums still estimate sums over all labelled
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -21,15 +21,14 @@ from sepdask.learn.sampling.label_index import LabelIndex
 from sepdask.learn.sampling.labels import LabelBlock, Labelling
 from sepdask.learn.sampling.readers import BlockReader, FeatureReader
 from sepdask.learn.sampling.samples import Samples
-from sepdask.learn.sampling.surveys import block_coverage, block_moments, some_values
+from sepdask.learn.sampling.surveys import block_coverage, block_moments, block_zero_runs
 from sepdask.models.features import Features, Normalisation, NotFiniteError
-from sepdask.models.model import INTENSITY_QUANTILES, Classifier
+from sepdask.models.model import Classifier
 
 Result = TypeVar("Result")
 
 _MAX_BLOCKS = 256
 _HARD_SHARE = 0.7
-_INTENSITY_SAMPLES = 2**19
 _MAX_COVERED_BY_STROKES = 0.25
 
 
@@ -51,10 +50,41 @@ class Sampler:
         self.classes = (background, *(c for c in census.classes if c != background))
         self.reader = BlockReader(labelling, channels, self.classes)
         counts = census.counts[:, [census.classes.index(value) for value in self.classes]]
-        chances = block_chances(counts, _MAX_BLOCKS)
+        weights = np.array([census.weights.get(place, 1.0) for place in census.places])
+        chances = block_chances(counts * weights[:, None], _MAX_BLOCKS)
         chosen = np.flatnonzero(self._rng.random(len(counts)) < chances)
-        self.chances = {census.places[i]: float(chances[i]) for i in chosen}
-        self._totals = (counts[chosen] / chances[chosen, None]).sum(axis=0)
+        self.chances = {census.places[i]: float(chances[i] / weights[i]) for i in chosen}
+        self.counts = counts[chosen]
+        self.zeros_are_real = self._leave_out_padding()
+        self.totals = (self.counts / np.array([*self.chances.values()])[:, None]).sum(axis=0)
+
+    def _leave_out_padding(self) -> bool:
+        """Ignore labels in zero padding from now on; or return True if zeros are real values."""
+        labelling, places = self.reader.labelling, list(self.chances)
+        runs = self.map("Looking for padding", block_zero_runs, self.reader)
+        fills: dict[int, tuple[float, ...] | None] = {}
+        for example in {place.example for place, run in zip(places, runs, strict=True) if run}:
+            own = [r for p, r in zip(places, runs, strict=True) if r and p.example == example]
+            sizes = [run.n_others + 1e-9 for run in own]
+            mean = np.average([run.mean for run in own], axis=0, weights=sizes)
+            is_padded = np.average([run.are_padding for run in own], weights=sizes) > 0.5
+            fills[example] = tuple(mean.tolist()) if is_padded else None
+        left = self.counts.copy()
+        for row, place, run in zip(left, places, runs, strict=True):
+            if run and fills[place.example]:
+                row -= run.counts
+        before, after = self.counts.sum(axis=0), left.sum(axis=0)
+        # Where the background was masked out, little but objects would be left.
+        is_masked = after[0] < min(before[0] / 2, after[1:].sum()) or not after.all()
+        if is_masked or 2 * list(fills.values()).count(None) > len({p.example for p in places}):
+            return True
+        examples = [replace(e, fill=fills.get(i)) for i, e in enumerate(labelling.examples)]
+        self.reader = replace(self.reader, labelling=replace(labelling, examples=examples))
+        self.chances = {
+            p: self.chances[p] for p, row in zip(places, left, strict=True) if row.any()
+        }
+        self.counts = left[left.any(axis=1)]
+        return False
 
     def normalisation(self) -> Normalisation:
         """Gives each channel mean 0 and variance 1, counting every class equally."""
@@ -65,7 +95,7 @@ class Sampler:
 
     @property
     def n_labelled(self) -> float:
-        return float(self._totals.sum())
+        return float(self.totals.sum())
 
     def has_strokes(self) -> bool:
         """Whether little is labelled, and objects mostly end where nothing is labelled."""
@@ -84,14 +114,13 @@ class Sampler:
     def _coverage(self) -> np.ndarray:
         return np.sum(self.map("Measuring the labels", block_coverage, self.reader), axis=0)
 
-    def intensities(self) -> tuple[tuple[float, ...], ...] | None:
-        """Each channel's INTENSITY_QUANTILES, around the labels."""
-        chance = _INTENSITY_SAMPLES / self._coverage[1]
-        parts = self.map("Sampling intensities", some_values, self.reader, chance)
-        values = np.concatenate(parts, axis=1)
-        if not values.size:
-            return None
-        return tuple(map(tuple, np.quantile(values, INTENSITY_QUANTILES, axis=1).T.tolist()))
+    def polarities(self) -> tuple[int, ...]:
+        """For each channel, -1 if the objects are clearly darker than the background, or else 1."""
+        count, total, square = self._moments.sum(axis=0)
+        count = np.maximum(count, 1e-9)
+        ground, objects = total[0] / count[0], total[1:].sum(axis=0) / count[1:].sum(axis=0)
+        spread = np.sqrt(np.maximum(square[0] / count[0] - ground**2, 0))
+        return tuple(np.where(objects < ground - 0.05 * spread, -1, 1).tolist())
 
     def draw(
         self,
@@ -104,7 +133,7 @@ class Sampler:
         reader = FeatureReader(
             self.reader.labelling, self.reader.channels, self.classes, features, judge
         )
-        even, hard = quotas / self._totals, np.zeros(len(quotas))
+        even, hard = quotas / self.totals, np.zeros(len(quotas))
         if judge is not None:
             sums = self.map("Finding hard voxels", _error_sums, reader)
             errors = np.reciprocal(list(self.chances.values())) @ np.array(sums)
@@ -149,7 +178,7 @@ class Sampler:
         label: str,
         function: Callable[..., Result],
         *shared: Any,
-        places: Sequence[LabelBlock] | None = None,
+        places: Sequence[Any] | None = None,
     ) -> list[Result]:
         """Results in the order of the places, whichever worker finished first."""
         places, results = list(self.chances) if places is None else places, {}

@@ -2,10 +2,41 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
+from sepdask.kernels.padding import find_padding, zeros_are_padding
 from sepdask.learn.sampling.labels import LabelBlock
 from sepdask.learn.sampling.readers import BlockReader, bounding_box
+
+_AROUND_ZEROS = 16  # voxels beside the labels that show whether zeros are padding
+
+
+class ZeroRuns(NamedTuple):
+    """A block's runs of zeros: their labelled voxels by class, and whether they look like padding.
+
+    The block has ``n_others`` other voxels, whose ``mean`` is given by channel.
+    """
+
+    counts: np.ndarray
+    are_padding: bool
+    n_others: int
+    mean: np.ndarray
+
+
+def block_zero_runs(place: LabelBlock, reader: BlockReader) -> ZeroRuns | None:
+    """None if there are none around the labels."""
+    targets = reader.targets(place)
+    box = bounding_box(targets >= 0)
+    with reader.around(place, box, (_AROUND_ZEROS,) * targets.ndim) as (data, inner):
+        runs = find_padding(data)
+    if runs is None:
+        return None
+    counts = np.bincount(targets[box.slices][runs[inner.slices]] + 1, None, len(reader.classes) + 1)
+    others = data[:, ~runs & np.isfinite(data).all(axis=0)]
+    mean = others.sum(axis=1, dtype=float) / max(others.shape[1], 1)
+    return ZeroRuns(counts[1:], zeros_are_padding([data]), others.shape[1], mean)
 
 
 def block_moments(place: LabelBlock, reader: BlockReader) -> np.ndarray:
@@ -34,14 +65,3 @@ def block_coverage(place: LabelBlock, reader: BlockReader) -> tuple[int, int, in
         met += int(((low >= 0) & (low < high)).sum())
         unmet += int(((low < 0) & (high > 0)).sum())
     return int((targets >= 0).sum()), int(inside.sum()), met, unmet
-
-
-def some_values(place: LabelBlock, reader: BlockReader, chance: float) -> np.ndarray:
-    """(channels, n): random finite voxels around the labels."""
-    box, chosen = reader.surroundings(place, reader.targets(place))
-    region = box.shifted(reader.labelling.region(place).start)
-    image = reader.labelling.examples[place.example].image
-    data = image.read(region, channels=reader.channels, frame=place.frame)
-    chosen &= np.random.default_rng(place.number).random(box.shape, np.float32) < chance
-    values = data[:, chosen].astype(np.float64)
-    return values[:, np.isfinite(values).all(axis=0)]

@@ -15,7 +15,7 @@ from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.learn.classifiers.strokes import class_shares, respecting_strokes
 from sepdask.learn.sampling import labels
 from sepdask.learn.sampling.samples import Samples
-from sepdask.models.model import INTENSITY_QUANTILES
+from sepdask.models.intensity.quantiles import INTENSITY_QUANTILES
 
 _SMOOTH = np.exp(-(np.arange(-3, 4) ** 2) / np.array([[0.5], [3.0], [20.0]]))
 BANK = sd.SeparableBank([_SMOOTH, _SMOOTH])

@@ -6,7 +6,7 @@ from sepdask.cluster.connect import connect
 from sepdask.io.image.opening import as_image
 from sepdask.io.labels.crops import Crop
 from sepdask.learn.sampling import labels
-from sepdask.learn.sampling.label_index import take_census
+from sepdask.learn.sampling.label_index import index_labels
 from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.classifiers.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation
@@ -23,7 +23,7 @@ def test_weights_undo_every_bias_in_the_draw(monkeypatch, most_blocks):
     labelling = labels.Labelling([labels.Example(as_image(image), painted, None)], None)
     identity = Features(Normalisation([0], [1]), (sd.SeparableBank([[[1]], [[1]]]),))
     with connect() as client:
-        census = take_census(client, labelling, show=False)
+        census = index_labels(client, labelling, show=False)
         sampler = Sampler(
             client, labelling, census, channels=(0,), background=0, seed=0, show=False
         )

@@ -1,0 +1,147 @@
+"""Refuses labels of 0 and one other value in which only some of the objects are labelled.
+
+A small classifier ranks voxels by how much they look like the labelled objects. If it is merely
+weak, the labelled share falls steadily down the ranking. If objects were left out, the share
+stays level and low, or is high only in the part of the image that was labelled.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from sepdask.errors import InputError
+from sepdask.filters.designed import gaussian_bank
+from sepdask.learn.classifiers.networks import Network, fit_perceptron, log_probabilities
+from sepdask.learn.sampling.labels import LabelBlock
+from sepdask.learn.sampling.readers import FeatureReader
+from sepdask.learn.sampling.sampler import Sampler, block_chances
+from sepdask.learn.sampling.samples import Samples
+from sepdask.models.features import Features, NotFiniteError
+
+_SIGMAS = (1.0, 2.5)
+_MAX_BLOCKS, _SAMPLES, _MIN_OBJECT_SAMPLES = 32, (40_000, 8_000), 50
+_HIDDEN, _STEPS = 12, 400
+_MAX_LABELLED_SHARE, _MIN_LEVELNESS, _MIN_LIFT = 0.6, 0.75, 2.5
+
+
+def refuse_partial_labels(sampler: Sampler, seed: int) -> None:
+    """Raise if much that looks just like the labelled objects is labelled 0."""
+    samples, inside = _draw_samples(sampler, seed)
+    is_object, weights = samples.targets == 1, samples.weights
+    if min(is_object[inside].sum(), (~is_object).sum()) < _MIN_OBJECT_SAMPLES:
+        return
+    share = _share_where_level(samples, _scores(samples, np.ones_like(inside), seed))
+    is_confined = weights[inside].sum() < _MAX_LABELLED_SHARE * weights.sum()
+    if share is None and is_confined and (~is_object[inside]).sum() >= _MIN_OBJECT_SAMPLES:
+        share = _share_where_confined(samples, inside, _scores(samples, inside, seed))
+    if share is not None:
+        raise InputError(
+            f"Only about {max(share, 0.01):.0%} of what looks like the labelled objects is "
+            "labelled, so it is unclear what 0 means. If only a part was labelled, give a mask of "
+            "that part (masks=, --mask); or paint some background with another value, and say "
+            "zero='unlabelled' (--zero unlabelled). If all the rest is background, say "
+            "zero='background' (--zero background)."
+        )
+
+
+def _share_where_level(samples: Samples, scores: np.ndarray) -> float | None:
+    """The labelled share of the best-ranked voxels, if it is low and hardly falls further down."""
+    top, most = (_precision(samples, scores >= _cut(samples, scores, r)) for r in (0.25, 0.7))
+    stands_out = most > _MIN_LIFT * _precision(samples, np.ones(len(samples), bool))
+    is_level = most > _MIN_LEVELNESS * top
+    return most if stands_out and is_level and top < _MAX_LABELLED_SHARE else None
+
+
+def _share_where_confined(samples: Samples, inside: np.ndarray, scores: np.ndarray) -> float | None:
+    """The share of the best-ranked voxels in the labelled part, if they are as common outside."""
+    found, weights = scores >= _cut(samples, scores, 0.5), samples.weights
+    precision = _precision(samples, found & inside)
+    if precision < max(0.5, min(_MIN_LIFT * _precision(samples, inside), 0.9)):
+        return None  # the classifier cannot even tell the objects where they are labelled
+    here, there = (np.average(found[part], weights=weights[part]) for part in (inside, ~inside))
+    share = float(weights[found & inside].sum() / weights[found].sum())
+    return share if there > 0.4 * here and share < _MAX_LABELLED_SHARE else None
+
+
+def _cut(samples: Samples, scores: np.ndarray, recall: float) -> float:
+    return float(np.quantile(scores[samples.targets == 1], 1 - recall))
+
+
+def _precision(samples: Samples, found: np.ndarray) -> float:
+    return float(np.average(samples.targets[found] == 1, weights=samples.weights[found]))
+
+
+def _scores(samples: Samples, fitted: np.ndarray, seed: int) -> np.ndarray:
+    """Each sample's log odds of being an object, by a classifier of those that are ``fitted``."""
+    values, some = samples.features, samples[fitted]
+    values = (values - some.features.mean(axis=0)) / (some.features.std(axis=0) + 1e-6)
+    weights = some.weights / some.class_totals[some.targets]
+    rng = np.random.default_rng(seed)
+    with threadpool_limits(1):
+        start = Network.random((values.shape[1], _HIDDEN, 1), rng)
+        network = fit_perceptron(Samples(values[fitted], some.targets, weights), start, _STEPS, rng)
+        logs = log_probabilities(network.activations(values)[-1])
+    return logs[1] - logs[0]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    block_chances: dict[LabelBlock, float]
+    rates: np.ndarray  # at which voxels are drawn, by class
+    seed: int
+
+
+def _draw_samples(sampler: Sampler, seed: int) -> tuple[Samples, np.ndarray]:
+    """Samples, and whether each lies in the box around the objects of its slice of its block."""
+    bank = gaussian_bank(_SIGMAS, (1, 1))
+    features = Features(sampler.normalisation(), (bank,) * len(sampler.reader.channels))
+    if sampler.reader.labelling.examples[0].image.spatial_axes == "zyx":
+        features = features.one_slice_deep()
+    first = np.array(list(sampler.chances.values()))
+    then = block_chances(sampler.counts / first[:, None], _MAX_BLOCKS)
+    drawn = zip(
+        sampler.chances,
+        first * then,
+        np.random.default_rng(seed).random(len(then)) < then,
+        strict=True,
+    )
+    chances = {place: float(chance) for place, chance, is_drawn in drawn if is_drawn}
+    plan = _Plan(chances, np.array(_SAMPLES) / sampler.totals, seed)
+    reader = FeatureReader(**vars(sampler.reader), features=features, judge=None)
+    parts = sampler.map("Checking the labels", _draw, reader, plan, places=list(chances))
+    return Samples.joined([part for part, _ in parts]), np.concatenate([i for _, i in parts])
+
+
+def _draw(place: LabelBlock, reader: FeatureReader, plan: _Plan) -> tuple[Samples, np.ndarray]:
+    targets, block_chance = reader.targets(place), plan.block_chances[place]
+    inside = _between(targets == 1, -1) & _between(targets == 1, -2)
+    # The labelled part's background is drawn at least as often as its objects are.
+    ground, objects = np.minimum(plan.rates / block_chance, 1)
+    n_near = max(np.count_nonzero(inside & (targets == 0)), 1)
+    near = min(max(ground, objects * np.count_nonzero(targets == 1) / n_near), 1)
+    chances = np.array([ground, near, objects, objects, 0, 0], np.float32)[2 * targets + inside]
+    rng = np.random.default_rng([plan.seed, place.example, place.frame, place.number])
+    drawn = rng.random(targets.shape, np.float32) < chances
+    try:
+        responses = reader.responses(place, drawn)
+    except NotFiniteError:  # training names the place, if its own filters reach that far
+        responses = reader.responses(place, drawn := np.zeros_like(drawn))
+    weights = 1 / (block_chance * chances[drawn].astype(float))
+    return Samples(_invariants(responses), targets[drawn], weights), inside[drawn]
+
+
+def _between(objects: np.ndarray, across: int) -> np.ndarray:
+    """In each slice, the rows or columns from the first to the last that hold an object."""
+    hits, along = objects.any(axis=across, keepdims=True), -3 - across
+    after = np.flip(np.flip(hits, along).cumsum(along), along)
+    return (hits.cumsum(along) > 0) & (after > 0)
+
+
+def _invariants(responses: np.ndarray) -> np.ndarray:
+    """Features that ignore direction, so that a few objects cannot be learned by heart."""
+    by_scale = responses.reshape(len(responses), responses.shape[1] // 6, 6)
+    value, y, x, yy, yx, xx = np.moveaxis(by_scale, -1, 0)
+    return np.hstack([value, np.hypot(y, x), yy + xx, np.hypot(yy - xx, 2 * yx)])

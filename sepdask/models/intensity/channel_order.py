@@ -1,0 +1,48 @@
+"""Notices that an image has its channels in another order than the training images."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sepdask.models.intensity.matching import Comparison
+from sepdask.models.intensity.profiles import Profile
+
+_MIN_COST, _MAX_SHARE_LEFT = 0.8, 0.35
+
+
+def better_order(comparisons: Sequence[Comparison]) -> list[int] | None:
+    """The image's channel for each of the model's, if that fits far better than their own order.
+
+    A gain that all channels share plays no part.
+    """
+    is_pooled = any(comparison.is_pooled for comparison in comparisons)
+    found = _traits([comparison.found for comparison in comparisons], is_pooled)
+    images = zip(*(comparison.trained for comparison in comparisons), strict=False)
+    # (training images, the model's channels, the image's channels, traits)
+    gaps = np.array([np.abs(_traits(image, is_pooled)[:, None] - found) for image in images])
+    costs = gaps.sum(axis=-1)
+    as_given = costs.trace(axis1=1, axis2=2).min()
+    if as_given < _MIN_COST:
+        return None
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    pairings = [(i, *linear_sum_assignment(cost)) for i, cost in enumerate(costs)]
+    image, rows, columns = min(pairings, key=lambda pairing: costs[pairing].sum())
+    detail = gaps[image, ..., -1]
+    looks_swapped = detail.trace() - detail[rows, columns].sum() > _MIN_COST / 2
+    if not looks_swapped and all(comparison.is_close_match() for comparison in comparisons):
+        return None
+    is_better = costs[image, rows, columns].sum() < _MAX_SHARE_LEFT * as_given
+    return columns.tolist() if is_better else None
+
+
+def _traits(channels: Sequence[Profile], is_pooled: bool) -> np.ndarray:
+    """(channels, traits): logarithms, less their mean over the channels. Detail comes last."""
+    rows = []
+    for one in channels:
+        grain = max(0 if is_pooled else one.noise, one.step / 2, one.contrast / 100, 1e-30)
+        level, contrast = abs(one.level) + 3 * grain, max(one.contrast, grain)
+        rows.append([level, level, 1] if is_pooled else [level, grain, contrast, one.detail])
+    traits = np.array(rows)
+    logs = np.log(np.where(traits.all(axis=0), traits, 1))
+    return logs - logs.mean(axis=0)
