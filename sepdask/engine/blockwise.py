@@ -21,6 +21,7 @@ from sepdask.io.image.image import Image, read_mask
 from sepdask.io.image.views import cropped
 from sepdask.io.output.arrays import OutputArray, ShardLayout
 from sepdask.kernels.downsample import mean
+from sepdask.kernels.padding import Padding, read_filled
 
 
 def prepare_task(
@@ -134,9 +135,11 @@ class TaskRunner:
                     return None, {}
                 needed = Block(frame, wanted).region.grown(self.halo, shape)
                 box, mask = needed, mask[needed.relative_to(box).slices]
-        data = task.image.read(box, channels=task.channels, frame=frame)
+        read = partial(task.image.read, channels=task.channels, frame=frame)
+        fill = task.padding_fill
+        data, padding = read_filled(Padding(self.halo, fill) if fill else None, read, box, shape)
         others = [image.read(box, frame=frame) for image in task.other_images]
-        return Piece(data, box, block.region, frame, mask, others), wanted
+        return Piece(data, box, block.region, frame, mask, others, padding=padding), wanted
 
 
 def _slice(piece: Piece, z: int) -> Piece:
@@ -144,4 +147,5 @@ def _slice(piece: Piece, z: int) -> Piece:
     box, region = (Region(each.start[1:], each.stop[1:]) for each in (piece.box, piece.region))
     mask = None if piece.mask is None else piece.mask[index]
     others = [other[:, index] for other in piece.others]
-    return Piece(piece.data[:, index], box, region, piece.frame, mask, others, z)
+    padding = None if piece.padding is None else piece.padding[index]
+    return Piece(piece.data[:, index], box, region, piece.frame, mask, others, z, padding)

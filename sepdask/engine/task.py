@@ -56,6 +56,8 @@ class Piece:
     others: Sequence[np.ndarray] = ()
     """As ``data``, for each of the task's `other_images`."""
     z: int | None = None
+    padding: np.ndarray | None = None
+    """Where ``data`` was zero padding before it was filled, in ``box``. None if nowhere."""
 
     @property
     def inner(self) -> Region:
@@ -72,7 +74,9 @@ class Piece:
         here: Any = (..., *box.relative_to(self.box).slices)
         mask = None if self.mask is None else self.mask[here]
         others = [other[here] for other in self.others]
-        return replace(self, data=self.data[here], box=box, mask=mask, others=others)
+        padding = None if self.padding is None else self.padding[here]
+        data = self.data[here]
+        return replace(self, data=data, box=box, mask=mask, others=others, padding=padding)
 
     def around(self, halo: Shape) -> Piece:
         """The same piece, with only the data within ``halo`` of its region."""
@@ -116,6 +120,11 @@ class BlockTask(ABC):
     def other_images(self) -> Sequence[Image]:
         """Further inputs of the image's shape."""
         return ()
+
+    @property
+    def padding_fill(self) -> tuple[float, ...] | None:
+        """Each channel's background, if zero padding is to be treated as the image's edge is."""
+        return None
 
     def fingerprint(self) -> dict[str, Any]:
         """JSON for all that decides the result, besides the image, the mask and the region.

@@ -14,7 +14,7 @@ from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import MAX_SHOWN, coloured_mosaic
 from sepdask.geometry import Region
 from sepdask.learn import held_out as folds
-from sepdask.learn.adaptation import adapt_to_image
+from sepdask.learn.adaptation import ImageAdapter
 from sepdask.learn.sampling.label_index import index_labels
 from sepdask.learn.sampling.labels import LabelBlock, Labelling
 from sepdask.models.intensity.adaptation import Adaptation
@@ -63,7 +63,7 @@ class Assessment:
     def _adaptations(self) -> list[Adaptation]:
         """To each image, as `segment` would make them."""
         examples = self.labelling.examples
-        return [adapt_to_image(self.model, e.image, e.mask, None, None) for e in examples]
+        return [ImageAdapter(self.model, e.image, e.mask).adaptation for e in examples]
 
     def added_to(self, content: dict[str, Any], client: Client) -> dict[str, Any]:
         model, labelling = self.model, self.labelling

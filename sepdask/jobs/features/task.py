@@ -27,9 +27,10 @@ from sepdask.io.output.arrays import OutputArray
 from sepdask.jobs.convert.channel_display import plain_windows, sampled_windows, with_display
 from sepdask.jobs.convert.copying import SHARD_BYTES
 from sepdask.jobs.features.spec import WriteFeatures
-from sepdask.jobs.segment.suitability import feeding_channels, warn_of_spacing
 from sepdask.kernels.separable.program import NUMERICS_VERSION
+from sepdask.learn.adaptation import ImageAdapter, input_channels
 from sepdask.models.features import Features, Normalisation
+from sepdask.models.intensity.adaptation import Adaptation
 from sepdask.models.loading import load
 from sepdask.models.model import Model
 
@@ -41,10 +42,14 @@ def task_for(spec: WriteFeatures, image: Image) -> FeaturesTask:
     """Check the bank against the image."""
     loaded = load_bank_or_model(spec.bank)
     channels, features = _features_for(image, loaded, spec.channel)
+    adapter = None
     if isinstance(loaded, Model):
-        warn_of_spacing(loaded, image)
+        given = None if spec.channel is None else channels
+        adapter = ImageAdapter(loaded, image, None, given, spec.renormalise)
+    elif spec.renormalise:
+        raise InputError("renormalise needs a model: a bank has no training images to match.")
     names = _response_names(image, channels, len(features.banks[0]))
-    return FeaturesTask(with_channels(image, channels), features, names)
+    return FeaturesTask(with_channels(image, channels), features, names, adapter)
 
 
 def load_bank_or_model(bank: Any) -> Bank | Model:
@@ -59,7 +64,7 @@ def _features_for(
 ) -> tuple[tuple[int, ...], Features]:
     """The channels to read, and what to apply to them."""
     if isinstance(bank, Model):
-        channels, features = feeding_channels(bank, image, channel), bank.features
+        channels, features = input_channels(bank, image, channel), bank.features
     else:
         channels = channel_indices(image, channel)
         unchanged = Normalisation(np.zeros(len(channels)), np.ones(len(channels)))
@@ -84,7 +89,9 @@ class FeaturesTask(BlockTask):
 
     features: Features
     names: Sequence[str]
+    adapter: ImageAdapter | None
     windows: Estimates | None = None
+    adaptation: Adaptation | None = None
 
     @property
     def halo(self) -> Shape:
@@ -92,7 +99,16 @@ class FeaturesTask(BlockTask):
 
     def fingerprint(self) -> dict[str, Any]:
         content = self.features.to_archive().to_bytes() + b"%d" % NUMERICS_VERSION
-        return {"bank": hashlib.sha256(content).hexdigest()}
+        renormalise = self.adapter and self.adapter.renormalise
+        chosen = {} if renormalise is None else {"renormalise": renormalise}
+        return {"bank": hashlib.sha256(content).hexdigest(), **chosen}
+
+    @property
+    def padding_fill(self) -> tuple[float, ...] | None:
+        return self.adaptation.fill if self.adaptation else None
+
+    def notes(self) -> dict[str, Any]:
+        return self.adaptation.notes() if self.adaptation else {}
 
     def outputs(self) -> list[OutputSpec]:
         return [OutputSpec("features", _FLOAT, len(self.features))]
@@ -113,10 +129,13 @@ class FeaturesTask(BlockTask):
         return True
 
     def placeholder_estimates(self) -> Estimates:
-        return plain_windows(len(self.features))
+        """A window for each response, and then with a model its adaptation to each channel."""
+        adaptation = self.adapter.adaptation.to_json() if self.adapter else []
+        return plain_windows(len(self.features)) + adaptation
 
     def estimate(self, cluster: Callable[[], Client], region: Region) -> Estimates:
-        runner = TaskRunner(self, OutputRegion.of(self.image, region))
+        count, first = len(self.features), self.placeholder_estimates()
+        runner = TaskRunner(self.with_estimates(first), OutputRegion.of(self.image, region))
 
         def middle_of(frame: int, cell: Region) -> np.ndarray:
             shape = np.minimum(cell.shape, _SAMPLE_SIDE[len(cell.shape)])
@@ -124,10 +143,18 @@ class FeaturesTask(BlockTask):
             middle = Region.whole(shape.tolist()).shifted(corner)
             return next(runner.compute(Block(frame, {0: middle})))[0]
 
-        return sampled_windows(cropped(self.image, region), middle_of, len(self.features), _FLOAT)
+        return (
+            sampled_windows(cropped(self.image, region), middle_of, count, _FLOAT) + first[count:]
+        )
 
     def with_estimates(self, estimates: Estimates) -> Self:
-        return replace(self, windows=estimates)
+        windows, rest = estimates[: len(self.features)], estimates[len(self.features) :]
+        task = replace(self, adapter=None, windows=windows)
+        if not rest:
+            return task
+        adaptation = Adaptation.from_json(rest)
+        features = replace(self.features, normalisation=adaptation.normalisation)
+        return replace(task, features=features, adaptation=adaptation)
 
     def compute(self, piece: Piece) -> list[np.ndarray]:
         """Filter each channel. NaN spreads, as in `convolve`; `Features.sweep` would refuse it."""
@@ -140,4 +167,6 @@ class FeaturesTask(BlockTask):
             values *= normalisation.scale[c]
             apply = direct_convolution(bank, "reflect", 0.0, threads=1)
             apply(values[None], piece.inner, result[c])
+        if piece.padding is not None:
+            result[:, :, piece.padding[piece.inner.slices]] = 0
         return [result.reshape(-1, *piece.region.shape)]

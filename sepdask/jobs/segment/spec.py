@@ -46,7 +46,7 @@ class Segment(WritingJob["JobReport"]):
     """Voxels within the filters' reach of NaN or infinity count as outside the mask."""
 
     def prepare(self) -> "PreparedJob[JobReport]":
-        from sepdask.jobs.segment.job import prepare
+        from sepdask.jobs.segment.task import prepare
 
         return prepare(self)
 

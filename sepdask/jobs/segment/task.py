@@ -1,157 +1,197 @@
-"""What a worker does with a block of `segment`."""
+"""What `segment` estimates from the image, and computes in each block."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any, Self
 
 import numpy as np
+from distributed import Client
 
-from sepdask.engine.job import Block
-from sepdask.engine.output_region import OutputRegion
-from sepdask.engine.planning.memory import MemoryModel, TimingSample
+from sepdask.engine.blockwise import prepare_task
+from sepdask.engine.estimates import Estimates
+from sepdask.engine.planning.memory import MemoryModel
+from sepdask.engine.prepared import PreparedJob
+from sepdask.engine.run import JobReport
+from sepdask.engine.task import Piece
+from sepdask.engine.worker import own_attributes
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
-from sepdask.io.image.coarse_masks import is_known_outside
-from sepdask.io.image.image import Image, read_mask
-from sepdask.jobs.segment.output import Contents
-from sepdask.kernels.padding import Padding, read_filled
+from sepdask.io.image.opening import as_image, open_aligned
+from sepdask.io.output.state import holds_output
+from sepdask.jobs.segment.output import SegmentationTask
+from sepdask.jobs.segment.spec import Segment
+from sepdask.learn.adaptation import ImageAdapter, input_channels
 from sepdask.models.classifiers.deep import DeepClassifier
 from sepdask.models.constant_tiles import classify_varying
 from sepdask.models.features import NotFiniteError
+from sepdask.models.intensity.adaptation import Adaptation
+from sepdask.models.loading import load_model
 from sepdask.models.model import Model
 
 # Flags for each voxel: finite in a channel, not finite in any, near those, and kept.
 _NAN_BYTES = 4
 
 
-@dataclass(frozen=True)
-class Segmenter:
-    """``channels`` are those of the image that feed the model."""
+def prepare(spec: Segment) -> PreparedJob[JobReport]:
+    """Open and check the image, the model and the mask, and return the job."""
+    out, model = spec.destination(), load_model(spec.model)
+    declared = as_image(spec.image, axes=spec.axes, level=spec.level)
+    image = as_image(declared, voxel_size=spec.voxel_size)
+    channels = input_channels(model, image, spec.channel)
+    mask = None
+    if spec.mask is not None:
+        # A coarse mask's spacing was written to match what the image declares, right or wrong.
+        mask = open_aligned(spec.mask, declared, "mask", axes=spec.axes, level=spec.level)
+    _refuse_conflicts(spec, model)
+    # An output without estimates is the release's, which applied the model to the image as it is.
+    adapts = spec.overwrite or not holds_output(out.folder)
+    adapts = adapts or "findings" in own_attributes(out.folder.location)["job"]
+    chosen = {
+        "channel": None if channels == model.channels else list(channels),
+        "threshold": spec.threshold,
+        "uncertainty": spec.uncertainty,
+        "skip_nan": spec.skip_nan,
+    }
+    settings = {"model": model.fingerprint(), "probabilities": spec.probabilities}
+    settings |= {name: value for name, value in chosen.items() if value}
+    if spec.renormalise or (adapts and spec.renormalise is not None):
+        settings["renormalise"] = spec.renormalise
+    given = None if spec.channel is None else channels
+    task = SegmentTask(
+        image,
+        replace(model.decision, threshold=float(spec.threshold or model.threshold)),
+        model.class_names or {},
+        spec.probabilities,
+        spec.uncertainty,
+        model,
+        channels,
+        spec.skip_nan,
+        settings,
+        ImageAdapter(model, image, mask, given, spec.renormalise) if adapts else None,
+        mask=mask,
+    )
+    return prepare_task("segment", task, out, spec.region)
 
-    image: Image
-    mask: Image | None
+
+def _refuse_conflicts(spec: Segment, model: Model) -> None:
+    if (spec.mask is not None or spec.skip_nan) and 0 in model.classes and model.background != 0:
+        raise InputError(
+            "Voxels outside a mask get 0, but to this model 0 is an object and the background is "
+            f"{model.background}. Leave {'skip_nan' if spec.mask is None else 'the mask'} out, "
+            "or train with another number for that class."
+        )
+    if spec.uncertainty and spec.probabilities == "none":
+        raise InputError(
+            "The uncertainty is a channel of the probabilities, so those cannot be 'none'. "
+            "Leave one of the two options out."
+        )
+
+
+@dataclass(frozen=True)
+class SegmentTask(SegmentationTask):
+    """``adapter`` is there until the estimates are, which give the ``adaptation``."""
+
     model: Model
-    channels: tuple[int, ...]
-    contents: Contents
-    preview: OutputRegion
+    read_channels: tuple[int, ...]
     skip_nan: bool
-    padding: Padding | None = None
+    settings: dict[str, Any]
+    adapter: ImageAdapter | None
+    adaptation: Adaptation | None = None
 
     @property
     def halo(self) -> Shape:
-        """A 2D model needs nothing of the slices around."""
-        return (0, *self.model.halo)[-len(self.image.spatial_axes) :]
+        return self.model.halo
 
     @property
-    def work(self) -> MemoryModel:
-        def on(sample: Image) -> Segmenter:
-            return replace(self, image=sample, mask=None, preview=OutputRegion.of(sample))
+    def channels(self) -> tuple[int, ...]:
+        return self.read_channels
 
-        work = MemoryModel.of(
-            TimingSample(self.image, lambda sample: on(sample).compute),
-            self.mask,
-            self.model,
-            channels=self.channels,
-            halo=self.halo,
-            written_bytes=self.contents.voxel_bytes,
-        )
-        read_bytes = work.read_bytes + self.skip_nan * _NAN_BYTES
-        scratch = work.scratch_bytes
+    @property
+    def padding_fill(self) -> tuple[float, ...] | None:
+        return self.adaptation.fill if self.adaptation else None
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self.settings
+
+    def notes(self) -> dict[str, Any]:
+        return super().notes() | (self.adaptation.notes() if self.adaptation else {})
+
+    def parameters(self) -> Model:
+        return self.model
+
+    def memory(self, usual: MemoryModel) -> MemoryModel:
+        scratch = usual.scratch_bytes
         if isinstance(classifier := self.model.classifier, DeepClassifier):
             shape = self.image.spatial_shape[-len(self.model.axes) :]
             scratch += classifier.scratch_bytes(self.model.features, shape)
-        return self.preview.share_of(replace(work, read_bytes=read_bytes, scratch_bytes=scratch))
+        read_bytes = usual.read_bytes + self.skip_nan * _NAN_BYTES
+        return replace(usual, read_bytes=read_bytes, scratch_bytes=scratch)
 
-    def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
-        """Read the box around the shards that touch the mask, and classify one at a time."""
-        block = self.preview.in_image(block)
-        keeps = self._kept(block)
-        shape, data = self.image.spatial_shape, None
-        for number, shard in block.shards.items():
-            if number not in keeps:
-                arrays = self.contents.arrays
-                yield [np.broadcast_to(t.type(0), (n, *shard.shape)) for n, t in arrays]
-                continue
-            if data is None:
-                wanted = Block(block.frame, {n: block.shards[n] for n in keeps})
-                outer = wanted.region.grown(self.halo, shape)
-                read = partial(self.image.read, channels=self.channels, frame=block.frame)
-                data, is_padding = read_filled(self.padding, read, outer, shape)
-            padded = None if is_padding is None else is_padding[shard.relative_to(outer).slices]
-            yield self._results(data, outer, shard, keeps[number], padded, block.frame)
+    @property
+    def needs_estimates(self) -> bool:
+        return self.adapter is not None
 
-    def _kept(self, block: Block) -> dict[int, np.ndarray | None]:
-        """The mask of each shard that is not wholly outside it; None where all is inside."""
-        if self.mask is None:
-            return dict.fromkeys(block.shards)
-        region = block.region
-        if is_known_outside(self.mask, region, block.frame):
-            return {}
-        mask = read_mask(self.mask, region, block.frame)
-        parts = {n: mask[shard.relative_to(region).slices] for n, shard in block.shards.items()}
-        return {n: None if part.all() else part for n, part in parts.items() if part.any()}
+    def placeholder_estimates(self) -> Estimates:
+        """The real ones, which are quick, so that a dry run refuses what the job would."""
+        assert self.adapter is not None
+        return self.adapter.adaptation.to_json()
 
-    def _results(
-        self,
-        data: np.ndarray,
-        outer: Region,
-        shard: Region,
-        keep: np.ndarray | None,
-        padded: np.ndarray | None,
-        frame: int,
-    ) -> list[np.ndarray]:
-        region = shard.relative_to(outer)
-        if self.skip_nan and data.dtype.kind == "f":
-            keep = self._away_from_nan(data, region, keep)
-        classify = self._classify if len(self.halo) == len(self.model.halo) else self._by_slice
+    def estimate(self, cluster: Callable[[], Client], region: Region) -> Estimates:
+        return self.placeholder_estimates()
+
+    def with_estimates(self, estimates: Estimates) -> Self:
+        adaptation = Adaptation.from_json(estimates)
+        model = self.model.adapted(adaptation)
+        return replace(self, model=model, adapter=None, adaptation=adaptation)
+
+    def compute(self, piece: Piece) -> list[np.ndarray]:
+        region, threshold = piece.inner, self.decision.threshold
+        keep = None if piece.mask is None else piece.mask[region.slices]
+        if self.skip_nan and piece.data.dtype.kind == "f":
+            keep = _both(keep, self._away_from_nan(piece))
+        padding = None if piece.padding is None else _both(keep, piece.padding[region.slices])
+        keep = _both(keep, None if padding is None else ~padding)
+        if keep is not None and keep.all():
+            keep = None
         try:
-            if padded is None:
-                return self.contents.completed(classify(data, region, keep))
-            results = classify(data, region, ~padded if keep is None else keep & ~padded)
+            found = classify_varying(
+                self.model, piece.data, region, self.probabilities, keep, threshold
+            )
         except NotFiniteError as error:
-            time = frame if "t" in self.image.axes else None
+            place = (0,) * (piece.z is not None) + error.position
+            time = piece.frame if "t" in self.image.axes else None
             raise InputError(
-                f"{error.within(self.image.name, outer.start, time)} With --skip-nan "
-                "(skip_nan=True), such places count as outside the mask."
+                f"{NotFiniteError(place).within(self.image.name, piece.corner, time)} With "
+                "--skip-nan (skip_nan=True), such places count as outside the mask."
             ) from None
-        where = padded if keep is None else padded & keep
-        return self.contents.completed(self.contents.with_background(results, where))
+        return self.with_uncertainty(found if padding is None else self._cleared(found, padding))
 
-    def _away_from_nan(
-        self, data: np.ndarray, region: Region, keep: np.ndarray | None
-    ) -> np.ndarray | None:
-        context = region.grown(self.halo, data.shape[1:])
-        bad = np.zeros(context.shape, bool)
-        for channel in data:
-            bad |= ~np.isfinite(channel[context.slices])
+    def _away_from_nan(self, piece: Piece) -> np.ndarray | None:
+        near = piece.around(self.halo)
+        bad = np.zeros(near.box.shape, bool)
+        for channel in near.data:
+            bad |= ~np.isfinite(channel)
         if not bad.any():
-            return keep
+            return None
         from scipy.ndimage import maximum_filter  # slow to import, and seldom needed
 
         size = [2 * reach + 1 for reach in self.halo]
-        near = maximum_filter(bad, size, mode="constant")
-        clean = ~near[region.relative_to(context).slices]
-        return clean if keep is None else clean & keep
+        return ~maximum_filter(bad, size, mode="constant")[near.inner.slices]
 
-    def _classify(
-        self, data: np.ndarray, region: Region, keep: np.ndarray | None
-    ) -> list[np.ndarray]:
-        probabilities, threshold = self.contents.probabilities, self.contents.decision.threshold
-        return classify_varying(self.model, data, region, probabilities, keep, threshold)
+    def _cleared(self, results: list[np.ndarray], where: np.ndarray) -> list[np.ndarray]:
+        """Any probabilities and the labels, turned from 0 into certain background ``where``."""
+        decision, (*stored, labels) = self.decision, results
+        if decision.background:
+            labels = np.where(where, labels.dtype.type(decision.background), labels)
+        if stored and decision.background in decision.output_classes:
+            stored = [stored[0].copy()]
+            certain = 255 if self.probabilities == "uint8" else 1
+            stored[0][decision.output_classes.index(decision.background)][where] = certain
+        return [*stored, labels]
 
-    def _by_slice(
-        self, data: np.ndarray, region: Region, keep: np.ndarray | None
-    ) -> list[np.ndarray]:
-        plain = replace(self.contents, uncertainty=False)
-        results = [np.empty((n, *region.shape), dtype) for n, dtype in plain.arrays]
-        plane = Region(region.start[1:], region.stop[1:])
-        for i, z in enumerate(range(region.start[0], region.stop[0])):
-            try:
-                found = self._classify(data[:, z], plane, None if keep is None else keep[i])
-            except NotFiniteError as error:
-                raise NotFiniteError((z, *error.position)) from None
-            for result, values in zip(results, found, strict=True):
-                result[:, i] = values
-        return results
+
+def _both(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+    """Where both are true. None stands for everywhere."""
+    return b if a is None else a if b is None else a & b

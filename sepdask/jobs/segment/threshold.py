@@ -1,93 +1,90 @@
-"""Label a segmentation again at another threshold, from its stored probabilities."""
+"""Labels stored probabilities at a threshold, without filtering again."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from sepdask.engine.job import Block, Job
-from sepdask.engine.planning.memory import MemoryModel, TimingSample
+from sepdask.engine.blockwise import prepare_task
 from sepdask.engine.prepared import PreparedJob
 from sepdask.engine.run import JobReport
+from sepdask.engine.task import Piece
 from sepdask.errors import InputError
 from sepdask.io.image.image import Image
 from sepdask.io.image.opening import as_image, find_labels, holds_probabilities
 from sepdask.io.image.views import cropped
-from sepdask.jobs.segment.output import Contents, SegmentationOutput
+from sepdask.jobs.segment.output import SegmentationTask
 from sepdask.jobs.segment.spec import Threshold
 from sepdask.models.decisions import Decision
 
 
 def prepare(spec: Threshold) -> PreparedJob[JobReport]:
-    """Open the stored probabilities and labels, and return the job."""
-    out = spec.destination()
-    whole = as_image(spec.image, **spec.reading)
-    if not holds_probabilities(whole.stored) or whole.stored.level:
+    """Open the stored probabilities and any labels, and return the job."""
+    out, whole = spec.destination(), as_image(spec.image, **spec.reading)
+    legend: Any = whole.stored.provenance or {}
+    is_segmentation = holds_probabilities(whole.stored)
+    if not (is_segmentation or legend.get("is_probability")) or whole.stored.level:
         raise InputError(
-            f"{whole.name} is not an output of segment with probabilities, at its finest level. "
-            "Give the folder that segment wrote, or segment the image again with --threshold "
-            "(threshold=)."
+            f"{whole.name} is not an output of segment or apply with probabilities, at its finest "
+            "level. Give the folder that the job wrote, or segment the image again with "
+            "--threshold (threshold=)."
         )
-    legend: Any = whole.stored.provenance
-    contents = Contents(
-        Decision(tuple(legend["classes"]), legend["background"], spec.threshold),
+    labels = None
+    if is_segmentation:
+        found = find_labels(whole, None)
+        labels = cropped(found if isinstance(found, Image) else Image(found), spec.region)
+    classes = legend["classes"] if is_segmentation else range(max(whole.n_channels, 2))
+    task = ThresholdTask(
+        cropped(whole, spec.region),
+        Decision(tuple(classes), legend.get("background", 0), spec.threshold),
         {int(value): name for value, name in legend.get("class_names", {}).items()},
-        "none" if spec.labels_only else legend["probabilities"],
+        "none" if spec.labels_only else legend.get("probabilities", "float32"),
         not spec.labels_only and legend.get("uncertainty", False),
+        labels,
+        {"region": legend["region"]} if "region" in legend else {},
     )
-    labels = find_labels(whole, None)
-    labels = labels if isinstance(labels, Image) else Image(labels)
-    source = cropped(whole, spec.region)
-    task = _Cutting(source, cropped(labels, spec.region), contents)
-    fingerprint = {
-        "kind": "threshold",
-        "image": out.fingerprint(source, "image"),
-        "threshold": spec.threshold,
-        "probabilities": contents.probabilities,
-    }
-    notes = {"region": legend["region"]} if "region" in legend else {}
-    output = SegmentationOutput(contents, source, out.pyramid(source), notes)
-    work = task.work
-    build = partial(output.build, "threshold", work, task.compute)
-    return out.prepare(Job(fingerprint, work, build, (source, task.labels)), source)
+    return prepare_task("threshold", task, out)
 
 
 @dataclass(frozen=True)
-class _Cutting:
-    probabilities: Image
-    labels: Image
-    contents: Contents
+class ThresholdTask(SegmentationTask):
+    """``labels`` are those that segment stored; apply stores none. ``kept`` notes are copied."""
+
+    labels: Image | None
+    kept: dict[str, Any]
 
     @property
     def channels(self) -> range:
-        return range(len(self.contents.decision.output_classes))
+        count = len(self.decision.output_classes)
+        first = self.image.n_channels - count if self.labels is None else 0
+        return range(first, first + count)
 
     @property
-    def work(self) -> MemoryModel:
-        def on(sample: Image) -> _Cutting:
-            blank = np.zeros(sample.spatial_shape, self.labels.dtype)
-            labels = as_image(blank, axes=sample.spatial_axes)
-            return replace(self, probabilities=sample, labels=labels)
+    def other_images(self) -> list[Image]:
+        return [] if self.labels is None else [self.labels]
 
-        return MemoryModel.of(
-            TimingSample(self.probabilities, lambda sample: on(sample).compute),
-            self.labels,
-            self.contents,
-            channels=self.channels,
-            halo=(0,) * len(self.labels.spatial_axes),
-            written_bytes=self.contents.voxel_bytes,
-        )
+    def fingerprint(self) -> dict[str, Any]:
+        return {"threshold": self.decision.threshold, "probabilities": self.probabilities}
 
-    def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
-        box, contents = block.region, self.contents
-        scores = self.probabilities.read(box, channels=self.channels, frame=block.frame)
-        before = self.labels.read(box, frame=block.frame)[0]
-        for shard in block.shards.values():
-            here = shard.relative_to(box).slices
-            labels = contents.decision.relabel(scores[:, *here], before[here])[None]
-            if contents.probabilities == "none":
-                yield [labels]
-            else:
-                yield contents.completed([scores[:, *here], labels])
+    def notes(self) -> dict[str, Any]:
+        return super().notes() | self.kept
+
+    def on_sample(self, sample: Image) -> Self:
+        blank = np.zeros(sample.spatial_shape, self.decision.label_dtype)
+        return replace(self, image=sample, labels=as_image(blank, axes=sample.spatial_axes))
+
+    def compute(self, piece: Piece) -> list[np.ndarray]:
+        piece = piece.within(piece.region)
+        scores = piece.data
+        if self.labels is not None:
+            before = piece.others[0][0]
+        elif 0 <= scores.min() <= scores.max() <= 1:
+            scores, before = scores.astype(np.float32), np.zeros(piece.region.shape, np.uint8)
+        else:
+            raise InputError(
+                f"{self.image.name} holds values from {scores.min():.4g} to {scores.max():.4g} in "
+                f"the region {piece.region}, so they are not probabilities. Apply the function "
+                "again with an activation (--activation)."
+            )
+        labels = self.decision.relabel(scores, before)[None]
+        return [labels] if self.probabilities == "none" else self.with_uncertainty([scores, labels])
