@@ -8,13 +8,13 @@ from sepdask.engine.pyramid import _Halving
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.record import Record
-from sepdask.jobs.segment.task import Segmenter
+from sepdask.jobs.segment.task import SegmentTask
 from sepdask.kernels.separable.workspace import Workspace
 
 _PARTS = {
     "read": [(Image, "read")],
     "filter": [(Workspace, "run")],
-    "classify": [(Segmenter, "_results")],
+    "classify": [(SegmentTask, "compute")],
     "write": [(OutputArray, "encode"), (Record, "commit")],
     "pyramids": [(_Halving, "_halved")],
 }
@@ -51,12 +51,12 @@ def seconds_by_part(job):
 
 def without_computing(job):
     """Reads every block, and writes the first shard's results for each one of that shape."""
-    known, results = {}, Segmenter._results
+    known, results = {}, SegmentTask.compute
 
-    def repeated(self, data, outer, shard, keep, frame):
-        if shard.shape not in known:
-            known[shard.shape] = results(self, data, outer, shard, keep, frame)
-        return known[shard.shape]
+    def repeated(self, piece):
+        if piece.region.shape not in known:
+            known[piece.region.shape] = results(self, piece)
+        return known[piece.region.shape]
 
-    with patch.object(Segmenter, "_results", repeated):
+    with patch.object(SegmentTask, "compute", repeated):
         job()

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sepdask.learn.sampling.labels import LabelBlock
 from sepdask.io.image.views import cropped
 from sepdask.learn.adaptation import intensity_boxes
+from sepdask.learn.sampling.labels import LabelBlock
 from sepdask.learn.sampling.readers import BlockReader
 from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.intensity.profiles import IntensitySample, Profile, TrainingProfiles

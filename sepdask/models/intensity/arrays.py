@@ -30,10 +30,7 @@ def adapt_to_array(model: Model, data: Any, ndim: int, renormalise: bool | None)
     if not is_dask(data):
         return _adapt(model, [frames[:, t, *box.slices] for t, box in places], renormalise)
     from dask import delayed
-    from dask.graph_manipulation import clone
 
-    # A copy of the graph, or the sampled chunks would be held until they are classified.
-    frames = clone(frames)
     boxes = [frames[:, t, *box.slices] for t, box in places[: _LAZY_TRIES * N_BOXES[ndim]]]
     return delayed(_adapt)(delayed(model, traverse=False), boxes, renormalise)
 

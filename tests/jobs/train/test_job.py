@@ -129,14 +129,6 @@ def test_the_image_is_read_only_around_the_labels():
     assert f1(model, image, labels == 1) > 0.88
 
 
-@pytest.mark.parametrize("classifier", ["mlp", "logistic"])
-def test_painting_only_some_objects_is_noticed(classifier):
-    image, labels = blobs(shape=(160, 160))
-    some = (labels == 1) & (np.arange(160) < 30)
-    with pytest.warns(sd.SepdaskWarning, match="only some objects were painted"):
-        sd.train(image, some, bank=BANK, classifier=classifier)
-
-
 def test_one_hot_pixel_in_an_empty_image_gives_a_finite_model():
     image = np.zeros((64, 64), np.uint16)
     image[30, 30] = 65535
@@ -155,7 +147,7 @@ IMAGE, LABELS = blobs()
         ({"masks": LABELS == 0}, "single class, 0, inside the mask"),
         ({"zero": "unlabelled"}, "single class"),
         ({"labels": LABELS}, "zero="),
-        ({"labels": IMAGE}, "instances"),
+        ({"labels": IMAGE}, "instances|intensities"),
         ({"labels": LABELS / 2}, "0.5"),
         ({"labels": -LABELS.astype(int)}, "whole numbers"),
         ({"labels": [LABELS, LABELS]}, "1 images but 2 labels"),

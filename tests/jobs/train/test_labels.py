@@ -15,7 +15,6 @@ from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.learn.classifiers.strokes import class_shares, respecting_strokes
 from sepdask.learn.sampling import labels
 from sepdask.learn.sampling.samples import Samples
-from sepdask.models.intensity.quantiles import INTENSITY_QUANTILES
 
 _SMOOTH = np.exp(-(np.arange(-3, 4) ** 2) / np.array([[0.5], [3.0], [20.0]]))
 BANK = sd.SeparableBank([_SMOOTH, _SMOOTH])
@@ -129,7 +128,8 @@ def test_a_model_keeps_names_and_intensities_and_lends_its_bank(tmp_path):
     assert (model.class_names, model.background) == ({1: "cell", 2: "background"}, 2)
     assert (model.channel_names, model.channels) == (("GFP", "DAPI"), (1,))
     assert model.voxel_size == (0.3, 0.3)
-    assert model.intensities[0] == pytest.approx(np.quantile(image, INTENSITY_QUANTILES), abs=1e-5)
+    assert model.profiles == first.profiles
+    assert len(model.profiles.channels[0]) == 1
     again = sd.train(both, 2 - truth, bank=tmp_path / "model", names=model.class_names, **options)
     assert again.fingerprint() == first.fingerprint()
     for names in (["cell"], {3: "cell"}, ["cell", "cell"], "ab"):
