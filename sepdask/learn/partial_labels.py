@@ -16,10 +16,10 @@ from sepdask.errors import InputError
 from sepdask.filters.designed import gaussian_bank
 from sepdask.learn.classifiers.networks import Network, fit_perceptron, log_probabilities
 from sepdask.learn.sampling.labels import LabelBlock
-from sepdask.learn.sampling.readers import FeatureReader
+from sepdask.learn.sampling.readers import FeatureReader, bounding_box
 from sepdask.learn.sampling.sampler import Sampler, block_chances
 from sepdask.learn.sampling.samples import Samples
-from sepdask.models.features import Features, NotFiniteError
+from sepdask.models.features import Features
 
 _SIGMAS = (1.0, 2.5)
 _MAX_BLOCKS, _SAMPLES, _MIN_OBJECT_SAMPLES = 32, (40_000, 8_000), 50
@@ -125,10 +125,11 @@ def _draw(place: LabelBlock, reader: FeatureReader, plan: _Plan) -> tuple[Sample
     chances = np.array([ground, near, objects, objects, 0, 0], np.float32)[2 * targets + inside]
     rng = np.random.default_rng([plan.seed, place.example, place.frame, place.number])
     drawn = rng.random(targets.shape, np.float32) < chances
-    try:
-        responses = reader.responses(place, drawn)
-    except NotFiniteError:  # training names the place, if its own filters reach that far
-        responses = reader.responses(place, drawn := np.zeros_like(drawn))
+    box = bounding_box(targets >= 0)
+    # With no halo, so that no more of the image is read than training reads.
+    with reader.around(place, box, (0,) * targets.ndim) as (data, region):
+        data = np.nan_to_num(data, posinf=0, neginf=0) if data.dtype.kind == "f" else data
+        responses = reader.features.at(data, region, drawn[box.slices])
     weights = 1 / (block_chance * chances[drawn].astype(float))
     return Samples(_invariants(responses), targets[drawn], weights), inside[drawn]
 

@@ -28,12 +28,12 @@ class ZeroRuns(NamedTuple):
 def block_zero_runs(place: LabelBlock, reader: BlockReader) -> ZeroRuns | None:
     """None if there are none around the labels."""
     targets = reader.targets(place)
-    box = bounding_box(targets >= 0)
-    with reader.around(place, box, (_AROUND_ZEROS,) * targets.ndim) as (data, inner):
+    box = bounding_box(targets >= 0).grown((_AROUND_ZEROS,) * targets.ndim, targets.shape)
+    with reader.around(place, box, (0,) * targets.ndim) as (data, _):
         runs = find_padding(data)
     if runs is None:
         return None
-    counts = np.bincount(targets[box.slices][runs[inner.slices]] + 1, None, len(reader.classes) + 1)
+    counts = np.bincount(targets[box.slices][runs] + 1, None, len(reader.classes) + 1)
     others = data[:, ~runs & np.isfinite(data).all(axis=0)]
     mean = others.sum(axis=1, dtype=float) / max(others.shape[1], 1)
     return ZeroRuns(counts[1:], zeros_are_padding([data]), others.shape[1], mean)
