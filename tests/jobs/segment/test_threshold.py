@@ -50,9 +50,7 @@ def test_bytes_differ_only_where_rounding_crosses_the_threshold(make_model, tmp_
     with pytest.raises(sd.InputError, match="threshold was"):
         sd.segment(IMAGE, model, fresh, threshold=0.6, **MASKED)
     for unfit in (tmp_path / "again", first / "labels/segmentation"):
-        with pytest.raises(
-            sd.InputError, match="not an output of segment or apply with probabilities"
-        ):
+        with pytest.raises(sd.InputError, match="not an output of segment or apply"):
             sd.threshold(unfit, cut, tmp_path / "no")
     for value in (0, 128, "0.5", True, np.nan):
         with pytest.raises(sd.InputError, match="must be a probability"):
