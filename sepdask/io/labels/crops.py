@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -31,10 +32,10 @@ class LabelSource(Protocol):
     def name(self) -> str: ...
 
     def boxes(self, *, with_zeros: bool) -> Iterator[tuple[int, Region]]:
-        """Frames and boxes outside which it has no value but 0; or no value, ``with_zeros``."""
+        """Yield frames and boxes that hold every non-zero label, or ``with_zeros`` every label."""
 
     def read(self, region: Region, frame: int) -> tuple[Region, np.ndarray, np.ndarray] | None:
-        """The part of ``region`` that it reaches, the values there, and where they say anything."""
+        """Return the part of ``region`` that it covers, its values, and where they are labels."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Crop:
 
 
 def overlap(a: Region, b: Region) -> Region | None:
+    """Return the box that two have in common, if any."""
     part = Region(tuple(map(max, a.start, b.start)), tuple(map(min, a.stop, b.stop)))
     return part if min(part.shape) > 0 else None
 
@@ -84,9 +86,11 @@ def overlap(a: Region, b: Region) -> Region | None:
 def open_crop(
     item: Any, image: Image, declared: Image, offset: Any, *, axes: str | None, level: int | None
 ) -> Crop:
-    """``declared`` is ``image`` before any voxel size was given for it."""
-    if level and _has_voxels_of(_opened(item, axes, None), declared):
-        level = None  # painted at the image's level, which is thus the crop's finest
+    """Open a label image and place it in ``image``.
+
+    ``declared`` is ``image`` before any voxel size was given for it.
+    """
+    level = _fitting_level(item, declared, axes, level)
     found = _opened(item, axes, level)
     refuse_intensities(found, "Check that the image and the labels are not swapped.")
     positions = _positions(found, item)
@@ -127,8 +131,27 @@ def _opened(item: Any, axes: str | None, level: int | None) -> Image:
     return Image(found, axes=fitting_axes(found, axes) or fitting_axes(found, flat))
 
 
+def _fitting_level(item: Any, image: Image, axes: str | None, level: int | None) -> int | None:
+    """Return the level of the labels' pyramid that has the image's voxels, or else ``level``."""
+    levels = [_opened(item, axes, None)]
+    with suppress(InputError):  # it has no more levels
+        while levels[-1].stored.has_levels and not _has_voxels_of(levels[-1], image):
+            if (coarser := _opened(item, axes, len(levels))).stored.level != len(levels):
+                break
+            levels.append(coarser)
+    if _has_voxels_of(levels[-1], image):
+        return len(levels) - 1 or None
+    # Without a spacing on both sides, only the shape can tell.
+    if None in (levels[0].voxel_size, image.voxel_size) or not level:
+        fitting = [
+            n for n, found in enumerate(levels) if found.spatial_shape == image.spatial_shape
+        ]
+        return fitting[0] if fitting and level not in fitting else level
+    return level
+
+
 def _has_voxels_of(crop: Image, image: Image) -> bool:
-    """Whether it declares the image's spacing, and is small enough to lie in it."""
+    """Return whether ``crop`` declares the image's spacing, and is small enough to lie in it."""
 
     def is_like(axis: str) -> bool:
         own, theirs = (MICROMETRES.get(each.units.get(axis, "")) for each in (crop, image))
@@ -181,7 +204,7 @@ def _given_start(offset: Any, image: Image) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class _Position:
-    """Of the first voxel along an axis. An axis of one voxel has no step that matters."""
+    """The first voxel's coordinate along an axis, and the step if there are more voxels."""
 
     origin: float
     step: float | None
@@ -189,7 +212,7 @@ class _Position:
 
 
 def _positions(crop: Image, item: Any) -> dict[str, _Position]:
-    """By axis, including those that were dropped for having one voxel."""
+    """Return the crop's position by axis, even for axes that were dropped for having one voxel."""
     stored, positions = crop.stored, {}
     letters = {i: axis_letter(name) for i, name in enumerate(stored.axis_names or ())}
     for i, axis in (letters | {i: axis for axis, i in crop.positions.items()}).items():
@@ -206,7 +229,7 @@ def _positions(crop: Image, item: Any) -> dict[str, _Position]:
 def _start_from_coordinates(
     crop: Image, positions: Mapping[str, _Position], readings: Sequence[Image]
 ) -> dict[str, int]:
-    """By the first reading of the image's coordinates on whose grid the crop lies."""
+    """Return the index of the crop's first voxel, in the first of ``readings`` that it fits."""
     image = readings[0]
     axes = "t" * ("t" in positions and crop.n_frames != image.n_frames) + image.spatial_axes
     for reading in readings:

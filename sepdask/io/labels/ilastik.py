@@ -21,6 +21,10 @@ from sepdask.storage.locations import locate
 
 _PROJECT = re.compile(r"(.*\.ilp)(?:/lane(\d+))?", re.IGNORECASE)
 _MAX_VOXELS = 2**31
+# These versions saved one workflow's strokes in a fixed order, whatever the image's.
+_PADDED_AXES = "txyzc"
+_PADDING_VERSIONS = ("1.3.3", "1.3.3post1")
+_PADDING_WORKFLOW = "Object Classification (from pixel classification)"
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,12 @@ class _Lane:
 
 
 def is_project(item: Any) -> bool:
+    """Return whether ``item`` is the path of an ilastik project, or of one lane of it."""
     return isinstance(item, str | os.PathLike) and bool(_PROJECT.fullmatch(os.fspath(item)))
 
 
 def open_project(item: Any, images: Sequence[Image]) -> list[list[Crop]]:
-    """The strokes on each image: the project's lanes in order, or that of ``x.ilp/lane2``."""
+    """Return the strokes on each image: of the lanes in order, or of ``x.ilp/lane2`` alone."""
     path, chosen = _PROJECT.findall(os.fspath(item))[0]
     lanes, names = _read(path)
     listed = ", ".join(f"lane{i} ({lane.nickname})" for i, lane in enumerate(lanes))
@@ -86,8 +91,13 @@ def _read(path: str) -> tuple[list[_Lane], dict[int, str]]:
         with locate(path).open("rb") as file, h5py.File(file) as project:
             applet = project["PixelClassification"]
             infos, sets = project["Input Data/infos"], applet["LabelSets"]
+            version, workflow = (
+                text_of(project[key][()]) if key in project else ""
+                for key in ("ilastikVersion", "workflowName")
+            )
+            is_padded = version in _PADDING_VERSIONS and workflow == _PADDING_WORKFLOW
             lanes = [
-                _lane(infos[key]["Raw Data"], sets.get(f"labels{number:03}", {}), path)
+                _lane(infos[key]["Raw Data"], sets.get(f"labels{number:03}", {}), path, is_padded)
                 for number, key in enumerate(sorted(infos))
             ]
             return lanes, dict(enumerate(map(text_of, applet.get("LabelNames", ())), start=1))
@@ -102,14 +112,15 @@ def _read(path: str) -> tuple[list[_Lane], dict[int, str]]:
         ) from None
 
 
-def _lane(raw: Any, blocks: Any, path: str) -> _Lane:
+def _lane(raw: Any, blocks: Any, path: str, is_padded: bool) -> _Lane:
     axes = _axes(raw["axistags"][()]) if "axistags" in raw else text_of(raw["axisorder"][()])
     sizes = dict(zip(axes, raw["shape"][()].tolist(), strict=True)) if "shape" in raw else {}
     if sum(block.size for block in blocks.values()) > _MAX_VOXELS:
         raise InputError(f"The strokes in {path} span more than {_MAX_VOXELS:,} voxels, the limit.")
     placed = []
     for block in blocks.values():
-        own = _axes(block.attrs["axistags"]) if "axistags" in block.attrs else axes
+        own = _PADDED_AXES if block.ndim == 5 and (is_padded or len(axes) < 5) else axes
+        own = _axes(block.attrs["axistags"]) if "axistags" in block.attrs else own
         starts = re.findall(r"(\d+):\d+", text_of(block.attrs["blockSlice"]))
         start, values = dict(zip(own, map(int, starts), strict=True)), block[()]
         if "z" in own and start["z"] == 0 and values.shape[own.index("z")] == 1:

@@ -1,4 +1,4 @@
-"""What a zarr store says of its labels unread: their names, and where there are any."""
+"""What is known of a label image without reading it: its names, and where it has labels."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sepdask.geometry import Grid, Region
 from sepdask.io.image.image import Image
+from sepdask.io.labels.shapes import ShapeReader
 from sepdask.io.readers.zarr.reader import ZarrReader
 from sepdask.storage.locations import Location
 
@@ -19,7 +20,7 @@ _NAME_KEYS = ("name", "label-name", "class")  # the specification leaves the key
 
 
 def declared_names(labels: Image) -> dict[int, str]:
-    """The names in an OME label image's ``properties``."""
+    """Return the names in an OME label image's ``properties``."""
     folder = _folder(labels)
     if folder is None or not labels.scale:
         return {}
@@ -38,11 +39,13 @@ def declared_names(labels: Image) -> dict[int, str]:
 
 
 def stored_boxes(labels: Image, *, exact: bool = True) -> list[tuple[int, Region]] | None:
-    """The frame and box of each chunk file, if it is known that all else is 0.
+    """Return the frame and box of each chunk file or shape, if it is known that all else is 0.
 
     Unless ``exact``, it is enough that all else is probably constant.
     """
     pixels, folder = labels.stored.pixels, _folder(labels)
+    if isinstance(pixels, ShapeReader):
+        return pixels.boxes(len(labels.spatial_axes))
     if not isinstance(pixels, ZarrReader) or folder is None:
         return None
     # In our own output a missing file may be a lost one, which only reading it would tell.

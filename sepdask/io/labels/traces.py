@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from sepdask.errors import InputError, MissingInputError, SepdaskWarning
+from sepdask.errors import InputError, SepdaskWarning
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.axes import MICROMETRES
 from sepdask.io.image.image import Image
 from sepdask.io.labels.crops import overlap
-from sepdask.storage.locations import locate
+from sepdask.io.labels.swc import SWC_SUFFIXES, read_swc
 
 TRACE_UNITS = ("voxels", "micrometres")
 # In pixels along x. An untraced neuron further off than the margin is not taken for background.
@@ -58,7 +58,7 @@ class Trace:
         return region, values, near
 
     def _reaching(self, region: Region, margin: np.ndarray | None) -> Iterator[tuple[int, Region]]:
-        """The pieces that come within ``margin`` of ``region``, each with its box in that."""
+        """Yield the pieces that come within ``margin`` of ``region``, each with its box in that."""
         reach = self.radii if margin is None else self.radii + margin
         starts = np.ceil((self.ends - reach).min(axis=1)).astype(int)
         stops = np.floor((self.ends + reach).max(axis=1)).astype(int) + 1
@@ -69,13 +69,14 @@ class Trace:
 
 
 def is_trace(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike) and os.fspath(item).lower().endswith(".swc")
+    """Return whether ``item`` is the path of an SWC file."""
+    return isinstance(item, str | os.PathLike) and os.fspath(item).lower().endswith(SWC_SUFFIXES)
 
 
 def open_trace(
     item: Any, image: Image, offset: Any, *, units: str | None, is_complete: bool
 ) -> Trace:
-    """``offset`` shifts it, in voxels. If it ``is_complete``, all else is background."""
+    """Open an SWC file, shifted by ``offset`` voxels. If it ``is_complete``, the rest is 0."""
     name, axes = os.fspath(item), image.spatial_axes
     if image.n_frames > 1:
         raise InputError(f"A trace ({name}) has no time, but {image.name} has. Give one frame.")
@@ -89,12 +90,12 @@ def open_trace(
             f"{name} is in micrometres, but {image.name} declares no voxel size. "
             "Give it with voxel_size= (--voxel-size)."
         )
-    points, radii, parents = _read(name)
+    points, radii, parents = read_swc(name)
     points, spacing = points[:, -len(axes) :], np.array(image.voxel_size or [1.0] * len(axes))
     if units == "micrometres":
         origin = [image.origin.get(a, 0) * MICROMETRES.get(image.units.get(a, ""), 1) for a in axes]
         points, radii = (points - origin) / spacing, radii / spacing[-1]
-    points = points + _shift(offset, axes)
+    points = points + shift_of(offset, axes)
     _check_inside(points, name, image)
     per_pixel = spacing[-1] / spacing
     radii = np.maximum(np.maximum(radii, _MIN_RADIUS)[:, None] * per_pixel, 1)
@@ -103,29 +104,8 @@ def open_trace(
     return Trace(name, image.spatial_shape, pieces[0], pieces[1], margin)
 
 
-def _read(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each node's (z, y, x), its radius, and its parent's row, which for a root is its own."""
-    try:
-        lines = locate(name).read_bytes().decode("utf-8-sig", errors="replace").splitlines()
-        fields = (line.partition("#")[0].replace(",", " ").split() for line in lines)
-        table = np.array([row[:7] for row in fields if row], float)
-        ids, _, x, y, z, radii, parents = table.T
-        rows = {node: row for row, node in enumerate(ids.tolist())}
-        if len(rows) < len(ids) or not np.isfinite(table).all():
-            raise ValueError("an id is repeated, or a number is not finite")
-        above = [row if p <= 0 and p not in rows else rows[p] for row, p in enumerate(parents)]
-    except FileNotFoundError:
-        raise MissingInputError(f"{name} does not exist.") from None
-    except (OSError, ValueError, KeyError) as error:
-        cause = f"it has no node {error.args[0]:.0f}" if isinstance(error, KeyError) else error
-        raise InputError(
-            f"{name} cannot be read as SWC: {cause}. Each line must hold a node's id, type, x, y, "
-            "z, radius and parent."
-        ) from None
-    return np.column_stack([z, y, x]), radii, np.array(above)
-
-
-def _shift(offset: Any, axes: str) -> np.ndarray:
+def shift_of(offset: Any, axes: str) -> np.ndarray:
+    """Return an offset as voxels along ``axes``, which may be fractions or negative."""
     shift = np.zeros(len(axes)) if offset is None else np.asarray(offset)
     if shift.shape != (len(axes),) or shift.dtype.kind not in "uif" or not np.isfinite(shift).all():
         raise InputError(f"An offset is {offset!r}, but must be voxels along {', '.join(axes)}.")
@@ -145,7 +125,7 @@ def _check_inside(points: np.ndarray, name: str, image: Image) -> None:
 
 
 def _cut(nodes: np.ndarray, parents: np.ndarray, name: str) -> np.ndarray:
-    """From points and radii (2, nodes, axes), those of short pieces: (2, pieces, 2, axes)."""
+    """Cut edges into short pieces: points and radii (2, nodes, axes) to (2, pieces, 2, axes)."""
     changes = nodes[:, parents] - nodes
     counts = np.maximum(np.ceil(np.linalg.norm(changes[0], axis=1) / _LONGEST_PIECE), 1)
     if counts.sum() > _MAX_PIECES:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sepdask.errors import InputError, MissingInputError, UnreachableError, UnreadableError
+from sepdask.errors import InputError, MissingInputError, UnreadableError
 from sepdask.io.image.image import RawImage
 from sepdask.io.readers.bigdataviewer import description_beside
 from sepdask.io.readers.channels import (
@@ -22,7 +22,7 @@ from sepdask.io.readers.formats.n5 import is_n5, is_n5_image, read_n5, read_n5_v
 from sepdask.io.readers.formats.precomputed import read_precomputed
 from sepdask.io.readers.series import PARTIAL, count_images, pick_image
 from sepdask.io.readers.signatures import SIGNATURE_LENGTH, reader_for, unknown_format
-from sepdask.io.readers.slices import read_slices, slices_in
+from sepdask.io.readers.slices import first_slices, linked_to, read_slices, slices_in
 from sepdask.io.readers.tiff.reader import read_tiff
 from sepdask.io.readers.zarr.images import read_zarr
 from sepdask.storage.locations import Location, Url, locate
@@ -33,6 +33,7 @@ from sepdask.storage.stores import is_refusal
 # At a URL, looking at every parent would cost a request each.
 _CONTAINER = re.compile(r"\.(h5|hdf5?|ims|xml|zip|ozx|tiff?|btf|lsm|nd2|czi|lif)$", re.IGNORECASE)
 _NUMBERED = re.compile(rf"(?P<parent>.+)/(?P<number>\d+)(?P<rest>(/{PARTIAL})?)/*(?P<query>\?.*)?")
+_PART = re.compile(rf"(?P<parent>.+)/(?P<inner>\d+|{PARTIAL})/*")
 _IMAGE_SUFFIX = re.compile(
     r"\.(tiff?|btf|lsm|png|gif|jpe?g|h5|hdf5?|ims|npy|nd2|czi|lif|mrc|nii|nii\.gz|nrrd|nhdr)$",
     re.IGNORECASE,
@@ -48,7 +49,7 @@ def read_location(location: str, level: int | None) -> RawImage:
         if paths := expand_braces(location):
             parts = [read_location(path, level) for path in paths]
             return stack_channels(location, parts, labels_of(paths))
-        if picked := _read_numbered(location, level):
+        if picked := _read_part_of_slices(location) or _read_numbered(location, level):
             return picked
         raise
     if count_images(stored) > 1:  # in such an OME-Zarr, a number means an image and not a level
@@ -199,7 +200,7 @@ def _read_entries(
     if not files:
         return _read_channel_folders(place, entries, level)
     groups = group_by_channel(slices or files)
-    if groups and not (slices and _is_linked(slices)):
+    if groups and not (slices and linked_to(slices[0])):
         parts = [
             read_slices(str(place), group) if len(group) > 1 else _read(str(group[0]), level)
             for group in groups.values()
@@ -212,14 +213,26 @@ def _read_entries(
     return read_slices(str(place), slices) if slices else None
 
 
-def _is_linked(slices: Sequence[Location]) -> bool:
-    """Whether the files belong to an OME-TIFF, whose metadata says what each of them holds."""
-    try:
-        return len(getattr(_read(str(slices[0]), None).pixels, "files", ())) > 1
-    except UnreachableError:
-        raise
-    except InputError:
-        return True  # the reader of slices says what is wrong
+def _read_part_of_slices(location: str) -> RawImage | None:
+    """Open ``parent/partial`` or ``parent/N``, if the parent is a folder or pattern of slices."""
+    if not (found := _PART.fullmatch(location)):
+        return None
+    parent, inner = locate(found["parent"]), found["inner"]
+    if inner == PARTIAL and parent.name.isdecimal() and not parent.is_dir():
+        parent, inner = parent.parents[0], f"{parent.name}/{inner}"
+    parent = parent.resolve() if isinstance(parent, Path) else parent
+    is_pattern = _is_pattern(parent) and not parent.is_dir()
+    folder, pattern = (parent.parents[0], parent.name) if is_pattern else (parent, "*")
+    with suppress(MissingInputError):
+        if _entries_of(folder) and (slices := slices_in(folder, pattern)):
+            groups = None if linked_to(slices[0]) else group_by_channel(slices)
+            if not groups:
+                return read_slices(str(parent), slices, inner=inner)
+            parts = [read_slices(str(parent), g, inner=inner) for g in groups.values()]
+            depth = min(part.pixels.shape[0] for part in parts)  # that which every channel reached
+            parts = [first_slices(part, depth) for part in parts]
+            return stack_channels(location, parts, list(groups))
+    return None
 
 
 def _read_channel_folders(

@@ -21,6 +21,8 @@ _MAX_LABEL_COLOURS_IN_A_GIF = 32
 
 
 class PictureReader:
+    """One picture, which each process decodes once and keeps."""
+
     def __init__(self, path: Location, as_labels: bool) -> None:
         self.path, self.as_labels = path, as_labels
         self.stamp = file_stamp(path)
@@ -37,15 +39,18 @@ class PictureReader:
 
 
 class PictureSlice:
-    """One of many pictures ``like`` the first, which is decoded only when it is read."""
+    """One of many pictures ``like`` the first. It is decoded when read, or to ``check`` it."""
 
-    def __init__(self, path: Location, like: ArrayReader, as_labels: bool) -> None:
+    def __init__(self, path: Location, like: ArrayReader, as_labels: bool, check: bool) -> None:
         self.path, self.as_labels, self.stamp = path, as_labels, file_stamp(path)
-        with _naming(path), path.open("rb") as file, Image.open(file) as picture:
+        with _refusing_damage(path), path.open("rb") as file, Image.open(file) as picture:
             width, height = picture.size
-            self.mode = "L" if picture.mode == "P" else picture.mode
+            self.mode = "L" if picture.mode in ("P", "1") else picture.mode
+            if check:
+                picture.load()
+            dtype = bool if picture.mode == "1" else np.uint8 if self.mode == "L" else like.dtype
         self.shape: Shape = (height, width, *like.shape[2:])
-        self.dtype = like.dtype
+        self.dtype = np.dtype(dtype)
         self.chunks = self.shape
 
     def read(self, region: Region) -> np.ndarray:
@@ -63,14 +68,15 @@ class PictureSlice:
 
 
 def read_picture(path: Location, *, as_labels: bool = False) -> RawImage:
+    """Open a picture. ``as_labels``, grey saved as colour is one channel, and transparent is 0."""
     pixels = PictureReader(path, as_labels)
     return RawImage(pixels, str(path), str(path), pixels.axes)
 
 
 @lru_cache(maxsize=4)
 def _decode(path: Location, stamp: FileVersion, as_labels: bool) -> tuple[np.ndarray, str]:
-    """The pixels and their axes. ``stamp`` keeps a rewritten file out of the cache."""
-    with _naming(path):
+    """Return the pixels and their axes. ``stamp`` keeps a rewritten file out of the cache."""
+    with _refusing_damage(path):
         content = path.read_bytes()
         with Image.open(io.BytesIO(content)) as picture:
             array, axes = _frames(picture, content)
@@ -87,7 +93,7 @@ def _decode(path: Location, stamp: FileVersion, as_labels: bool) -> tuple[np.nda
 
 
 @contextmanager
-def _naming(path: Location) -> Iterator[None]:
+def _refusing_damage(path: Location) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
@@ -110,7 +116,7 @@ def _frames(picture: Image.Image, content: bytes) -> tuple[np.ndarray, str]:
 
 
 def _palette_values(picture: Image.Image) -> np.ndarray:
-    """Grey levels if the palette is grey; otherwise its indices, which is how labels are kept."""
+    """Return grey levels if the palette is grey, or else its indices, as labels are stored."""
     indices = np.asarray(picture)
     palette = np.zeros((256, 3), np.uint8)
     entries = np.reshape(picture.getpalette("RGB") or [], (-1, 3))

@@ -3,44 +3,53 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 
-from sepdask.errors import InputError, MissingInputError
+from sepdask.errors import InputError, MissingInputError, UnreachableError, UnreadableError
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import ArrayReader, RawImage
 from sepdask.io.readers.files import unreadable
+from sepdask.io.readers.numbering import in_order, numbers_in
 from sepdask.io.readers.pictures import PictureSlice, read_picture
-from sepdask.io.readers.tiff.reader import TiffReader, read_tiff
-from sepdask.storage.locations import Location, Url
+from sepdask.io.readers.series import PARTIAL
+from sepdask.io.readers.tiff.reader import linked_files, read_tiff
+from sepdask.storage.locations import Location, Url, locate
 from sepdask.storage.patterns import name_matches
 from sepdask.storage.ranges import concurrently
 
-_KINDS = {"tif": "tif", "tiff": "tif", "png": "png", "jpg": "jpg", "jpeg": "jpg", "gif": "gif"}
-_DIGITS = re.compile(r"([0-9]+)")
+_SLICE = re.compile(r"[^.].*\.(tiff?|png|jpe?g|gif)", re.IGNORECASE | re.DOTALL)
+# Micro-Manager's names for files of one plane, in its versions 2 and 1.
+_MICRO_MANAGER = (
+    re.compile(r"img_channel(?P<c>\d+)_position(?P<position>\d+)_time(?P<t>\d+)_z\d+\.tif"),
+    re.compile(r"img_(?P<t>\d{9})_.*_\d{3}\.tif"),
+)
+_SAMPLED_SLICES = 8
 
 
 class SliceReader:
-    """The first axis counts the files."""
+    """Slices stacked along a first axis. Among 8-bit slices, a 1-bit one is 0 and ``white``."""
 
     def __init__(self, slices: Sequence[ArrayReader], files: Sequence[Location]) -> None:
         self.slices, self.files = slices, files
         self.shape: Shape = (len(slices), *slices[0].shape)
-        self.dtype = slices[0].dtype
+        self.dtype = next((each.dtype for each in slices if each.dtype != bool), slices[0].dtype)
         self.chunks: Shape = (1, *np.max([each.chunks for each in slices], axis=0).tolist())
+        is_mixed = any(each.dtype != self.dtype for each in slices)
+        self.white = _white([each for each in slices if each.dtype != bool]) if is_mixed else 1
 
     def read(self, region: Region) -> np.ndarray:
         within = Region(region.start[1:], region.stop[1:])
         out = np.empty(region.shape, self.dtype)
         for plane, pixels in zip(out, self.slices[region.slices[0]], strict=True):
             plane[...] = pixels.read(within)
+            if pixels.dtype != self.dtype:
+                plane *= self.white
         return out
 
     def fingerprint(self) -> dict[str, Any]:
@@ -49,8 +58,17 @@ class SliceReader:
         return {"slices": hashlib.sha256(json.dumps(each).encode()).hexdigest()}
 
 
+def _white(slices: Sequence[ArrayReader]) -> int:
+    """Return the value with which 8-bit masks mark objects, or 255 if they are not masks."""
+    marks: set[int] = set()
+    for number in np.unique(np.linspace(0, len(slices) - 1, _SAMPLED_SLICES).astype(int)):
+        values = slices[number].read(Region.whole(slices[number].shape))
+        marks |= set(np.unique(values).tolist()) - {0}
+    return marks.pop() if len(marks) == 1 else 255
+
+
 def slices_in(folder: Location, pattern: str = "*") -> list[Location]:
-    """The pictures and TIFFs there, less hidden files such as the ``._`` ones that a Mac leaves."""
+    """Return the pictures and TIFFs there, less hidden files such as a Mac's ``._`` ones."""
     try:
         entries: list[Location] = list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
@@ -61,108 +79,131 @@ def slices_in(folder: Location, pattern: str = "*") -> list[Location]:
         (
             entry
             for entry in entries
-            if _kind(entry) and not entry.name.startswith(".") and name_matches(entry.name, pattern)
+            if _SLICE.fullmatch(entry.name) and name_matches(entry.name, pattern)
         ),
-        key=lambda entry: (_numbers(entry), entry.name),
+        key=lambda entry: (numbers_in(entry), entry.name),
     )
 
 
-def read_slices(location: str, files: Sequence[Location], *, as_labels: bool = False) -> RawImage:
-    """``files`` are in the order of `slices_in`. Every header is checked here, before any work."""
-    is_tiff = _kind(files[0]) == "tif"
-    first = read_tiff(files[0]) if is_tiff else read_picture(files[0], as_labels=as_labels)
-    if isinstance(first.pixels, TiffReader) and len(parts := first.pixels.files) > 1:
-        if others := {file.name for file in files} - {part.name for part in parts}:
-            raise InputError(
-                f"{location} holds an OME-TIFF of several files, and also {min(others)}. "
-                f"Give one file of the image that you mean, such as {files[0]}."
-            )
-        return first
-    _check_numbering(location, files)
+def read_slices(
+    location: str, files: Sequence[Location], *, inner: str = "", as_labels: bool = False
+) -> RawImage:
+    """Open ``files``, which the folder or pattern ``location`` holds, as one stack.
 
-    def opened(file: Location) -> ArrayReader:
-        pixels = read_tiff(file).pixels if is_tiff else PictureSlice(file, first.pixels, as_labels)
-        if (pixels.shape, pixels.dtype.name) != (first.pixels.shape, first.pixels.dtype.name):
-            raise InputError(
-                f"The slice {file} is {_described(pixels)}, but {files[0].name} is "
-                f"{_described(first.pixels)}. Every slice must have the same size and type."
-            )
-        return pixels
+    ``inner`` is what followed that in the path, as for `read_tiff`. Every header is checked
+    here, before any work.
+    """
+    if names := linked_to(files[0]):
+        return _read_linked(location, files, names, inner)
+    if inner not in ("", PARTIAL):
+        raise MissingInputError(f"{location} is one stack, so it has no image {inner}.")
+    files = in_order(location, files)
+    is_tiff = _is_tiff(files[0])
+    first = (
+        read_tiff(files[0], inner, alone=True)
+        if is_tiff
+        else read_picture(files[0], as_labels=as_labels)
+    )
 
-    is_remote = isinstance(files[0], Url)
-    slices = list(concurrently(opened, files) if is_remote else map(opened, files))
-    modes = [pixels.mode for pixels in slices if isinstance(pixels, PictureSlice)]
-    for file, mode in zip(files, modes, strict=False):
-        if mode != modes[0]:
-            raise InputError(
-                f"The slice {file} has pixels of mode {mode}, but {files[0].name} has {modes[0]}. "
-                "Every slice must have the same size and type."
-            )
+    def opened(file: Location) -> ArrayReader | UnreadableError:
+        try:
+            if is_tiff:
+                return read_tiff(file, inner, alone=True).pixels
+            return PictureSlice(file, first.pixels, as_labels, check=file == files[-1])
+        except UnreadableError as error:
+            return error
+
+    found = concurrently(opened, files) if isinstance(files[0], Url) else map(opened, files)
+    slices: list[ArrayReader] = []
+    for file, pixels in zip(files, found, strict=True):
+        is_short = not isinstance(pixels, InputError) and pixels.shape != first.pixels.shape
+        if isinstance(pixels, UnreachableError):
+            raise pixels
+        if (
+            inner
+            and slices
+            and (isinstance(pixels, InputError) or (is_short and file == files[-1]))
+        ):
+            break
+        if isinstance(pixels, InputError):
+            raise _stopped_early(location, pixels, len(slices))
+        _check_alike(file, pixels, files[0], slices[0] if slices else pixels)
+        slices.append(pixels)
+    name = str(locate(location) / inner) if inner else location
     return replace(
         first,
-        pixels=SliceReader(slices, files),
-        name=location,
-        location=location,
-        axis_names=[None, *(first.axis_names or ())],
-        scale=_one_further(first.scale),
-        origin=_one_further(first.origin),
-        units=_one_further(first.units),
+        pixels=SliceReader(slices, files[: len(slices)]),
+        name=name,
+        location=name,
+        axis_names=[_counted_axis(files), *(first.axis_names or ())],
+        scale=_shifted(first.scale),
+        origin=_shifted(first.origin),
+        units=_shifted(first.units),
     )
 
 
-def _check_numbering(location: str, files: Sequence[Location]) -> None:
-    """The names must differ in one number, which goes up in even steps."""
-    families: dict[tuple[str, ...], list[Location]] = {}
-    for file in files:
-        families.setdefault((*_pieces(file)[::2], _kind(file) or ""), []).append(file)
-    if len(families) > 1:
-        most, other, *_ = sorted(families.values(), key=len, reverse=True)
+def first_slices(stack: RawImage, count: int) -> RawImage:
+    """Return the first ``count`` slices of what `read_slices` gave."""
+    assert isinstance(stack.pixels, SliceReader)
+    return replace(
+        stack, pixels=SliceReader(stack.pixels.slices[:count], stack.pixels.files[:count])
+    )
+
+
+def linked_to(first: Location) -> set[str]:
+    """Return the names of the files that metadata links to this one; none if it stands alone."""
+    names = linked_files(first) if _is_tiff(first) else set()
+    return names if len(names) > 1 else set()
+
+
+def _read_linked(location: str, files: Sequence[Location], names: set[str], inner: str) -> RawImage:
+    if others := {file.name for file in files} - names:
         raise InputError(
-            f"The files in {location} are not one numbered series: {other[0].name} is not named "
-            f"like {most[0].name}. Give one file, or pick the slices with a pattern in quotes, "
-            f"such as '{most[0].parents[0] / _DIGITS.sub('*', most[0].name)}'."
+            f"{location} holds an acquisition of several files, and also {min(others)}. "
+            f"Give one file of the image that you mean, such as {files[0]}."
         )
-    numbers = [_numbers(file) for file in files]
-    varying = [i for i, column in enumerate(zip(*numbers, strict=True)) if len(set(column)) > 1]
-    if len(varying) > 1:
-        pieces = _DIGITS.split(files[0].name)
-        pieces[2 * max(varying, key=lambda i: len({row[i] for row in numbers})) + 1] = "*"
+    place = locate(location)
+    return read_tiff(files[0], inner, pattern=None if place == files[0].parents[0] else place.name)
+
+
+def _stopped_early(location: str, error: InputError, whole: int) -> InputError:
+    if not whole:
+        return error
+    cause = str(error).partition(" Restore it")[0]
+    return UnreadableError(
+        f"{cause} Restore it, or, if the acquisition stopped early, read what comes before the "
+        f"damage with '{locate(location) / PARTIAL}'."
+    )
+
+
+def _check_alike(file: Location, pixels: ArrayReader, first: Location, like: ArrayReader) -> None:
+    """Refuse a slice unlike the first. Programs that save space mix 1 bit with 8."""
+
+    def kind(each: ArrayReader) -> str:
+        mode = f" of mode {each.mode}" if isinstance(each, PictureSlice) else ""
+        dtype = "uint8" if each.dtype == bool else each.dtype.name
+        return f"{'×'.join(map(str, each.shape))}{mode or ' ' + dtype}"
+
+    if kind(pixels) != kind(like):
         raise InputError(
-            f"The names in {location} differ in more than one number ({files[0].name} to "
-            f"{files[-1].name}), so they may be several channels, times or tiles. Pick one stack "
-            f"with a pattern in quotes, such as '{files[0].parents[0] / ''.join(pieces)}'."
+            f"The slice {file} is {kind(pixels)}, but {first.name} is {kind(like)}. "
+            "Every slice must have the same size and type."
         )
-    order = [row[varying[0]] if varying else 0 for row in numbers]
-    steps = [b - a for a, b in itertools.pairwise(order)]
-    usual = min(steps) if len(steps) > 1 else 1
-    for number, step, before, after in zip(order, steps, files, files[1:], strict=False):
-        if step == 0:
-            raise InputError(
-                f"{before.name} and {after.name} in {location} have the same number. Remove one."
-            )
-        if step != usual:
-            raise InputError(
-                f"The numbering of {location} has a gap: slice {number + usual} is missing, "
-                f"between {before.name} and {after.name}. Restore it, or renumber the slices."
-            )
 
 
-def _kind(file: Location) -> str | None:
-    return _KINDS.get(file.name.rpartition(".")[2].lower()) if "." in file.name else None
+def _counted_axis(files: Sequence[Location]) -> str | None:
+    """Return the axis that the files count, if their names declare that it is not z."""
+    for convention in _MICRO_MANAGER:
+        first, last = (convention.fullmatch(files[i].name) for i in (0, -1))
+        if first and last:
+            return next((axis for axis in first.groupdict() if first[axis] != last[axis]), None)
+    return None
 
 
-def _pieces(file: Location) -> list[str]:
-    """Text and digits in turn, without the suffix."""
-    return _DIGITS.split(normalize("NFC", file.name.rpartition(".")[0]).casefold())
+def _is_tiff(file: Location) -> bool:
+    return file.name.lower().endswith((".tif", ".tiff"))
 
 
-def _numbers(file: Location) -> list[int]:
-    return [int(digits) for digits in _pieces(file)[1::2]]
-
-
-def _described(pixels: ArrayReader) -> str:
-    return f"{'×'.join(map(str, pixels.shape))} {pixels.dtype.name}"
-
-
-def _one_further(by_position: Mapping[int, Any]) -> dict[int, Any]:
+def _shifted(by_position: Mapping[int, Any]) -> dict[int, Any]:
+    """Return the mapping for axes that have a new one before them."""
     return {position + 1: value for position, value in by_position.items()}

@@ -116,7 +116,12 @@ def _labelling(
         model.expected.check_axes(source.spatial_axes, source.name)
         model.expected.check_channels(source.n_channels, source.channel_names, source.name)
     labelling = open_labels(
-        inputs, labels, **painting, axes=reading["axes"], level=reading["level"]
+        inputs,
+        labels,
+        **painting,
+        names=model.class_names,
+        axes=reading["axes"],
+        level=reading["level"],
     )
     zero = "background" if 0 in model.classes else "unlabelled"
     return replace(labelling, zero=labelling.zero or zero)

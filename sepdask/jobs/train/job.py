@@ -57,6 +57,7 @@ def _train(spec: Train) -> Model:
         inputs,
         spec.labels,
         zero=spec.zero,
+        names=spec.names,
         offsets=spec.offsets,
         trace_units=spec.trace_units,
         axes=spec.axes,

@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError, counted, one_of, whole_number
+from sepdask.io.image.image import Image
 from sepdask.io.labels.crops import Crop, LabelSource, open_crop
+from sepdask.io.labels.drawings import (
+    BACKGROUND_NAMES,
+    Drawing,
+    is_drawing,
+    merged,
+    number_classes,
+    open_drawing,
+    overlay_if_own,
+)
 from sepdask.io.labels.ilastik import is_project, open_project
 from sepdask.io.labels.traces import TRACE_UNITS, is_trace, open_trace
 from sepdask.jobs.train.inputs import TrainingImages
@@ -25,9 +35,14 @@ def open_labels(
     zero: str | None,
     offsets: Any = None,
     trace_units: str | None = None,
+    names: Names | None = None,
     axes: str | None,
     level: int | None,
 ) -> Labelling:
+    """Open each item of ``labels`` and place it in its image.
+
+    Drawn classes that ``names`` numbers take those values.
+    """
     if zero is not None:
         one_of("zero", zero, ZERO_MEANINGS)
     if trace_units is not None:
@@ -35,9 +50,13 @@ def open_labels(
     images, first = inputs.sources, inputs.sources[0]
     items = _with_images(labels, len(images))
     paintings: list[list[LabelSource]] = [[] for _ in images]
-    for (item, indices), offset in zip(items, _offsets(offsets, len(items)), strict=True):
+    offsets = _offsets(offsets, len(items))
+    drawn, is_strokes = _drawn_crops(items, images, offsets, zero, names)
+    for number, ((item, indices), offset) in enumerate(zip(items, offsets, strict=True)):
         image, own = images[indices[0]], paintings[indices[0]]
-        if is_project(item):
+        if number in drawn:
+            own += drawn[number]
+        elif is_project(item):
             if offset is not None or zero == "instances":
                 raise InputError(f"{item} holds strokes, so it takes no offset and no 'instances'.")
             lanes = open_project(item, [images[i] for i in indices])
@@ -63,13 +82,43 @@ def open_labels(
                 f"{image.name} has {counted(image.n_channels, 'channel')}, but {first.name} has "
                 f"{first.n_channels}. One model takes images with the same channels."
             )
-    if zero is None and all(is_project(item) for item, _ in items):
+    if zero is None and all(
+        is_project(item) or (is_strokes and n in drawn) for n, (item, _) in enumerate(items)
+    ):
         zero = "unlabelled"
     return Labelling(list(map(Example, images, paintings, inputs.masks)), zero)
 
 
+def _drawn_crops(
+    items: Sequence[tuple[Any, list[int]]],
+    images: Sequence[Image],
+    offsets: Sequence[Any],
+    zero: str | None,
+    names: Names | None,
+) -> tuple[dict[int, list[Crop]], bool]:
+    """Return the labels of each item that is a drawing, by index, and whether they are strokes."""
+    drawings: dict[int, Drawing] = {}
+    for number, (item, (index, *_)) in enumerate(items):
+        if is_drawing(item := overlay_if_own(item, images[index])):
+            drawings[number] = open_drawing(item, images[index], offsets[number])
+    crops: dict[int, list[Crop]] = {number: [] for number in drawings}
+    is_strokes = any(drawing.is_strokes for drawing in drawings.values())
+    zero = zero or ("unlabelled" if is_strokes else None)
+    numbers = number_classes(
+        list(drawings.values()),
+        names if isinstance(names, Mapping) else {},
+        background=None if zero == "unlabelled" else 0,
+    )
+    for index in {indices[0] for _, indices in items} if zero != "unlabelled" else ():
+        # The background around one file's outlines must not hide another's.
+        own = [number for number in drawings if items[number][1] == [index]]
+        if own:
+            drawings[own[0]] = merged([drawings.pop(number) for number in own])
+    return crops | {n: drawing.crops(numbers, zero) for n, drawing in drawings.items()}, is_strokes
+
+
 def _with_images(labels: Any, count: int) -> list[tuple[Any, list[int]]]:
-    """Each item, with the index of its image; a project may serve them all."""
+    """Return each item with the index of its image; a project may serve them all."""
     given = _listed(labels)
     if len(given) == 1 and is_project(given[0]):
         return [(given[0], list(range(count)))]
@@ -120,7 +169,7 @@ def check_names(names: Any) -> None:
 def class_names(
     given: Names | None, labelling: Labelling, classes: Sequence[int]
 ) -> dict[int, str]:
-    """Those that are given, and for the other classes those that the labels' files declare."""
+    """Return the given names, and for the other classes those that the labels' files declare."""
     named = dict(
         given.items() if isinstance(given, Mapping) else zip(classes, given or (), strict=False)
     )
@@ -142,7 +191,7 @@ def class_names(
 def background_class(
     given: int | None, classes: Sequence[int], names: Names | None, labelling: Labelling
 ) -> int:
-    """``given``; or the class that ``names`` or an ilastik project calls so; or the lowest."""
+    """Return ``given``, or else the class that ``names`` or strokes call so, or else the lowest."""
     if given is not None:
         if whole_number("background", given, minimum=0) not in classes:
             raise InputError(
@@ -151,11 +200,11 @@ def background_class(
         return int(given)
     if names or any(isinstance(p, Crop) and p.is_brushed for p in labelling.paintings):
         for value, name in class_names(names, labelling, classes).items():
-            if name.lower() in ("background", "bg"):
+            if name.lower() in BACKGROUND_NAMES:
                 return value
     return classes[0]
 
 
 def label_sources(labelling: Labelling) -> list[Any]:
-    """The label images that workers must be able to read."""
+    """Return the label images that workers must be able to read."""
     return [painting.source for painting in labelling.paintings if isinstance(painting, Crop)]

@@ -45,8 +45,13 @@ def test_types(tmp_path, dtype):
     [
         ("1.tif 2.tif 4.tif", "slice 3 is missing, between 2.tif and 4.tif"),
         ("1.tif 3.tif", "slice 2 is missing"),
+        ("0.tif 25.tif 75.tif 100.tif", "slice 50 is missing"),
+        ("z0.5.tif z1.0.tif z2.0.tif", "slice 1.5 is missing"),
+        ("1_z0.8.tif 2_z1.6.tif 4_z3.2.tif", "slice 3 is missing"),
+        ("1_c0.tif 2_c0.tif 3_c0.tif 4_r1.tif", "not named like"),
+        ("1_t0.tif 2_t0.tif 3_t1.tif 4_t1.tif", "more than one number"),
         ("1.tif 01.tif 2.tif", "same number"),
-        ("1.tif 2.tif overview.tif", r"overview.tif is not named like 1.tif.*\*\.tif"),
+        ("1.tif 2.tif overview.tif", "overview.tif is not named like 1.tif"),
         ("1.tif 2.tif 3.png", "3.png is not named like"),
         ("z1c0.tif z1c1.tif z2c0.tif z3c0.tif", r"more than one number.*z\*c0.tif"),
     ],
@@ -133,3 +138,79 @@ def test_a_job_file_names_folders_of_slices(tmp_path, make_model):
     sd.segment(VALUES[:3], model, tmp_path / "expected.zarr")
     expected = sd.open_image(tmp_path / "expected.zarr")
     np.testing.assert_array_equal(sd.open_image(tmp_path / "out/a.ome.zarr"), expected)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"slice_{i:05}_z={1.98 + 0.008 * i:.4f}um.tif" for i in range(7)],
+        [f"slice_{i}_z={0.016 - 0.008 * i:.3f}um.tif" for i in range(7)],
+        [f"{100 - 3 * i}nm_{i + 8}.tif" for i in range(7)],
+        [f"{round(12340 + 17.6 * i):06}.tif" for i in range(7)],
+        [f"{10 * round(2.5 * i):06}.png" for i in range(7)],
+        [f"z{0.25 * i:g}.tif" for i in range(7)],
+        [f"z{i - 3}.tif" for i in range(7)],
+        [f"z={i - 9}.tif" for i in range(7)],
+        [f"scan-1.{i + 8}.tif" for i in range(7)],
+        [f"z{z}.tif" for z in (1.502, 2.998, 4.507, 6.001)],
+    ],
+    ids=lambda names: names[1],
+)
+def test_names_with_positions(tmp_path, names):
+    np.testing.assert_array_equal(sd.open_image(write(tmp_path, names)), VALUES[: len(names)])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "1.tif 2.tif 3.tif overview.tif",
+        "s1.tif s2.tif s3.tif s1_mask.tif",
+        "a[1]_1.tif a[1]_2.TIF a[1]_3.tiff b.png",
+        "m0_1_z0.8.tif m0_2_z1.6.tif m0_3_z2.4.tif m1_1_z0.8.tif m1_2_z1.6.tif m1_3_z2.4.tif",
+    ],
+)
+def test_a_suggested_pattern_works(tmp_path, names):
+    with pytest.raises(sd.InputError, match="pattern in quotes") as refusal:
+        sd.open_image(write(tmp_path, names.split()))
+    np.testing.assert_array_equal(sd.open_image(str(refusal.value).split("'")[-2]), VALUES[:3])
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("white", [1, 255])
+@pytest.mark.parametrize("one_bit", [0, 1])
+def test_masks_that_mix_one_and_eight_bits(tmp_path, suffix, white, one_bit):
+    masks = VALUES[:3] > 128
+    planes = [m if z == one_bit else m * np.uint8(white) for z, m in enumerate(masks)]
+    write(tmp_path, [f"{z}.{suffix}" for z in range(3)], planes)
+    np.testing.assert_array_equal(sd.open_image(tmp_path), masks * white)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("kept", [0, 900])
+def test_slices_up_to_where_the_acquisition_stopped(tmp_path, suffix, kept):
+    last = write(tmp_path, [f"{z}.{suffix}" for z in range(4)]) / f"3.{suffix}"
+    last.write_bytes(last.read_bytes()[:kept])
+    for place in (tmp_path, tmp_path / f"*.{suffix}"):
+        with pytest.raises(sd.InputError, match=rf"3\.{suffix} is damaged") as refusal:
+            sd.open_image(place)
+        np.testing.assert_array_equal(sd.open_image(str(refusal.value).split("'")[-2]), VALUES[:3])
+
+
+def test_micro_managers_frames_are_time(tmp_path):
+    write(tmp_path, [f"img_channel000_position000_time{t:09}_z000.tif" for t in range(3)])
+    assert sd.open_image(tmp_path).dims == ("t", "y", "x")
+
+
+def test_channels_up_to_where_the_acquisition_stopped(tmp_path):
+    write(tmp_path, [f"ch{c}_z{z}.tif" for c in range(2) for z in range(4)])
+    (tmp_path / "ch1_z3.tif").write_bytes(b"")
+    with pytest.raises(sd.InputError, match="damaged") as refusal:
+        sd.open_image(tmp_path)
+    image = sd.open_image(str(refusal.value).split("'")[-2])
+    np.testing.assert_array_equal(image, [VALUES[:3], VALUES[4:7]])
+
+
+def test_slices_that_kept_the_description_of_their_stack(tmp_path):
+    text = "ImageJ=1.54\nimages=3\nslices=3\n"
+    write(tmp_path, ["0.tif", "1.tif", "2.tif"], description=text, metadata=None)
+    np.testing.assert_array_equal(sd.open_image(tmp_path), VALUES[:3])

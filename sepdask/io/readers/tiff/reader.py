@@ -1,258 +1,265 @@
-"""Reader for TIFF: plain, BigTIFF, ImageJ and OME. Only the strips or tiles needed are decoded."""
+"""Reader for TIFF in all its dialects. Only the strips or tiles that are needed are decoded."""
 
-import logging
-import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import lru_cache, partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import tifffile
 
-from sepdask.errors import InputError, MissingInputError
+from sepdask.errors import InputError, MissingInputError, UnreadableError
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import RawImage
-from sepdask.io.readers.files import (
-    MAX_LISTED,
-    cells_in,
-    check_metadata_size,
-    confirm_unchanged,
-    damaged,
-    paste,
-)
+from sepdask.io.readers.files import MAX_LISTED, SeveralImagesError, confirm_unchanged, damaged
 from sepdask.io.readers.raw import read_raw
-from sepdask.io.readers.tiff.metadata import calibration, files_named
-from sepdask.storage.locations import FileVersion, Location, Url, file_stamp
-from sepdask.storage.ranges import Span, read_ranges
+from sepdask.io.readers.series import PARTIAL, merge_channels
+from sepdask.io.readers.tiff.dialects import CUT_SHORT, page_stack, stacks_in
+from sepdask.io.readers.tiff.microscopes import NDTIFF_INDEX, is_ndtiff
+from sepdask.io.readers.tiff.ome import OmeSet, is_companion, ome_set, set_naming
+from sepdask.io.readers.tiff.pages import open_tiff, read_pages
+from sepdask.io.readers.tiff.stack import SEPARATE_AXES, Stack
+from sepdask.storage.locations import FileVersion, Location, file_stamp
+from sepdask.storage.patterns import name_matches
+
+PAGES = "pages"
+_AXIS_NAMES: dict[str, str | None] = {
+    **SEPARATE_AXES,
+    **{"S": "sample", "E": "wavelength", "I": None, "Q": None},
+}
+_SIGNED_16_BITS = (-32768.0, 1.0)  # the calibration with which ImageJ stores int16 as uint16
 
 
-class _Page(NamedTuple):
+@dataclass(frozen=True)
+class _Request:
+    """Which image of a file to read, and how."""
+
     path: Location
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
+    number: int | None
+    mode: str  # "", PARTIAL or PAGES
+    pattern: str | None  # the files to take of an OME-TIFF
+    alone: bool  # it is one of a folder of slices, which no other file describes
 
-
-class _Layout(NamedTuple):
-    """Where the pixels are. A page's ``shape`` is (planar samples, depth, y, x, samples)."""
-
-    pages: list[_Page]
-    shape: Shape
-    segment: Shape
-    decode: Callable[..., tuple[np.ndarray | None, Any, Any]]
+    def __str__(self) -> str:
+        place = self.path.parents[0] / self.pattern if self.pattern else self.path
+        parts = ("" if self.number is None else str(self.number), self.mode)
+        return str(place / "/".join(filter(None, parts)) if any(parts) else place)
 
 
 class TiffReader:
-    def __init__(self, path: Location, inner: str, series: tifffile.TiffPageSeries) -> None:
-        self.path, self.inner = path, inner
-        self.stamp = file_stamp(path)
-        self.shape: Shape = tuple(series.shape)
-        self.dtype = np.dtype(series.dtype)
-        self.stored_dtype = self.dtype.newbyteorder(series.keyframe.parent.byteorder)
-        is_elsewhere = _is_companion(path) or series.is_multifile
-        # None unless it is one uncompressed run of bytes.
-        self.offset = None if is_elsewhere else series.dataoffset
-        self.files = [path]  # those that hold its planes
-        self.page_axes = _page_axes(series)
-        segment = _segment_shape(series.keyframe)
+    """The pixels of one image. Each process that reads them parses the file's pages once."""
+
+    def __init__(self, request: _Request, stack: Stack) -> None:
+        self.request, first = request, stack.first
+        self.shape, encoding = stack.shape, first.encoding
+        self.stored_dtype = encoding.dtype.newbyteorder(encoding.byteorder)
+        self.polynomial = stack.calibration.polynomial if encoding.dtype.kind == "u" else ()
+        self.dtype = np.dtype(np.float32) if self.polynomial else encoding.dtype
+        if self.polynomial == _SIGNED_16_BITS and encoding.dtype == np.uint16:
+            self.dtype = np.dtype(np.int16)
+        self.files = sorted({page.path for page in stack.table.flat})
+        self.stamps = {path: file_stamp(path) for path in self.files}
+        is_one_run = len(self.files) == 1 and all(
+            page.is_raw and page.start == first.start + number * encoding.nbytes
+            for number, page in enumerate(stack.table.flat)
+        )
+        self.offset = first.start if is_one_run else None
         self.chunks: Shape = (1,) * len(self.shape)
-        if self.offset is None:
-            self.chunks = tuple(1 if axis is None else segment[axis] for axis in self.page_axes)
-            # This also refuses missing and truncated pages before any work.
-            self.files = sorted({page.path for page in _layout(path, self.stamp, inner).pages})
-        elif self.offset + series.nbytes > self.stamp[0]:
-            raise damaged(path, "it ends before its pixels do")
+        if not is_one_run:
+            axes = _page_axes(stack, request)
+            inner = (1 if axis is None else encoding.segment[axis] for axis in axes)
+            self.chunks = (*self.chunks[: stack.table.ndim], *inner)
 
     def read(self, region: Region) -> np.ndarray:
-        confirm_unchanged(self.path, self.stamp)
-        if self.offset is not None:
-            return read_raw(self.path, self.offset, self.shape, self.stored_dtype, region)
-        layout = _layout(self.path, self.stamp, self.inner)
-        outer = [i for i, axis in enumerate(self.page_axes) if axis is None]
+        if self.offset is None:
+            values = self._decode(region)
+        else:
+            confirm_unchanged(self.files[0], self.stamps[self.files[0]])
+            values = read_raw(self.files[0], self.offset, self.shape, self.stored_dtype, region)
+        if self.dtype == np.int16 and self.polynomial:
+            return (values ^ np.uint16(0x8000)).view(np.int16)
+        if self.polynomial:
+            levels = np.arange(int(values.max(initial=0)) + 1)
+            return np.polyval(self.polynomial[::-1], levels).astype(self.dtype)[values]
+        return values
+
+    def _decode(self, region: Region) -> np.ndarray:
+        confirm_unchanged(self.files[0], self.stamps[self.files[0]])
+        stack = _cached_stack(self.request, tuple(self.stamps.values()))
+        if stack.shape != self.shape:
+            raise InputError(f"{self.request} has changed since it was opened. Open it again.")
+        outer = stack.table.ndim
+        pages = np.ravel(stack.table[region.slices[:outer]]).tolist()
+        for path in {page.path for page in pages} - {self.files[0]}:
+            confirm_unchanged(path, self.stamps[path])
         start, stop = [0] * 5, [1] * 5
-        for axis, first, end in zip(self.page_axes, region.start, region.stop, strict=True):
+        for axis, span in zip(_page_axes(stack, self.request), region.slices[outer:], strict=True):
             if axis is not None:
-                start[axis], stop[axis] = first, end
+                start[axis], stop[axis] = span.start, span.stop
         within_page = Region(tuple(start), tuple(stop))
-        numbers = np.arange(len(layout.pages)).reshape([self.shape[i] for i in outer])
-        numbers = np.ravel(numbers[tuple(region.slices[i] for i in outer)])
-        out = np.zeros((len(numbers), *within_page.shape), self.dtype)
-        _read_pages(layout, [layout.pages[number] for number in numbers], within_page, out)
+        out = np.zeros((len(pages), *within_page.shape), self.stored_dtype.newbyteorder("="))
+        read_pages(pages, within_page, out)
         return out.reshape(region.shape)
 
     def fingerprint(self) -> dict[str, Any]:
-        if self.files == [self.path]:
-            return {"files": [list(self.stamp)]}
-        return {"files": [list(file_stamp(path)) for path in self.files]}
+        return {"files": [list(stamp) for stamp in self.stamps.values()]}
 
 
-def read_tiff(path: Location, inner: str = "") -> RawImage:
-    """``inner`` numbers one of several images. ``path`` may be an OME-TIFF's companion file."""
-    with _opened(path) as file:
-        series = _chosen_series(file, path, inner)
-        pixels = TiffReader(path, inner, series)
-        found, letters = calibration(file, int(inner or 0)), series.axes
-    is_colour = "C" not in letters
-    names = [{"S": "c" if is_colour else "s"}.get(letter, letter.lower()) for letter in letters]
-    declared = {i: found.spacing[a] for i, a in enumerate(letters) if a in found.spacing}
-    scale = {i: step for i, (step, _) in declared.items()}
-    units = {i: unit for i, (_, unit) in declared.items() if unit}
-    location = str(path / inner if inner else path)
-    stored = RawImage(
-        pixels, location, location, names, scale, units=units, channel_names=found.channel_names
-    )
-    origin = {i: found.origin[a] for i, a in enumerate(letters) if a in found.origin}
-    return replace(stored, origin=origin) if any(origin.values()) else stored
+def split_request(inner: str) -> tuple[int | None, str] | None:
+    """Split a path such as ``2/partial`` into an image's number and a mode; None if it is not."""
+    parts = sorted(inner.split("/")) if inner else []  # the number may also come last
+    number = int(parts.pop(0)) if parts and parts[0].isdecimal() else None
+    return (number, "".join(parts)) if parts in ([], [PARTIAL], [PAGES]) else None
 
 
-def _is_companion(path: Location) -> bool:
-    return path.name.lower().endswith(".companion.ome") and not isinstance(path, Url)
+def read_tiff(
+    path: Location, inner: str = "", *, pattern: str | None = None, alone: bool = False
+) -> RawImage:
+    """Open a TIFF, or an OME-TIFF by any of its files or by its companion file.
 
-
-@contextmanager
-def _tiff_file(path: Location) -> Iterator[tifffile.TiffFile]:
-    omexml = None
-    if _is_companion(path):
-        check_metadata_size(path, file_stamp(path)[0])
-        omexml = path.read_bytes().decode("utf-8-sig")
-        path = path.parents[0] / files_named(omexml)[0]
-    with (
-        path.open() if isinstance(path, Url) else nullcontext(path) as stream,
-        tifffile.TiffFile(stream, omexml=omexml) as file,
-    ):
-        check_metadata_size(f"The description in {path}", len(file.pages.first.description))
-        yield file
-
-
-def _lacking(path: Location, file: tifffile.TiffFile, plane: int) -> InputError:
-    names = files_named(file.ome_metadata or "") if file.is_ome else []
-    if len(names) > 1 and isinstance(path, Url):
-        return InputError(f"{path} is an OME-TIFF of several files. Copy them all to a disk.")
-    lost = (name for name in names if len(names) > 1 and not (path.parents[0] / name).exists())
-    name = next(lost, None)
-    return damaged(path, f"its part {name} is missing" if name else f"plane {plane} is missing")
-
-
-@contextmanager
-def _opened(path: Location) -> Iterator[tifffile.TiffFile]:
-    """tifffile logs damage and goes on with the pages that it has; we must not."""
-    complaints: list[str] = []
-    thread = threading.get_ident()
-
-    def note(record: logging.LogRecord) -> bool:
-        if record.thread != thread:
-            return True
-        message = record.getMessage()
-        is_serious = record.levelno >= logging.ERROR or "corrupted file" in message
-        if is_serious and "TiffTag" not in message:  # a bad private tag does not harm pixels
-            complaints.append(message)
-        return False
-
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(note)
-    try:
-        with _tiff_file(path) as file:
-            yield file
-    except InputError:
-        raise
-    except Exception as error:  # a broken header can fail anywhere in the parser
-        raise damaged(path, error) from error
-    finally:
-        logger.removeFilter(note)
-    if complaints:
-        raise damaged(path, complaints[0])
-
-
-def _chosen_series(file: tifffile.TiffFile, path: Location, inner: str) -> tifffile.TiffPageSeries:
-    images = [series for series in file.series if not series.keyframe.is_reduced] or file.series
-    if inner:
-        if not inner.isdecimal() or int(inner) >= len(images):
-            raise MissingInputError(
-                f"{path} has no image {inner}. Its images are numbered from 0 to {len(images) - 1}."
-            )
-        return images[int(inner)]
-    if len(images) == 1:
-        return images[0]
-    planes_alike = len({(series.shape, series.dtype) for series in images}) == 1
-    if planes_alike and file.is_shaped and all(len(series) == 1 for series in images):
-        pages = [series.keyframe for series in images]  # a stack written one plane at a time
-        first = images[0]
-        return tifffile.TiffPageSeries(
-            pages, (len(pages), *first.shape), first.dtype, "I" + first.axes
+    ``inner`` may number one of several images, and may end in ``partial`` for the complete part
+    of an acquisition that stopped early, or ``pages`` for the pages as a plain stack.
+    ``pattern`` picks some files of an OME-TIFF. ``alone`` says that it is a separate slice.
+    """
+    if (parts := split_request(inner)) is None:
+        raise MissingInputError(
+            f"{path} has no image {inner}. A TIFF's images are numbered from 0, as in {path}/0."
         )
-    listed = ", ".join(f"{i} {series.shape}" for i, series in enumerate(images[:MAX_LISTED]))
-    raise InputError(
-        f"{path} holds {len(images)} images: {listed}. "
-        f"Add the one you mean to the path, as in {path}/0."
+    request = _Request(path, *parts, pattern, alone)
+    stack = _find_stack(request)
+    known, letters = stack.calibration, stack.axes
+    spacing = {i: known.spacing[a] for i, a in enumerate(letters) if a in known.spacing}
+    origin = {i: known.origin[a] for i, a in enumerate(letters) if a in known.origin}
+    stored = RawImage(
+        TiffReader(request, stack),
+        str(request),
+        str(request),
+        [_AXIS_NAMES.get(letter, letter.lower()) for letter in letters],
+        scale={i: step for i, (step, _) in spacing.items()},
+        origin=origin if any(origin.values()) else {},
+        units={i: unit for i, (_, unit) in spacing.items() if unit},
+        channel_names=known.channel_names,
     )
+    return merge_channels(stored)
 
 
-def _page_axes(series: tifffile.TiffPageSeries) -> list[int | None]:
-    """For each axis of the series, the axis of a page that it is; None for the others."""
-    page_shape = series.keyframe.shaped
-    unmatched = [axis for axis in range(5) if page_shape[axis] > 1]
-    axes: list[int | None] = []
-    for size in reversed(series.shape):
-        if unmatched and size == page_shape[unmatched[-1]]:
-            axes.append(unmatched.pop())
-        else:
-            axes.append(None)
-    if unmatched and series.dataoffset is None:
-        raise InputError(f"The shape {series.shape} does not fit the TIFF's pages, {page_shape}.")
-    return axes[::-1]
-
-
-def _segment_shape(page: tifffile.TiffPage) -> Shape:
-    if page.is_tiled:
-        return (1, page.tiledepth, page.tilelength, page.tilewidth, page.shaped[4])
-    return (1, 1, min(page.rowsperstrip, page.imagelength), page.imagewidth, page.shaped[4])
+def linked_files(path: Location) -> set[str]:
+    """Return the names of all files of the acquisition that ``path`` says it belongs to."""
+    with nullcontext() if is_companion(path) else open_tiff(path) as file:
+        if found := ome_set(path, file) or set_naming(path, file):
+            return {found.holder.name, *found.files()}
+        if file and is_ndtiff(file):
+            stacks_in(file)  # refuses one without its index
+            entries = tifffile.read_ndtiff_index(str(path.parents[0] / NDTIFF_INDEX))
+            return {NDTIFF_INDEX, *(entry[1] for entry in entries)}
+        if file and file.tiff.is_mmstack:
+            pages = (page for stack in stacks_in(file) for page in stack.table.flat)
+            return {page.path.name for page in pages if page}
+    return {path.name}
 
 
 @lru_cache(maxsize=64)
-def _layout(path: Location, stamp: FileVersion, inner: str) -> _Layout:
-    """Parsed once in each process. ``stamp`` keeps a rewritten file out of the cache."""
-    with _opened(path) as file:
-        series = _chosen_series(file, path, inner)
-        pages, key, is_companion = [], series.keyframe, _is_companion(path)
-        for number, page in enumerate(series):
-            if page is None or (isinstance(path, Url) and page.parent is not file):
-                raise _lacking(path, file, number)
-            is_own = page.parent is file and not is_companion
-            home = path if is_own else Path(page.parent.filehandle.path)
-            if page.parent is not file and page.hash != key.hash:
-                raise damaged(home, f"its planes are not stored like those of {path.name}")
-            ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
-            if max(ends) > page.parent.filehandle.size:
-                raise damaged(home, f"it ends before plane {number} does")
-            pages.append(_Page(home, page.dataoffsets, page.databytecounts))
-        if len(pages) * key.size != math.prod(series.shape):
-            raise damaged(path, f"it has {len(pages)} planes for a shape of {series.shape}")
-        decode = partial(key.decode, jpegtables=key.jpegtables, jpegheader=key.jpegheader)
-        return _Layout(pages, key.shaped, _segment_shape(key), decode)
+def _cached_stack(request: _Request, stamps: tuple[FileVersion, ...]) -> Stack:
+    """``stamps`` keep rewritten files out of the cache."""
+    return _find_stack(request)
 
 
-def _read_pages(layout: _Layout, pages: list[_Page], region: Region, out: np.ndarray) -> None:
-    counts = [-(-n // c) for n, c in zip(layout.shape, layout.segment, strict=True)]
-    cells = {int(np.ravel_multi_index(c, counts)): c for c in cells_in(region, layout.segment)}
-
-    def segments() -> Iterator[tuple[Span, int, np.ndarray]]:
-        for page, plane in zip(pages, out, strict=True):
-            for number in cells:
-                try:
-                    offset, size = page.offsets[number], page.sizes[number]
-                except IndexError:
-                    raise damaged(page.path, f"it lists no strip or tile {number}") from None
-                if size:  # a sparse file leaves empty tiles out
-                    yield Span(page.path, offset, offset + size), number, plane
-
-    pieces = read_ranges(span for span, _, _ in segments())
-    for span, number, plane in segments():
+def _find_stack(request: _Request) -> Stack:
+    path = request.path
+    with nullcontext() if is_companion(path) else open_tiff(path) as file:
+        if file and request.mode == PAGES:
+            return _complete(_chosen([page_stack(file)], request), request)
+        if file and file.has_lost_metadata() and not file.tiff.is_mmstack:  # which has an index
+            raise UnreadableError(
+                f"{path} is damaged or incomplete: {CUT_SHORT}, and has lost the metadata that "
+                f"names its axes. Restore it, or read its whole pages as a plain stack with "
+                f"{path}/{PAGES}."
+            )
         try:
-            data = layout.decode(next(pieces), number)[0]
-        except Exception as error:  # each codec has its own type
-            place = f"The strip or tile at byte {span.start} of {span.place}"
-            raise damaged(place, error) from error
-        paste(np.asarray(data)[None], cells[number], layout.segment, region, plane)
+            if found := ome_set(path, file) or (None if request.alone else set_naming(path, file)):
+                return _complete(_chosen_ome(found, request), request)
+            return _complete(_chosen(stacks_in(file) if file else [], request), request)
+        except (KeyError, ValueError, ZeroDivisionError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise damaged(path, f"its metadata is invalid: {error!r}") from error
+
+
+def _chosen(stacks: list[Stack], request: _Request) -> Stack:
+    if len(stacks) == 1 and request.number is None and stacks[0].present.all():
+        return stacks[0]  # any positions are then named as such, so that axes= can rename them
+    parts = [part for stack in stacks for part in stack.split()]
+    if len(parts) == 1 and request.number == 0 and SEPARATE_AXES.keys() & set(parts[0].axes[-3:]):
+        raise MissingInputError(f"{request} lies within the pages.")  # the caller picks it then
+    return parts[_number([part.shape for part in parts], request)]
+
+
+def _chosen_ome(found: OmeSet, request: _Request) -> Stack:
+    images, pattern = found.images, request.pattern
+    if pattern:
+        images = [i for i in images if any(name_matches(n, pattern) for n in found.files(i))]
+    if request.number is None and len(images) > 1:
+        stored = list(filter(found.is_stored, images))
+        images = stored if len(stored) == 1 else images  # one position, copied without the others
+    if len(images) == 1:
+        return _chosen([found.stack(images[0], pattern)], request)
+    parts = [(image, part) for image in images for part in range(found.count_parts(image))]
+    image, part = parts[_number([found.part_shape(image) for image, _ in parts], request)]
+    return found.stack(image, pattern).split()[part]
+
+
+def _number(shapes: list[Shape], request: _Request) -> int:
+    """Return the number of the image that is asked for, among those of these shapes."""
+    count = len(shapes)
+    whole = replace(request, number=None, mode="")
+    if request.number is None and count != 1:
+        listed = ", ".join(f"{i} {shape}" for i, shape in enumerate(shapes[:MAX_LISTED]))
+        error = SeveralImagesError(
+            f"{whole} holds {count} images: {listed}. "
+            f"Add the one you mean to the path, as in {replace(request, number=0)}."
+        )
+        error.names = [str(number) for number in range(count)]
+        raise error
+    if (request.number or 0) >= count:
+        raise MissingInputError(
+            f"{whole} has no image {request.number}. Its images are numbered from 0 to {count - 1}."
+        )
+    return request.number or 0
+
+
+def _complete(stack: Stack, request: _Request) -> Stack:
+    """Return ``stack`` if it is whole, or its complete part if that was asked for."""
+    present = stack.present
+    if stack.damage or not present.all():
+        part = stack.complete_part()
+        # Programs that split a stack into slices may copy its description into each.
+        is_slice = request.alone and not stack.damage and present.sum() == 1
+        if part is None or not (request.mode == PARTIAL or is_slice):
+            missing = f"{(~present).sum()} of its {present.size} planes are missing"
+            cause = "; ".join(filter(None, [stack.damage, "" if present.all() else missing]))
+            if part is None:
+                raise damaged(request, cause)
+            raise UnreadableError(
+                f"{request} is damaged or incomplete ({cause}). Restore it, or, if the acquisition "
+                f"stopped early, read the complete part, of shape {part.shape}, with "
+                f"{replace(request, mode=PARTIAL)}."
+            )
+        stack = part
+    first = stack.first.encoding
+    for page in stack.table.flat:
+        if not page.encoding.is_like(first):
+            raise damaged(
+                page.path,
+                f"a plane is {page.encoding.shape} {page.encoding.dtype}, but the first of "
+                f"{request.path.name} is {first.shape} {first.dtype}",
+            )
+    return stack
+
+
+def _page_axes(stack: Stack, request: _Request) -> list[int | None]:
+    """For each axis of the stack's ``page_shape``, return its place in a page's full shape."""
+    full = stack.first.encoding.full_shape
+    if [n for n in stack.page_shape if n > 1] != [n for n in full if n > 1]:
+        raise InputError(f"{request} declares the shape {stack.shape}, but its pages are {full}.")
+    longer = (axis for axis, size in enumerate(full) if size > 1)
+    return [next(longer) if size > 1 else None for size in stack.page_shape]
