@@ -108,8 +108,6 @@ def _first_snapshot(stored: RawImage) -> dict[str, Any] | None:
     """None for an image that cannot be opened again from its location alone."""
     reader = underlying(stored.pixels)
     if isinstance(reader, ZarrReader):
-        if not (reader.folder or reader.url):
-            return None  # only the caller knows how to open its store
         chunks = _chunks_now(reader, reader.listing)
     try:
         now = _reopened(stored)
@@ -140,6 +138,8 @@ def _change(stored: RawImage, before: dict[str, Any]) -> InputChangedError | Non
 
 
 def _reopened(stored: RawImage) -> RawImage:
+    if getattr(underlying(stored.pixels), "is_callers_store", False):
+        return stored
     return read_location(str(stored.location), stored.level or None)
 
 

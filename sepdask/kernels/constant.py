@@ -1,4 +1,4 @@
-"""Recognises padding and empty space, where one voxel's result is that of all."""
+"""Recognise constant arrays, such as padding and empty space, which need only one result."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ _PROBE_STEP = 13
 
 
 def is_constant(values: np.ndarray) -> bool:
-    """Whether all have the same bits, so -0.0 is not 0.0. A probe turns most images away."""
+    """Whether all values have the same bits (-0.0 is not 0.0). A sparse check comes first."""
     if values.itemsize > 8:  # a long double has no integer of its size, and bits that are padding
         return False
     bits = values.view(f"u{values.itemsize}")

@@ -1,4 +1,4 @@
-"""Rules that halve an array along the axes whose factor is 2, and leave the others.
+"""Downsample an array by two along the axes whose factor is 2.
 
 An odd axis keeps its last voxel, which stands alone. Each rule takes zeros to zeros, and has one
 order of operations, so pieces that start at even indices give the same bits as the whole.
@@ -24,7 +24,7 @@ def lowest(values: np.ndarray, factors: Factors) -> np.ndarray:
 def objects_first(
     labels: np.ndarray, factors: Factors, *, background: int, zero_is_object: bool
 ) -> np.ndarray:
-    """The highest class that is not background; else the background; else 0, as outside a mask."""
+    """Downsample to the highest class that is not background; else background; else 0."""
     if background == 0:
         return highest(labels, factors)
     is_object = labels != background
@@ -35,12 +35,12 @@ def objects_first(
 
 
 def first_object(labels: np.ndarray, factors: Factors) -> np.ndarray:
-    """The first value that is not 0, so that no label is invented and no number is favoured."""
+    """Downsample to the first value that is not 0, which invents and favours no label."""
     return _in_pairs(lambda first, second: np.where(first != 0, first, second), labels, factors)
 
 
 def mean(values: np.ndarray, factors: Factors) -> np.ndarray:
-    """Integers are rounded to the nearest, ties to even. NaN and infinity are left out."""
+    """Downsample by the mean of the finite values. Integers round to nearest, ties to even."""
     count = math.prod(factors)
     if values.dtype.kind == "f":
         finite = np.isfinite(values)
@@ -59,7 +59,7 @@ def mean(values: np.ndarray, factors: Factors) -> np.ndarray:
 def _in_pairs(
     combine: Callable[[np.ndarray, np.ndarray], np.ndarray], values: np.ndarray, factors: Factors
 ) -> np.ndarray:
-    """The last axis comes last, when least is left: only its pairs are not whole rows."""
+    """Combine neighbours along each halved axis; the slow last axis last, when least is left."""
     for axis, factor in enumerate(factors):
         if factor == 2:
             if values.shape[axis] % 2:

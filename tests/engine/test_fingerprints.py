@@ -121,13 +121,15 @@ def test_a_rewritten_input_is_named_and_never_finishes(name, reason, monkeypatch
     np.testing.assert_array_equal(sd.open_image("out"), VALUES + 1)
 
 
-@pytest.mark.parametrize("place", ["folder", "large folder", "web"])
+@pytest.mark.parametrize("place", ["folder", "large folder", "web", "caller's store"])
 def test_zeros_for_vanished_chunks_are_not_kept_once_they_return(place, monkeypatch, request):
     image = aged(write("a.zarr"))
     if place == "large folder":
         monkeypatch.setattr(versions, "MAX_FILES", 1)
     if place == "web":
         image = f"{request.getfixturevalue('web')}/a.zarr"
+    if place == "caller's store":
+        image = zarr.open_array(f"{request.getfixturevalue('web')}/a.zarr", mode="r")
     change_during_job(monkeypatch, lambda: Path("a.zarr/c").rename("away"))
     with pytest.raises(JobError, match="changed while it was being read"):
         sd.convert(image, "out", **LAYOUT)

@@ -1,4 +1,4 @@
-"""The choice of chunk, shard and block.
+"""Choose the shapes of a job's chunks, shards and blocks.
 
 Chunks and shards follow from the image alone, so that an output is the same on any cluster.
 A block is a box of whole shards, and follows the cluster too.
@@ -108,7 +108,7 @@ def choose_tiling(work: MemoryModel, request: LayoutOptions) -> ShardLayout:
 
 
 def _default_file(work: MemoryModel, block: Shape | None) -> Shape:
-    """A chunk that is a whole file: larger than one in a shard, and smaller than a shard."""
+    """The chunk for a format without shards: between a usual chunk and a shard in size."""
     wanted = min(max(work.voxels // _SHARDS_WANTED, _CHUNK_VOXELS), _FILE_VOXELS)
     wanted = max(wanted, min(2 * work.voxels // _MAX_SHARDS, _MAX_FILE_VOXELS))
     chunk = _default_chunk(work.shape, min(wanted, _MAX_FILE_BYTES // work.written_bytes))
@@ -118,7 +118,7 @@ def _default_file(work: MemoryModel, block: Shape | None) -> Shape:
 
 
 def _default_chunk(shape: Shape, voxels: int) -> Shape:
-    """As near a cube as the image allows."""
+    """A chunk of at most ``voxels``, as close to a cube as the image allows."""
     chunk = [1] * len(shape)
     while 2 * math.prod(chunk) <= voxels:
         short = [axis for axis in reversed(range(len(shape))) if chunk[axis] < shape[axis]]
@@ -181,7 +181,7 @@ def choose_block(work: MemoryModel, shard: Shape, wanted: Shape | None, cluster:
 
 
 def fitting_blocks(work: MemoryModel, shard: Shape, cluster: Capacity) -> list[Shape]:
-    """Within memory: halves, thirds and so on of each axis, as well as short runs of shards."""
+    """Candidate blocks that fit in memory: fractions of each axis, and short runs of shards."""
     lengths = [
         sorted({s * k for i in range(1, min(count, 8) + 1) for k in (i, 2 * i, -(-count // i))})
         for s, count in zip(shard, Grid(work.shape, shard).counts, strict=True)
@@ -200,7 +200,7 @@ def fitting_blocks(work: MemoryModel, shard: Shape, cluster: Capacity) -> list[S
 
 
 def _duration(work: MemoryModel, block: Shape, threads: int) -> float:
-    """The work shared evenly, plus the wait for the last block, in voxels computed."""
+    """Estimate a stage's time with such blocks, in units of the time to compute one voxel."""
     per_frame = len(Grid(work.shape, block))
     voxels = math.prod(work.shape)
     frame = voxels + _DECODE_COST * work.decoded(block) + _TASK_COST * per_frame

@@ -1,4 +1,4 @@
-"""What a stage reads and holds, as arithmetic on the shape of a block."""
+"""Compute how much a stage reads, and how much memory it needs, from the shape of a block."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ _MODEL_COPIES = 4
 
 @dataclass(frozen=True)
 class TimingSample:
-    """``compute_on(sample)`` is the stage's ``compute``, for a sample of ``image`` and no mask."""
+    """How to time a stage: ``compute_on(sample)`` is its ``compute`` for a piece of ``image``."""
 
     image: Image
     compute_on: Callable[[Image], Callable[..., Any]]
@@ -33,7 +33,7 @@ class TimingSample:
 
 @dataclass(frozen=True)
 class MemoryModel:
-    """``read_bytes`` and ``written_bytes`` are held for each voxel, over all channels.
+    """A stage's memory needs. ``read_bytes`` and ``written_bytes`` are per voxel, all channels.
 
     ``chunk_bytes`` is the largest decoded chunk, if that is more than ``input_chunk`` implies.
     A worker holds the model, and the inputs that are arrays in memory, once for all its tasks.
@@ -66,7 +66,7 @@ class MemoryModel:
         written_bytes: int,
         scratch_bytes: int = _SCRATCH,
     ) -> "MemoryModel":
-        """For a stage that applies ``model`` to ``channels`` of an image."""
+        """Describe a stage that applies ``model`` to ``channels`` of an image."""
         image = timing_sample.image
         pixels = [source.stored.pixels for source in (image, mask) if source is not None]
         span = range(min(channels), max(channels) + 1)
@@ -110,7 +110,7 @@ class MemoryModel:
         return _CHUNK_COPIES * (self.chunk_bytes or math.prod(self.input_chunk) * self.read_bytes)
 
     def memory(self, block: Shape, shard: Shape) -> int:
-        """A task holds its block; beside it first a chunk, then a shard both plain and encoded."""
+        """A task's peak bytes: its block, plus a chunk being decoded or a shard being encoded."""
         axes = zip(map(min, block, self.shape), self.halo, self.within or self.shape, strict=True)
         read = math.prod(min(b + 2 * h, n) for b, h, n in axes)
         results = 2 * math.prod(map(min, shard, self.shape)) * self.written_bytes
@@ -121,7 +121,7 @@ class MemoryModel:
         return _MODEL_COPIES * self.model_bytes + arrays + min(arrays, LARGEST_PLUGIN)
 
     def budget(self, cluster: Capacity) -> int:
-        """What is left for each task."""
+        """The bytes that each task may use, after what a worker's tasks share."""
         return cluster.task_memory - self.shared_memory(cluster) // cluster.worker_threads
 
     def worker_memory(self, block: Shape, shard: Shape, cluster: Capacity) -> int:

@@ -1,4 +1,4 @@
-"""What a job will take, worked out before it starts."""
+"""Estimate a job's blocks, memory, output size and time before it starts."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from sepdask.display import card
 from sepdask.engine.job import Stage
 from sepdask.engine.planning.layout import LayoutOptions, choose_block, fitting_blocks
 from sepdask.engine.planning.memory import MemoryModel
-from sepdask.engine.planning.timing import rehearse
+from sepdask.engine.planning.timing import time_stage
 from sepdask.errors import InputError, counted
 from sepdask.geometry import Grid, Shape
 from sepdask.io.output.formats import FORMATS
@@ -106,7 +106,7 @@ def make_plan(
     advice = _decoding_advice(work, block, tiling.shard, cluster)
     core_hours = None
     if timed:
-        rates = rehearse(first)
+        rates = time_stage(first)
         decoded = work.n_frames * work.decoded(block)
         # A later stage decodes what an earlier one encoded, which takes about as long.
         later = sum(_later_voxels(stage) for stage in stages[1:]) * rates.encode
@@ -205,12 +205,12 @@ def _conversion(work: MemoryModel) -> str:
 
 
 def _later_voxels(stage: Stage) -> int:
-    """Those that it reads and those that it writes."""
+    """The number of voxels that a later stage reads and writes."""
     return stage.work.voxels * (math.prod(stage.factors or ()) + 1)
 
 
 def _stored_bytes(stage: Stage) -> int:
-    """Chunks are whole at the edges too, and have a header and a checksum; shards have an index."""
+    """An upper bound on the bytes that a stage stores, with padding, checksums and indices."""
     total = len(stage.arrays[0].shards) * (16 * len(stage.arrays) + 4)
     for array in stage.arrays:
         chunk, shard = array.tiling.chunk, array.tiling.shard
@@ -222,7 +222,7 @@ def _stored_bytes(stage: Stage) -> int:
 
 
 def _count_metadata(stages: Sequence[Stage]) -> int:
-    """Those of each array and group, and a few for what a job keeps beside its records."""
+    """The number of metadata files: those of each array and group, and a few to spare."""
     names = [a.path for s in stages for a in s.arrays] + [s.record.path for s in stages]
     paths = map(PurePosixPath, names)
     nodes = len({node for path in paths for node in (path, *path.parents)}) + 4

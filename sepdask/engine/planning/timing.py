@@ -30,7 +30,7 @@ _MAX_DECODED_VOXELS = 2**27
 
 @dataclass(frozen=True)
 class Rates:
-    """Seconds of one core for each voxel."""
+    """CPU seconds per voxel. ``on_noise`` says that no sample of the image could be timed."""
 
     decode: float
     compute: float
@@ -45,7 +45,8 @@ class _Sample:
     decode: float
 
 
-def rehearse(stage: Stage) -> Rates:
+def time_stage(stage: Stage) -> Rates:
+    """Measure how fast a stage decodes, computes and encodes."""
     work = stage.work
     assert work.timing_sample is not None
     image, compute_on = work.timing_sample.image, work.timing_sample.compute_on
@@ -118,7 +119,7 @@ def _repeated(values: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _trial(stage: Stage, compute: Callable[..., Any], shape: Shape) -> tuple[float, float]:
-    """Seconds a voxel to compute and to encode, on as much of a sample as takes a moment."""
+    """Return the seconds per voxel to compute and to encode, from a brief run on a sample."""
     voxels = _FIRST_TRIAL_VOXELS
     _time(stage, compute, _middle(shape, voxels))  # compiles, or loads what was compiled
     while True:

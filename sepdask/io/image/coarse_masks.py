@@ -23,7 +23,7 @@ _MIN_RATIO = Fraction(6, 5)
 
 @dataclass(frozen=True)
 class _Axis:
-    """The image's index ``i`` is the mask's ``floor(i * step + start)``, within ``length``."""
+    """Maps the image's index ``i`` to the mask's, ``floor(i * step + start)``, below ``length``."""
 
     step: Fraction
     start: Fraction
@@ -36,7 +36,7 @@ class _Axis:
 
 
 class _StretchedReader:
-    """Booleans, or else the mask's own ``values``, over t and the image's spatial axes."""
+    """Reads a coarse mask at the image's resolution, as booleans or with its ``values``."""
 
     def __init__(
         self, coarse: Image, axes: list[_Axis], shape: Shape, values: bool = False
@@ -55,7 +55,7 @@ class _StretchedReader:
         return read_mask(self.coarse, box, frame), [i - i[0] for i in indices]
 
     def read(self, region: Region) -> np.ndarray:
-        """Of one frame, which is all that an Image asks for."""
+        """Read a region of one frame, which is all that an Image asks for."""
         if not region.size:
             return np.zeros(region.shape, self.dtype)
         values, indices = self.under(Region(region.start[1:], region.stop[1:]), region.start[0])
@@ -86,7 +86,7 @@ def stored_shape(mask: Image) -> Shape:
 
 
 def with_values(mask: Image) -> Image:
-    """``mask`` with its own values, also if it was stretched."""
+    """Return ``mask`` with its stored values, which stretching otherwise turns to booleans."""
     if not isinstance(pixels := mask.stored.pixels, _StretchedReader):
         return mask
     valued = _StretchedReader(pixels.coarse, pixels.axes, pixels.shape[1:], values=True)
@@ -94,7 +94,7 @@ def with_values(mask: Image) -> Image:
 
 
 def stretched(mask: Image, image: Image) -> Image:
-    """``mask`` with the shape of ``image``. It is refused unless it can be of the same field."""
+    """Return ``mask`` at the shape of ``image``, or refuse it if it covers another field."""
     small, large = mask.spatial_shape, image.spatial_shape
     if "region" in (mask.stored.provenance or {}):
         raise _refusal(mask, image, "it is a preview of a region")
@@ -143,7 +143,7 @@ def _is_binned(small: int, large: int) -> bool:
 
 
 def _by_coordinates(mask: Image, image: Image) -> list[_Axis] | None:
-    """None where the two cannot be compared."""
+    """Align the mask by voxel sizes and origins, or return None if they are not comparable."""
     if mask.voxel_size is None or _has_units(mask) != _has_units(image):
         return None
     axes = []

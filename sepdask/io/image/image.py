@@ -32,7 +32,7 @@ class ArrayReader(Protocol):
 
 @dataclass(frozen=True)
 class RawImage:
-    """What a reader found. The mappings are by position among the stored axes."""
+    """An array and its metadata as a reader found them. Mappings are by stored axis number."""
 
     pixels: ArrayReader
     name: str
@@ -74,13 +74,13 @@ class Image:
         self._describe(stored)
 
     def like(self, stored: RawImage) -> Image:
-        """Other pixels or metadata, whose stored axes mean what this image's do."""
+        """Return an image of other pixels or metadata, with the same meaning for its axes."""
         other = copy.copy(self)
         other._describe(stored)
         return other
 
     def with_voxel_size(self, voxel_size: Any) -> Image:
-        """At this spacing, in micrometres. An origin that has no unit counts in voxels."""
+        """Return the image with this spacing, in micrometres. A unitless origin counts voxels."""
         stored = self.stored
         scale, origin, units = dict(stored.scale), dict(stored.origin), dict(stored.units)
         for axis, step in zip(self.spatial_axes, self._checked_size(voxel_size), strict=True):
@@ -128,7 +128,7 @@ class Image:
 
     @property
     def voxel_size(self) -> tuple[float, ...] | None:
-        """Along the spatial axes, in micrometres where the units are known."""
+        """The spacing along the spatial axes, in micrometres if the units are known; or None."""
         if not all(axis in self.scale for axis in self.spatial_axes):
             return None
         size = tuple(
@@ -166,7 +166,7 @@ class Image:
         }
 
     def _is_a_padded_plane(self) -> bool:
-        """Many writers give every image a z axis. Ours has one only if its input had."""
+        """Whether a z axis of length 1 is only there because the writer always adds one."""
         return (
             "z" in self.positions
             and self.stored.pixels.shape[self.positions["z"]] == 1
@@ -212,12 +212,12 @@ class Image:
 
 
 def stored_of(found: Image | RawImage) -> RawImage:
-    """What the reader found, whether or not its axes have been settled since."""
+    """Return the RawImage of an Image, or the RawImage itself."""
     return found.stored if isinstance(found, Image) else found
 
 
 def read_mask(mask: Image | None, region: Region, frame: int) -> np.ndarray:
-    """Where ``region`` counts: everywhere without a mask. A mask of one frame serves them all."""
+    """Return where ``region`` is inside the mask, or all True for no mask. One frame serves all."""
     if mask is None:
         return np.ones(region.shape, bool)
     values = mask.read(region, frame=frame if mask.n_frames > 1 else 0)[0]

@@ -1,4 +1,4 @@
-"""An Image as a lazy xarray array, and the way back.
+"""Convert an Image to a lazy xarray array, and recognise such an array again.
 
 xarray and dask.array take over a second to import, which a job on files need not spend.
 """
@@ -42,7 +42,7 @@ def to_xarray(source: Image) -> xr.DataArray:
 
 
 def unmodified_source(array: xr.DataArray) -> Image | None:
-    """The Source that ``array`` was made from, if values, axes and coordinates are still its."""
+    """Return the Image that ``array`` was made from, or None if it has been modified."""
     import xarray as xr
 
     source, dask_name = array.encoding.get(_ENCODING_KEY, (None, None))
@@ -67,7 +67,7 @@ def _coordinates(source: Image) -> dict[str, xr.Variable]:
 
 
 def grouped_chunks(sources: Sequence[Image], voxels: int) -> Shape:
-    """Whole stored chunks, doubled along the shortest side while they hold at most ``voxels``.
+    """Return a box of whole stored chunks, close to a cube, of at most about ``voxels``.
 
     The sources have one shape. If no such box covers a chunk of each, the largest chunk decides.
     """
@@ -82,7 +82,7 @@ def grouped_chunks(sources: Sequence[Image], voxels: int) -> Shape:
 
 
 class _Sliceable:
-    """What ``dask.array.from_array`` needs; dask may fuse later slicing into the key."""
+    """An Image with the interface that ``dask.array.from_array`` needs, steps included."""
 
     def __init__(self, source: Image) -> None:
         self.source = source

@@ -1,4 +1,4 @@
-"""Some of an image's channels, or a box of it, as an image of its own."""
+"""Views of an image: some of its channels, or a box of it."""
 
 from __future__ import annotations
 
@@ -61,12 +61,12 @@ class _Channels(_View):
 
 
 def underlying(pixels: ArrayReader) -> ArrayReader:
-    """What holds the pixels that a view shows."""
+    """Return the reader beneath any views."""
     return underlying(pixels.whole) if isinstance(pixels, _View) else pixels
 
 
 def channel_indices(source: Image, channel: Any) -> tuple[int, ...]:
-    """``channel`` is an index, a name, a list of those, or None for all."""
+    """Return the indices for an index, a name, a list of those, or None for all channels."""
     if channel is None:
         return tuple(range(source.n_channels))
     is_list = isinstance(channel, list | tuple | range) or np.ndim(channel) == 1
@@ -100,7 +100,7 @@ def _channel_index(source: Image, channel: Any) -> int:
 
 
 def with_channels(source: Image, indices: Sequence[int]) -> Image:
-    """Those channels, in that order. All of them in their own order are ``source`` itself."""
+    """Return a view of these channels in this order, or ``source`` if nothing changes."""
     chosen = channel_indices(source, list(indices))
     if chosen == tuple(range(source.n_channels)):
         return source
@@ -110,7 +110,7 @@ def with_channels(source: Image, indices: Sequence[int]) -> Image:
 
 
 def parse_region(source: Image, region: Any) -> Region:
-    """``region`` is text such as ``"10:20,100:200,:"``, slices, or None for the whole image."""
+    """Return the box for text such as ``"10:20,100:200,:"``, for slices, or None for all."""
     shape, axes = source.spatial_shape, source.spatial_axes
     if region is None:
         return Region.whole(shape)
@@ -141,7 +141,7 @@ def parse_region(source: Image, region: Any) -> Region:
 
 
 def cropped(source: Image, region: Any) -> Image:
-    """That box, at its own physical place. The whole image is ``source`` itself."""
+    """Return a view of a box, which keeps its physical position; or ``source`` for the whole."""
     box, stored = parse_region(source, region), source.stored
     if box.shape == source.spatial_shape:
         return source

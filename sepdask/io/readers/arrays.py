@@ -95,7 +95,7 @@ def read_array(array: Any) -> RawImage:
 
 
 def read_xarray(array: xr.DataArray) -> RawImage:
-    """Axes come from the dimensions' names, spacing and origin from even coordinates."""
+    """Read an xarray array: axes from its dimensions, and geometry from even coordinates."""
     names = standard_names(array.dims, array.shape)
     stored = RawImage(read_array(array.data).pixels, "the xarray array", None, names)
     given = {i: array.coords[dim] for i, dim in enumerate(array.dims) if dim in array.coords}
@@ -106,7 +106,7 @@ def read_xarray(array: xr.DataArray) -> RawImage:
 def with_coordinates(
     stored: RawImage, coordinates: Mapping[int, tuple[np.ndarray, Any]]
 ) -> RawImage:
-    """``coordinates`` are values and a unit, by position among the axes, which ``stored`` names."""
+    """Add the spacing, origin and channel names given by (values, unit) for each axis."""
     scale, origin, units, channels = {}, {}, {}, None
     for position, (coordinate, named_unit) in coordinates.items():
         letter = axis_letter((stored.axis_names or ())[position])

@@ -1,4 +1,4 @@
-"""How a viewer first shows each channel: its colour, and a range of values from a sample."""
+"""Choose each channel's colour and display range, for viewers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -45,7 +45,7 @@ def plain_windows(n_channels: int, end: float = 1.0) -> Estimates:
 
 
 def _boxes(image: Image, random: np.random.Generator) -> list[tuple[int, Region]]:
-    """Of whole stored chunks, so that none is decoded twice."""
+    """Yield a few random boxes of whole chunks, so that no chunk is decoded twice."""
     grid = Grid(image.spatial_shape, grouped_chunks([image], _BOX_VOXELS))
     count = min(_BOXES, max(_MAX_DECODED // math.prod(grid.cell), 1))
     return random_boxes(grid, count, n_frames=image.n_frames, seed=random)
@@ -79,7 +79,7 @@ def channel_colours_of(image: Image, declared: Sequence[str | None]) -> Sequence
 def with_display(
     root: dict[str, Any], names: Sequence[str] | None, windows: Estimates, colours: Sequence[str]
 ) -> dict[str, Any]:
-    """An image group's attributes with those of its channels. One for each colour is shown."""
+    """Add the ``omero`` display settings to a group's attributes."""
     channels = [
         {"color": colours[i % len(colours)], "window": window, "active": i < len(colours)}
         | ({"label": names[i]} if names else {})

@@ -1,4 +1,4 @@
-"""Decoding each of an input's chunks once, however they lie across the output's shards.
+"""Convert in two stages where one would decode the input's chunks many times.
 
 A block that is as wide as the strips or planes that it reads does so. Where memory holds no such
 block, the input is first cut into flat tiles in a temporary output, which is then read instead::
@@ -77,7 +77,7 @@ def run_copy(
 def _direct_block(
     work: MemoryModel, shard: Shape, wanted: Shape | None, cluster: Capacity
 ) -> Shape | None:
-    """One that fits in memory and decodes little twice, if there is any."""
+    """Return a block that fits in memory and decodes the input about once, or None."""
 
     def serves(block: Shape) -> bool:
         is_thrifty = work.decoded(block) <= _MAX_PASSES * work.decoded(work.shape)
@@ -102,13 +102,13 @@ class _Staging:
         return {"kind": "staging", "image": self.image_fingerprint}
 
     def exists(self) -> bool:
-        """Anything else that has its name is not ours to use or remove."""
+        """Whether this job's staging is there. Anything else of that name is left alone."""
         with suppress(OutputExistsError):
             return find_resumable(self.folder, self.fingerprint) is not None
         return False
 
     def as_begun(self, request: LayoutOptions) -> LayoutOptions:
-        """What is left out stays as the first run had it, as for an output that exists."""
+        """Fill in the layout options that were left out with those of the first run."""
         root = on_output(self.folder, lambda: read_root(self.folder))
         begun = root.attributes.get("output", {}) if root else {}
         version = request.ome_version or begun.get("ome_version")
@@ -122,7 +122,7 @@ class _Staging:
         on_output(self.folder, lambda: remove_output(self.folder))
 
     def _refuse_other_kind(self) -> None:
-        """--overwrite speaks of the output, not of another that happens to have this name."""
+        """Refuse another job's output under the staging's name, even with --overwrite."""
         root = holds_output(self.folder) and on_output(self.folder, lambda: read_root(self.folder))
         if root and root.attributes["job"].get("kind") != "staging":
             raise OutputExistsError(
@@ -165,7 +165,7 @@ class _Staging:
         )
 
     def _tiling(self, output_shard: Shape) -> ShardLayout:
-        """A file holds whole chunks of the input, in tiles that no output's shard has to cut."""
+        """Lay out the staging: files of whole input chunks, in tiles that shards do not cut."""
         work = self.copying.work
         chunk = (1, *map(min, output_shard[-2:], _TILE, work.shape[-2:]))[-len(work.shape) :]
         shard = list(map(round_up, work.input_chunk, chunk))
@@ -175,7 +175,7 @@ class _Staging:
         return ShardLayout(chunk, tuple(shard))
 
     def _stand_in(self, tiling: ShardLayout) -> Copying:
-        """For planning the second stage before there is anything for it to read."""
+        """Return a blank copy of the staging, to plan the second stage before it exists."""
         image = self.copying.image
         zeros = np.broadcast_to(image.dtype.type(0), tuple(image.sizes.values()))
         blank = Copying.of(as_image(zeros, axes=image.axes))

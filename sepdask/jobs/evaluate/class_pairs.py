@@ -1,4 +1,4 @@
-"""Which predicted class stands for which true one."""
+"""Match the prediction's classes to the truth's."""
 
 import warnings
 

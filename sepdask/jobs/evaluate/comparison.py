@@ -1,4 +1,4 @@
-"""The prediction, the truth and the mask, opened and lined up."""
+"""Open and align the prediction, the truth and the mask."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from sepdask.jobs.evaluate.predictions import Prediction, open_prediction
 
 @dataclass(frozen=True)
 class Comparison:
-    """What is scored. With a ``threshold``, the probabilities cut there replace the labels."""
+    """The images to compare. A ``threshold`` on the probabilities replaces the labels."""
 
     prediction: Prediction
     truth: Image

@@ -52,7 +52,7 @@ def centreline_dice(
 
 
 def _count_block(block: tuple[Region, int], task: _Task) -> tuple[np.ndarray, bool]:
-    """By class and mask: its voxels, its skeleton's, and those of these in the other mask."""
+    """Count, by class and mask: voxels, skeleton voxels, and those inside the other mask."""
     (region, frame), inputs = block, task.inputs
     shape = inputs.truth.spatial_shape
     padded = region.grown([_HALO] * len(shape), shape)

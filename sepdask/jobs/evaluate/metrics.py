@@ -55,7 +55,7 @@ class Histogram:
 
 
 def probability_bins(probabilities: np.ndarray) -> np.ndarray:
-    """Integers in the order of the probabilities.
+    """Return an integer bin for each probability, in the same order.
 
     Bins narrow towards both 0 and 1, where a confident classifier puts nearly every voxel.
     """
@@ -97,7 +97,7 @@ def lowest_probability(number: int, dtype: np.dtype) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """Every threshold's rates, from the highest down, with only enough points to draw them."""
+    """The points of ROC and precision-recall curves, from the highest threshold down."""
 
     false_positive_rate: np.ndarray
     recall: np.ndarray
@@ -154,7 +154,7 @@ def partition_scores(cells: np.ndarray) -> tuple[float, float]:
 
 @dataclass(frozen=True, kw_only=True)
 class ClassScores:
-    """One class against all the others. A ratio of nothing to nothing counts as 0."""
+    """The scores of one class against all the others. 0 / 0 counts as 0."""
 
     auc: float | None = None
     f1: float
@@ -210,7 +210,7 @@ class Scores:
 
     @classmethod
     def from_classes(cls, classes: dict[int, ClassScores], cells: np.ndarray) -> Scores:
-        """``cells`` is the `contingency` table of the truth and the prediction."""
+        """Average the classes' scores. ``cells`` is the `contingency` table."""
 
         def mean(name: str) -> Any:
             known = [v for score in classes.values() if (v := getattr(score, name)) is not None]

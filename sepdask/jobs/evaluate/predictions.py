@@ -1,4 +1,4 @@
-"""The kinds of prediction that can be scored, behind one way of reading them."""
+"""Open and read any kind of prediction that can be scored."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class Prediction:
 
 
 def open_prediction(item: Any, truth: Image, axes: str | None, level: int | None) -> Prediction:
-    """``axes`` and ``level`` are the truth's. Our own outputs may begin at that level."""
+    """Open a prediction, with the truth's ``axes`` and ``level`` where they apply."""
     found = in_one_channel(find_image(item, None))
     stored = stored_of(found)
     if stored.provenance and "classes" in stored.provenance:
@@ -118,7 +118,7 @@ def open_prediction(item: Any, truth: Image, axes: str | None, level: int | None
 
 
 def _axes_of(stored: RawImage, truth: Image, axes: str | None) -> str | None:
-    """A bare array with one axis more than the truth has its classes first."""
+    """Guess a prediction's axes: with one more than the truth, the classes come first."""
     shape = stored.pixels.shape
     if stored.axis_names is None and shape[1:] == truth.stored.pixels.shape:
         stored_axes = fitting_axes(truth.stored, axes) or truth.axes

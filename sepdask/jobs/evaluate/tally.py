@@ -94,7 +94,7 @@ def _check_class_count(count: int, truth: Image) -> None:
 
 
 def name_classes(tally: Tally, inputs: Comparison) -> tuple[Tally, Prediction]:
-    """Settle what the predicted values stand for, now that all of them have been seen."""
+    """Decide which class each predicted value stands for, once all have been seen."""
     prediction = inputs.prediction
     seen = tuple(Histogram.merged(layers[0] for layers in tally.values()).values.tolist())
     if prediction.labels is None:

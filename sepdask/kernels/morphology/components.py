@@ -34,7 +34,7 @@ class Pieces:
         return len(self.values)
 
     def paint(self, colours: np.ndarray, box: Region | None = None) -> np.ndarray:
-        """``box``, or the whole array, with each piece in its colour and the rest 0."""
+        """Return ``box``, or the whole array, with each piece in its colour and the rest 0."""
         box = box or Region.whole(self.shape)
         out = np.zeros(box.shape, colours.dtype)
         runs = (self._rows, self._spans, self._pieces, self.shape[1])
@@ -42,11 +42,11 @@ class Pieces:
         return out
 
     def geometry(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """For each piece: its voxels; and by axis, its box's start and stop, and indices' sum."""
+        """Return each piece's voxel count; and by axis, its box's start and stop and index sum."""
         return _geometry(self._rows, self._spans, self._pieces, self.shape[1], len(self))
 
     def sums(self, image: np.ndarray) -> np.ndarray:
-        """Of an image's values under each piece, in float64."""
+        """Return the sum of an image's values under each piece, in float64."""
         usable = np.float32 if image.dtype == np.float16 else image.dtype
         rows = np.require(image, usable, ["C", "W"]).reshape(-1, self.shape[2])
         return _sums(self._rows, self._spans, self._pieces, rows, len(self))
@@ -54,7 +54,7 @@ class Pieces:
 
 @kernel
 def _row_starts(values: np.ndarray) -> np.ndarray:
-    """The number of runs before each row, and then of all."""
+    """Return the number of runs before each row, and their total last."""
     starts = np.zeros(len(values) + 1, np.int64)
     for row in range(len(values)):
         before, here = values[row, :-1], values[row, 1:]
@@ -93,7 +93,7 @@ def _root(parents: np.ndarray, run: int) -> int:
 def _join(
     rows: np.ndarray, spans: np.ndarray, found: np.ndarray, ny: int, connectivity: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each run's piece, and each piece's first run."""
+    """Join touching runs. Return each run's piece, and each piece's first run."""
     parents = np.arange(len(found))
     for row in range(len(rows) - 1):
         for dz, dy in _ROWS_BEFORE:

@@ -14,7 +14,7 @@ _LEVELS_PER_VOXEL = 4
 
 
 def _bits(wanted: np.ndarray) -> int:
-    """A set of the 27 voxels around one, in C order."""
+    """Pack a subset of a voxel's 3x3x3 neighbourhood into the bits of an integer, in C order."""
     return sum(1 << i for i in np.flatnonzero(wanted).tolist())
 
 
@@ -28,7 +28,7 @@ _NOT_FIRST, _NOT_LAST = (tuple(_bits(steps != end) for steps in _STEPS.T) for en
 def thin(
     mask: np.ndarray, spacing: np.ndarray, corner: Shape, deepest: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The curves' voxels (n, 3) in C order; and their depths, which are measured to ``deepest``.
+    """Thin ``mask``. Return the curves' voxels (n, 3) in C order, and depths up to ``deepest``.
 
     ``corner`` is where ``mask`` lies in the image, so that overlapping masks are thinned alike.
     What is outside ``mask`` does not count as background for the depths.
@@ -75,7 +75,7 @@ def _nearer(
 
 @kernel
 def _placed(inside: np.ndarray, shape: Shape, corner: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """Indices into the padded mask; and fields, by parity, within which no two voxels touch."""
+    """Return each voxel's index in the padded mask, and its parity class, in which none touch."""
     places, fields = np.empty(len(inside), np.int64), np.empty(len(inside), np.uint8)
     for i, at in enumerate(inside):
         row, x = divmod(at, shape[2])
@@ -112,7 +112,7 @@ def _joins_parts(bits: int) -> bool:
 
 @helper
 def _may_go(bits: int) -> bool:
-    """Given that it joins no parts: whether no object vanishes, and no tunnel or cavity opens."""
+    """Whether removing a voxel that joins no parts also keeps every object, tunnel and cavity."""
     faces = ~bits & _FACES
     return bits != 0 and faces != 0 and faces & ~_flood(faces & -faces, ~bits & _EDGES, False) == 0
 
@@ -125,7 +125,7 @@ def _erode(
     ends: np.ndarray,
     offsets: np.ndarray,
 ) -> None:
-    """``ends`` says where each level of depth stops among the ``places``."""
+    """Remove voxels level by level. ``ends`` says where each level stops among the ``places``."""
     waiting, count, start = np.empty(len(places), np.int64), 0, 0
     for end in ends:
         if end > start:
@@ -145,7 +145,7 @@ def _peel(
     waiting: np.ndarray,
     keep_ends: bool,
 ) -> int:
-    """Remove all of ``waiting`` that may go. Move those that may yet to its front; count them."""
+    """Remove what may go of ``waiting``. Move the undecided to its front, and count them."""
     count, changed = len(waiting), True
     while changed:
         changed = False

@@ -1,4 +1,4 @@
-"""Lets zarr read a zip file, at a path or a URL, without holding it open."""
+"""A zarr store in a zip file, at a path or a URL, which does not hold the file open."""
 
 import asyncio
 import struct
@@ -77,7 +77,7 @@ class ArchiveStore(ReadOnlyStore):
 
 @lru_cache(maxsize=4)
 def _members(archive: Location, stamp: FileVersion) -> dict[str, zipfile.ZipInfo]:
-    """Parsed once in each process. ``stamp`` keeps a rewritten file out of the cache."""
+    """A zip file's members by key, cached. ``stamp`` makes a rewritten file miss the cache."""
     try:
         with archive.open("rb") as stream, zipfile.ZipFile(stream) as file:
             members = [member for member in file.infolist() if not member.is_dir()]

@@ -118,9 +118,14 @@ class ZarrReader:
         """Whether no read can return anything but what was listed."""
         return self.folder is not None and self.listing is not None and self.listing.is_complete
 
+    @property
+    def is_callers_store(self) -> bool:
+        """Whether the caller opened the store, which can then be neither listed nor reopened."""
+        return not (self.folder or self.url or isinstance(self.array.store, ArchiveStore))
+
     def probe_chunks(self) -> dict[str, str]:
         """The versions of a few remote chunks; more if the store could not be listed."""
-        if self.url is None:
+        if self.url is None and not self.is_callers_store:
             return {}
         numbers = list(self._evenly_spaced(_REMOTE_SAMPLE))
         if self.listing is None:
@@ -130,7 +135,7 @@ class ZarrReader:
             )
             cells = (spots * self.grid.counts).astype(int)
             numbers += np.ravel_multi_index(tuple(cells.T), self.grid.counts).tolist()
-        return probe_versions(self.url, self._keys(sorted(set(numbers))))
+        return probe_versions(self.url or self.array.store_path, self._keys(sorted(set(numbers))))
 
     def _evenly_spaced(self, most: int) -> range:
         return range(0, len(self.grid), -(-len(self.grid) // most))

@@ -1,4 +1,4 @@
-"""Lets zarr read a URL with our settings, retries and errors."""
+"""Read-only zarr stores that use sepdask's settings, retries and errors."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -28,7 +28,7 @@ def check_documents_in(folder: Path) -> None:
 
 
 class FolderStore(LocalStore):
-    """Refuses oversized metadata before it is read."""
+    """A local store that refuses oversized metadata before reading it."""
 
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
         if (path := self.root / key).name in _DOCUMENTS:
@@ -51,13 +51,13 @@ class ReadOnlyStore(Store):
 
 
 class UrlStore(ReadOnlyStore):
-    """A key is absent only if the server says so."""
+    """A store at a URL, which takes a key for absent only if the server says so."""
 
     def __init__(self, url: Url) -> None:
         super().__init__(read_only=True)
         self.url = url
         fs = filesystem(url.text, url.access)
-        # As fsspec spells it, which is what the outputs of earlier versions recorded.
+        # As fsspec spells it, which is what stored fingerprints hold.
         self.location = fs.unstrip_protocol(fs._strip_protocol(url.text))
 
     def __eq__(self, other: object) -> bool:

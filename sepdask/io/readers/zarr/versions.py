@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from zarr.core.sync import sync
+from zarr.storage import StorePath
 
 from sepdask.geometry import Shape
 from sepdask.storage.locations import Location, Url, file_stamp
@@ -145,7 +147,7 @@ def _local_versions(folder: Path, keys: Any) -> Iterator[tuple[str, tuple[int, i
             yield key, (status.st_size, status.st_mtime_ns)
 
 
-def probe_versions(folder: Url, keys: list[str]) -> dict[str, str]:
+def probe_versions(folder: Url | StorePath, keys: list[str]) -> dict[str, str]:
     """The versions of some remote chunks, by key, which takes no listing.
 
     A chunk that cannot be reached is left out, and is reported when it is read.
@@ -154,12 +156,13 @@ def probe_versions(folder: Url, keys: list[str]) -> dict[str, str]:
     return {key: version for key, version in zip(keys, versions, strict=True) if version}
 
 
-def _probe(file: Url) -> str | None:
+def _probe(file: Url | StorePath) -> str | None:
     try:
-        return hashlib.sha256(repr(file.stamp()).encode()).hexdigest()[:8]
+        version = file.stamp() if isinstance(file, Url) else sync(file.store.getsize(file.path))
+        return hashlib.sha256(repr(version).encode()).hexdigest()[:8]
     except FileNotFoundError:
         return "absent"
-    except OSError:
+    except Exception:  # each store has its own types
         return None
 
 

@@ -1,4 +1,4 @@
-"""Which pieces touch across the faces, edges and corners of shards."""
+"""Find which pieces touch across the faces, edges and corners of shards."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _steps(ndim: int, connectivity: int) -> list[Shape]:
 
 
 def _touching(own: Pack, theirs: Pack, step: Shape, connectivity: int) -> np.ndarray:
-    """Pairs of pieces of one class, given the ``step`` from one shard to the other."""
+    """Return the pairs of touching pieces of one class in two shards, ``step`` apart."""
     first = step.index(1)
     faces, found = (own[f"high{first}"], theirs[f"low{first}"]), []
     for move in _steps(3, connectivity):

@@ -49,7 +49,7 @@ class Merge:
 
 
 class _Frame:
-    """A component is *crossing* if it has links; otherwise it is one *inner* piece."""
+    """Merges one frame. A component is *crossing* if it has links, or else one *inner* piece."""
 
     def __init__(self, merge: Merge, frame: int) -> None:
         self._merge, self._numbers = merge, merge.pieces.of_frame(frame)
@@ -131,7 +131,7 @@ class _Frame:
         return (weights >= self._merge.rule.least) & (weights <= self._merge.rule.most)
 
     def _strips(self, voxels: np.ndarray) -> np.ndarray:
-        """A strip is one plane of one band."""
+        """Return the strip of each voxel. A strip is one plane of one band."""
         z, y = np.divmod(voxels // self._shape[2], self._shape[1])
         return z * self._n_bands + y // self._band_rows
 

@@ -1,4 +1,4 @@
-"""The stages that see voxels. Each finds a shard's pieces afresh, which is quicker than storage."""
+"""Find and paint the pieces of each shard. They are found anew, which is quicker than storage."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ SEEDS, HOLES, OBJECTS = "seeds", "holes", "objects"
 
 @dataclass(frozen=True)
 class Round:
-    """A component is kept if its pieces' weights add up to between ``least`` and ``most``.
+    """One pass of labelling. It keeps components whose weight is from ``least`` to ``most``.
 
     The weight counts voxels over the high threshold, touches of the image's edge, or voxels.
     """
@@ -46,7 +46,7 @@ def in_3d(region: Region) -> Region:
 
 @dataclass(frozen=True)
 class Finder:
-    """For the last of ``rounds``. ``merges`` are those of the rounds that are finished."""
+    """Finds the pieces of the last of ``rounds``. ``merges`` are the finished rounds' results."""
 
     selection: Selection
     intensity: Image | None
@@ -54,7 +54,7 @@ class Finder:
     merges: tuple[Packs, ...]
 
     def describe(self, block: Block) -> Iterator[list[np.ndarray]]:
-        """Each shard's faces, and sums for each piece. Places are in the whole image, as zyx."""
+        """Yield a pack of each shard's faces and its pieces' sums, in image coordinates (zyx)."""
         kind, light = self.rounds[-1].name, None
         if self.intensity is not None and kind == OBJECTS:
             light = self.intensity.read(block.region, frame=block.frame)
@@ -91,7 +91,7 @@ class Finder:
             yield [ids.reshape(1, *block.shards[number].shape)]
 
     def _shards(self, block: Block) -> Iterator[tuple[int, np.ndarray, np.ndarray, Pieces]]:
-        """Each one's number, its values, its objects before this round, and this round's pieces."""
+        """Yield each shard's number, values, objects before this round, and this round's pieces."""
         data = self.selection.read(block.region, block.frame)
         for number, shard in block.shards.items():
             values = data[shard.relative_to(block.region).slices].reshape(in_3d(shard).shape)

@@ -32,7 +32,7 @@ _STEPS = {"pieces": "Finding {}", "links": "Matching {} across shards", "merge":
 
 
 def id_dtype(shape: tuple[int, ...], min_size: int, classes_touch: bool) -> np.dtype:
-    """It is fixed before anything is counted, so by the most objects that could fit."""
+    """Return a type that can number as many objects as could fit, as none is counted yet."""
     most = math.prod(shape) // max(min_size, 1)
     if not classes_touch:
         most = min(most, -(-math.prod(shape) // 2))

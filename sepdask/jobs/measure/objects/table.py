@@ -1,4 +1,4 @@
-"""A row for each object, in the order of the ids, from the packs of a finished output."""
+"""Build the table of objects, in the order of their ids, from a finished output."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class ObjectTable:
         return columns | dict.fromkeys(self._means, np.float64) | {"unit": object}
 
     def batches(self, pieces: Packs, merged: Packs, scratch: Path) -> Iterator[Batch]:
-        """Shards hold ids in no order, so rows are first dealt into a file for each batch."""
+        """Yield the rows in the order of their ids, after sorting them into temporary files."""
         for frame in range(self.selection.source.n_frames):
             numbers = pieces.of_frame(frame)
             with tempfile.TemporaryDirectory(prefix=".sepdask-", dir=scratch) as folder:

@@ -1,4 +1,4 @@
-"""From a mask in memory to its centrelines, with a length and a radius at each voxel."""
+"""Find the centrelines of a mask in memory, with a length and a radius at each voxel."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SECTIONS_AT_ONCE = 2**14
 
 
 class Centrelines(NamedTuple):
-    """For each of ``voxels``: the length that it stands for, and the tube's radius there.
+    """Centreline ``voxels``, with the length that each stands for and the radius there.
 
     ``too_thick`` are the voxels of curves that were left out, as they lie too deep.
     """
@@ -32,7 +32,7 @@ class Centrelines(NamedTuple):
 
 
 def halo_for(spacing: np.ndarray, max_radius: float) -> Shape:
-    """A cut tube's end is unsure for a radius, and a spur's parent may lie two more away."""
+    """The halo for tracing: a radius for a cut tube's end, and two more for a spur's parent."""
     reach = 3 * max_radius + 2 * smoothing(spacing).max() * spacing.min()
     return tuple((np.ceil(reach / spacing).astype(int) + 2).tolist())
 
@@ -40,7 +40,7 @@ def halo_for(spacing: np.ndarray, max_radius: float) -> Shape:
 def find_centrelines(
     mask: np.ndarray, spacing: np.ndarray, corner: Shape, max_radius: float
 ) -> Centrelines:
-    """``mask`` is 2D or 3D, and lies at ``corner``. Voxels are (n, mask.ndim), within it."""
+    """Trace a 2D or 3D ``mask`` at ``corner``. Voxels are (n, mask.ndim), within it."""
     ndim, mask = mask.ndim, np.require(mask[(None,) * (3 - mask.ndim)], bool, ["C", "W"])
     spacing = np.append(spacing.min(), spacing)[-3:]
     mask = mask | cavities(mask, spacing, max_radius, ndim)
@@ -93,7 +93,7 @@ def _across(steps: np.ndarray, ndim: int) -> np.ndarray:
 
 
 def _radii(rays: np.ndarray, ndim: int) -> np.ndarray:
-    """Of the circle with the section's area, or half its width. NaN if no ray met a wall."""
+    """Return each section's radius: by its area in 3D, or its width. NaN if no ray met a wall."""
     rays = np.where(rays < 0, np.nan, rays)
     counts = np.isfinite(rays).sum(axis=1)
     medians = np.sort(rays, axis=1)[np.arange(len(rays)), counts // 2, None]

@@ -19,7 +19,7 @@ _MAX_ANISOTROPY = 10
 
 @dataclass(frozen=True)
 class Graph:
-    """``edges`` (m, 2) index the ``voxels`` (n, 3), whose distances to the wall are ``depths``."""
+    """Centreline ``voxels`` (n, 3), their ``depths`` from the wall, and ``edges`` (m, 2)."""
 
     voxels: np.ndarray
     depths: np.ndarray
@@ -28,7 +28,7 @@ class Graph:
 
     @classmethod
     def of(cls, voxels: np.ndarray, depths: np.ndarray, spacing: np.ndarray) -> Graph:
-        """``voxels`` are in C order. Of three that all touch, the furthest two are not joined."""
+        """Join touching ``voxels``, given in C order, but not along a triangle's longest side."""
         strides = np.cumprod([1, *(voxels.max(axis=0, initial=0)[:0:-1] + 3)])[::-1]
         keys = voxels @ strides
 
@@ -109,7 +109,7 @@ class Graph:
 
 
 def smoothing(spacing: np.ndarray) -> np.ndarray:
-    """Along each axis, in nodes. The steps of a staircase are longer where they are higher."""
+    """The smoothing's sigma along each axis, in nodes. Coarser axes need more."""
     return _SMOOTHING * np.minimum(spacing / spacing.min(), _MAX_ANISOTROPY)
 
 

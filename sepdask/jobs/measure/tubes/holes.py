@@ -1,4 +1,4 @@
-"""Background that tubes enclose, and that is no wider than the widest of them."""
+"""Find background that tubes enclose, up to the width of the widest tube."""
 
 import numpy as np
 
@@ -8,13 +8,13 @@ _LARGEST_PINHOLE = 4  # pixels
 
 
 def cavities(mask: np.ndarray, spacing: np.ndarray, max_radius: float, ndim: int) -> np.ndarray:
-    """Thinning would keep a whole surface around each. In 2D, most holes are real loops."""
+    """Find closed cavities, around which thinning would keep a surface. In 2D, only pinholes."""
     most = _LARGEST_PINHOLE if ndim == 2 else mask.size
     return _enclosed((~mask).view(np.uint8), 2 * max_radius / spacing[-ndim:], most)
 
 
 def lumens(mask: np.ndarray, spacing: np.ndarray, max_radius: float) -> np.ndarray:
-    """Holes in any plane along the axes, which are found also where a tube's ends are open."""
+    """Find the holes in every plane along the axes, which include the lumens of open tubes."""
     widest = 3 * max_radius / spacing  # a slanting tube's section is longer than it is wide
     if mask.ndim == 2:
         return _enclosed((~mask[None]).view(np.uint8), widest, mask.size)[0]
@@ -27,7 +27,7 @@ def lumens(mask: np.ndarray, spacing: np.ndarray, max_radius: float) -> np.ndarr
 
 
 def _enclosed(background: np.ndarray, widest: np.ndarray, most_voxels: int) -> np.ndarray:
-    """Its pieces that, along the last axes, touch no edge and are at most ``widest``."""
+    """Find the components that, along the last axes, touch no edge and fit in ``widest``."""
     holes = Pieces(background, 1)
     voxels, starts, stops, _ = holes.geometry()
     is_enclosed = ((starts > 0) & (stops < background.shape))[:, -len(widest) :]

@@ -1,4 +1,4 @@
-"""The shards' sums, added up into what is reported of tubes."""
+"""Add up the shards' sums into the totals that are reported for tubes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _COUNTS = ("branch_points", "too_thick")
 
 @dataclass(frozen=True)
 class TubeMeasures:
-    """``volume`` is that of the region, and ``tube_volume`` that of its tubes; in 2D, areas.
+    """Totals for a region. ``volume`` is its own, and ``tube_volume`` its tubes'; in 2D, areas.
 
     ``mean_radius`` is weighted by length, and None where there is none. ``too_thick`` counts the
     voxels of centrelines that were left out, as their tubes are wider than the largest radius.
@@ -38,7 +38,7 @@ class TubeMeasures:
 
 @dataclass(frozen=True)
 class Totals:
-    """``sums`` are by frame and region, in the order of SUMS."""
+    """The sums for each frame and region, each in the order of SUMS."""
 
     sums: dict[tuple[int, int], np.ndarray]
     selection: Selection
@@ -57,7 +57,7 @@ class Totals:
 
     @property
     def lumen_share(self) -> float:
-        """What the tubes enclose, over their own volume."""
+        """The volume that the tubes enclose, divided by their own."""
         sums = _added(self.sums.values())
         return sums["lumen_voxels"] / max(sums["tube_voxels"], 1)
 

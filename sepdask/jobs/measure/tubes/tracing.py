@@ -1,4 +1,4 @@
-"""What a worker does with a block of `measure_tubes`."""
+"""Trace and measure the tubes in one block."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _CONTEXT_BYTES = 16
 
 @dataclass(frozen=True)
 class Tracer:
-    """Each shard is thinned with its own halo, so that blocks and workers make no difference."""
+    """Traces each shard with its own halo, so that blocks and workers make no difference."""
 
     selection: Selection
     regions: Image | None
@@ -81,7 +81,7 @@ class Tracer:
         return pyramid.stages(first, [[highest]]), groups
 
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
-        """The radii on the centrelines; and a pack of ``regions``, and their SUMS as columns."""
+        """Yield each shard's radii on the centrelines, and a pack of its regions and their SUMS."""
         selection, shape = self.selection, self.selection.source.spatial_shape
         outer = block.region.grown(self.halo, shape)
         data, regions = selection.read(outer, block.frame), self._regions(block)

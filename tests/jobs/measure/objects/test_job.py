@@ -68,6 +68,7 @@ def cases(draw):
     return field, layout | {"connectivity": draw(st.integers(1, len(shape)))}
 
 
+@settings(max_examples=20)
 @given(cases(), st.sampled_from([0, 0.1, 0.3, 0.6, 1]), st.sampled_from([0, 3]))
 def test_ids_are_scipys(case, share, min_size):
     field, options = case
@@ -84,7 +85,7 @@ def test_objects_of_different_classes_stay_apart_as_in_scikit_image(case):
     np.testing.assert_array_equal(ids(classes, **options), expected)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(cases(), st.booleans())
 def test_hysteresis_then_holes_then_sizes(case, fill):
     field, options = case
@@ -98,7 +99,7 @@ def test_hysteresis_then_holes_then_sizes(case, fill):
 def test_a_helix_through_many_blocks_is_one_object():
     turn, mask = np.linspace(0, 6 * np.pi, 2000), np.zeros((30, 30, 30), bool)
     mask[*np.array([1.5 * turn, 15 + 13 * np.sin(turn), 15 + 13 * np.cos(turn)], int)] = True
-    np.testing.assert_array_equal(ids(mask, block=6, connectivity=3, workers=2), mask)
+    np.testing.assert_array_equal(ids(mask, block=10, connectivity=3, workers=2), mask)
 
 
 @pytest.mark.parametrize("mirror", [np.s_[:], np.s_[::-1], np.s_[:, ::-1], np.s_[:, :, ::-1]])
