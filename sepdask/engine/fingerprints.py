@@ -42,7 +42,7 @@ def input_fingerprint(source: Image, role: str, folder: OutputFolder) -> dict[st
     for stored in images:
         folder.refuse_overlap(role, stored.location)
     for stored in images:
-        if isinstance(reader := underlying(stored.pixels), ZarrReader):
+        if reader := _zarr_reader(stored):
             reader.expect(reader.list_chunks())
     optional = {
         # Dask names an array after the path that it came from, not after what is there now.
@@ -58,7 +58,8 @@ def input_fingerprint(source: Image, role: str, folder: OutputFolder) -> dict[st
 @contextmanager
 def unchanged_inputs(inputs: Iterable[Image | None]) -> Iterator[None]:
     """Raise `InputChangedError` on leaving if a stored input is not what it was on entering."""
-    images = {s.location: s for each in inputs if each is not None for s in _stored_images(each)}
+    found = (stored for each in inputs if each is not None for stored in _stored_images(each))
+    images = {(stored.location, stored.level): stored for stored in found}
     watched = [(stored, old) for stored in images.values() if (old := _first_snapshot(stored))]
 
     def check() -> None:
@@ -87,50 +88,57 @@ def _as_opened(source: Image) -> RawImage:
 
 
 def _stored_images(source: Image) -> list[RawImage]:
-    return stored_behind(source) if source.location is None else [_as_opened(source)]
+    """Everything stored that ``source`` reads, such as the separate files of its channels."""
+    opened = _as_opened(source)
+    if parts := getattr(opened.pixels, "images", None):
+        whole = [opened] if opened.location else []
+        return whole + [stored for part in parts for stored in _stored_images(part)]
+    return stored_behind(source) if source.location is None else [opened]
+
+
+def _zarr_reader(stored: RawImage) -> ZarrReader | None:
+    reader: Any = stored.pixels
+    while hasattr(reader, "whole"):  # a view, or one image of a series
+        reader = reader.whole
+    return reader if isinstance(reader, ZarrReader) else None
 
 
 def _chunk_files(images: list[RawImage]) -> dict[str, Any]:
-    readers = {stored.name: underlying(stored.pixels) for stored in images}
-    return {
-        name: reader.listing.summary()
-        for name, reader in readers.items()
-        if isinstance(reader, ZarrReader) and reader.listing is not None
-    }
+    readers = {stored.name: _zarr_reader(stored) for stored in images}
+    return {name: r.listing.summary() for name, r in readers.items() if r and r.listing}
 
 
 def _chunk_probes(stored: RawImage) -> dict[str, str]:
-    reader = underlying(stored.pixels)
-    return reader.probe_chunks() if isinstance(reader, ZarrReader) else {}
+    return reader.probe_chunks() if (reader := _zarr_reader(stored)) else {}
 
 
 def _first_snapshot(stored: RawImage) -> dict[str, Any] | None:
-    """None for an image that cannot be opened again from its location alone."""
-    reader = underlying(stored.pixels)
-    if isinstance(reader, ZarrReader):
-        chunks = _chunks_now(reader, reader.listing)
+    """Describe an input as it is now, or return None if its location is not enough to open it."""
     try:
         now = _reopened(stored)
     except UnreachableError:
         raise
     except (InputError, OSError):
         return None
-    if isinstance(reader, ZarrReader):
-        return _described(now) | chunks
+    if zarr := _zarr_reader(stored):
+        return _described(now) | _chunks_now(zarr, zarr.listing)
+    reader = underlying(stored.pixels)
     if type(now.pixels) is type(reader) and now.pixels.fingerprint() != reader.fingerprint():
         raise InputError(f"{stored.name} has changed since it was opened. Open it again.")
     return _described(now)
 
 
 def _change(stored: RawImage, before: dict[str, Any]) -> InputChangedError | None:
-    reader = underlying(stored.pixels)
-    zarr = reader if isinstance(reader, ZarrReader) else None
+    """The error to raise if an input no longer matches its snapshot."""
+    zarr = _zarr_reader(stored)
     try:
         now = _described(_reopened(stored))
     except MissingInputError:
-        # A remote chunk that is deleted reads as zeros, unless it is known to have existed.
-        is_unguarded = zarr and zarr.url and not (zarr.listing and zarr.listing.is_complete)
-        return changed(stored.name, "it was moved or deleted", is_suspect=bool(is_unguarded))
+        # A missing chunk reads as zeros, unless its folder can be seen or it was listed.
+        is_guarded = zarr and (zarr.folder or (zarr.listing and zarr.listing.is_complete))
+        has_chunks = zarr is not None or "array" in before["pixels"]
+        is_suspect = has_chunks and not is_guarded
+        return changed(stored.name, "it was moved or deleted", is_suspect=is_suspect)
     if not (found := image_differences(before, now | (_chunks_now(zarr) if zarr else {}))):
         return None
     reason = "; ".join(f"its {text}" for text in found)
@@ -138,7 +146,7 @@ def _change(stored: RawImage, before: dict[str, Any]) -> InputChangedError | Non
 
 
 def _reopened(stored: RawImage) -> RawImage:
-    if getattr(underlying(stored.pixels), "is_callers_store", False):
+    if (zarr := _zarr_reader(stored)) and zarr.is_callers_store:
         return stored
     return read_location(str(stored.location), stored.level or None)
 

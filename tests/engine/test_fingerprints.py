@@ -199,6 +199,14 @@ def test_a_small_specimen_in_a_huge_store_is_covered(zarr_format, most, monkeypa
     refused_in_words("chunk files were rewritten", convert)
 
 
+def test_each_store_of_separate_channels_is_watched(monkeypatch):
+    channels = [aged(write(f"brain_c{c}.zarr")) for c in range(2)]
+    change_during_job(monkeypatch, Path("brain_c1.zarr/c/3/0/0").unlink)
+    convert = partial(sd.convert, channels, "out", **LAYOUT)
+    refused_in_words(r"brain_c1\.zarr changed while", convert, JobError)
+    refused_in_words("went from 4 to 3", convert)
+
+
 def test_a_corrected_voxel_size_is_a_change(monkeypatch):
     coords = {a: (a, np.arange(n) / 2) for a, n in zip("zyx", VALUES.shape, strict=True)}
     xr.Dataset({"v": (tuple("zyx"), VALUES)}, coords).to_zarr("a.zarr", zarr_format=2)

@@ -83,6 +83,8 @@ def image_differences(old: Any, new: Any, may_be_unknown: Any = ()) -> list[str]
     if text := _chunk_change(old, new):
         return [*found, f"pixels have changed ({text})"]
     found += _pixel_changes(old["pixels"], new["pixels"], may_be_unknown)
+    if old.get("files", {}).keys() != new.get("files", {}).keys():
+        found += ["files are other ones"]
     for name, before in old.get("files", {}).items():
         if (now := new.get("files", {}).get(name)) not in (None, before):
             found += [f"files have changed ({name}: {_file_change(before, now)})"]
@@ -96,10 +98,10 @@ def _pixel_changes(old: Any, new: Any, may_be_unknown: Any) -> Iterator[str]:
         yield from image_differences(old["coarse"], new["coarse"], may_be_unknown)
         return
     (old_view, old), (new_view, new) = _without_views(old), _without_views(new)
-    for key in ("region", "channels"):
+    for key in {**old_view, **new_view}:
         if (before := old_view.get(key, "all")) != (now := new_view.get(key, "all")):
             yield f"{'channel' if key == 'channels' else key} was {before} and is now {now}"
-    if old != new:
+    if old != new or old_view == new_view:
         yield f"pixels have changed ({_file_change(old, new)})"
 
 
@@ -107,7 +109,9 @@ def _without_views(pixels: Any) -> tuple[dict[str, Any], Any]:
     """The region and channels that were picked, and the fingerprint of what they were part of."""
     view: dict[str, Any] = {}
     while "of" in pixels:
-        view, pixels = view | pixels, pixels["of"]
+        for key in pixels.keys() - {"of"}:
+            view[key] = f"{view[key]} of {pixels[key]}" if key in view else pixels[key]
+        pixels = pixels["of"]
     return view, pixels
 
 
@@ -134,6 +138,12 @@ def _file_change(old: Any, new: Any) -> str:
     """Explain two different fingerprints of readers."""
     if old.keys() != new.keys():
         return "they are stored in another way"
+    if "parts" in old and old["parts"].keys() == new["parts"].keys():
+        for name, before in old["parts"].items():
+            if before != (now := new["parts"][name]):
+                pair = before, now
+                reasons = image_differences(*pair) if _is_image(now) else [_file_change(*pair)]
+                return f"in part {name}, {'; '.join(reasons)}"
     for key in ("array", "dataset"):
         if old.get(key) != new.get(key):
             return f"they were read from {old[key]}, and now from {new[key]}"
@@ -146,12 +156,12 @@ def _file_change(old: Any, new: Any) -> str:
         if sizes[0] != sizes[1]:
             return f"{what} was rewritten: the size went from {sizes[0]:,} to {sizes[1]:,} bytes"
         return f"{what} was rewritten, or its modification time was changed"
-    reasons = {
+    by_key = {
         "array": "the array's metadata or chunk files were rewritten",
         "slices": "slices were added, removed, renamed or rewritten",
         "dask_name": "the dask array is computed in another way",
     }
-    return next((reasons[key] for key in reasons if key in old), "they have other values")
+    return next((by_key[key] for key in by_key if key in old), "they have other values")
 
 
 def _field(key: str, image: Any) -> str:
