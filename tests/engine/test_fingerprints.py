@@ -200,9 +200,9 @@ def test_a_small_specimen_in_a_huge_store_is_covered(zarr_format, most, monkeypa
 
 
 def test_each_store_of_separate_channels_is_watched(monkeypatch):
-    channels = [aged(write(f"brain_c{c}.zarr")) for c in range(2)]
+    aged(write("brain_c0.zarr")), aged(write("brain_c1.zarr"))
     change_during_job(monkeypatch, Path("brain_c1.zarr/c/3/0/0").unlink)
-    convert = partial(sd.convert, channels, "out", **LAYOUT)
+    convert = partial(sd.convert, "brain_c{0,1}.zarr", "out", **LAYOUT)
     refused_in_words(r"brain_c1\.zarr changed while", convert, JobError)
     refused_in_words("went from 4 to 3", convert)
 

@@ -69,7 +69,7 @@ def _window(values: np.ndarray) -> dict[str, float]:
 
 def channel_colours_of(image: Image, declared: Sequence[str | None]) -> Sequence[str]:
     """The ``declared`` colours, and defaults for the rest. Channels past the last are hidden."""
-    usual = _STAINS if image.n_channels > 1 else ("FFFFFF",)
+    usual: Sequence[str] = _STAINS if image.n_channels > 1 else ("FFFFFF",)
     usual = _PHOTOGRAPH if is_photograph(image) else usual
     if not any(declared):
         return usual[: image.n_channels]

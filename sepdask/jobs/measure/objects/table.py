@@ -55,7 +55,7 @@ class ObjectTable:
                     yield self._batch(some[some["id"].argsort()], frame)
 
     @property
-    def _class_type(self) -> type:
+    def _class_type(self) -> type[np.integer]:
         return np.uint64 if self.selection.source.dtype == np.uint64 else np.int64
 
     @property
