@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TEST_WORKERS ?= 2
 
-.PHONY: demo test test-services lint
+.PHONY: demo reference test test-services lint
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed
@@ -15,6 +15,9 @@ test: $(VENV)/.installed-test
 # As root. The namespace has only loopback, so no server can reach anything, or be reached.
 test-services: $(VENV)/.installed-test $(VENV)/.installed-cloud $(VENV)/.installed-hpc
 	SEPDASK_SERVICES=1 unshare --net sh -c 'ip link set lo up && $(BIN)/python -m pytest --show-capture=stderr tests/services'
+
+reference: $(VENV)/.installed
+	$(BIN)/python docs/generate_reference.py
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -25,6 +25,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def no_quiet_time(monkeypatch):
+    """A job file would wait to see whether the inputs that a test just wrote are still arriving."""
+    monkeypatch.setattr("sepdask.batch.arrival.QUIET_SECONDS", 0)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of public data sets."""

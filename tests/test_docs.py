@@ -1,8 +1,11 @@
 """The manual is true: its code runs, its references match the package, and its links resolve."""
 
-import dataclasses
 import re
+import runpy
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +16,14 @@ from scipy import ndimage
 
 import sepdask as sd
 from sepdask.cli import main
+from sepdask.jobs.declaration.base import declared_jobs
+from sepdask.jobs.declaration.parameters import parameters_of
 from sepdask.jobs.demo.phantom import vessel_phantom
 from sepdask.jobs.train import inputs as training_inputs
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("deploy/**/*.md")]
 FENCED = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.M | re.S)
-FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
 
 def read(page):
@@ -37,10 +41,6 @@ def sections(page):
     for title, text in zip(parts[::2], parts[1::2], strict=True):
         found.setdefault(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-"), text)
     return found
-
-
-def first_column(text):
-    return " ".join(re.findall(r"^\| (.*?) \|", text, re.M))
 
 
 def links(page):
@@ -144,16 +144,45 @@ def test_source_files_and_benchmarks_that_are_named_exist():
     assert not missing
 
 
-def test_the_api_page_has_the_fields_of_returned_values(tmp_path):
-    image, out = np.eye(8, dtype=np.uint8), tmp_path / "out.ome.zarr"
-    returned = {
-        "plan": sd.convert(image, out, dry_run=True),
-        "a-jobs-report": sd.convert(image, out),
-        "what-verify-found": sd.verify(out),
-        "scores": sd.evaluate(image, image),
-    }
-    for anchor, value in returned.items():
-        table = re.search(r"(^\|.*\n)+", sections("docs/api.md")[anchor], re.M)[0]
-        written = set(re.findall(r"`(\w+)`", first_column(table)))
-        assert {field.name for field in dataclasses.fields(value)} <= written, anchor
-        assert written <= set(dir(value)), anchor
+def test_the_reference_is_what_make_reference_writes():
+    pages = runpy.run_path(str(ROOT / "docs/generate_reference.py"))["pages"]()
+    assert {path: path.read_text("utf-8") for path in pages} == pages
+
+
+def test_every_option_is_documented():
+    missing = [
+        (spec.__name__, each.name)
+        for spec in declared_jobs()
+        for each in parameters_of(spec)
+        if not each.doc
+    ]
+    assert not missing
+
+
+NEW_JOB = """
+import runpy, numpy as np, sepdask as sd
+from pathlib import Path
+from sepdask.cli import app
+np.save("a.npy", image := np.arange(12, dtype="u1").reshape(3, 4))
+sd.invert(image, "python.zarr", top=20, region="1:3,:")
+app("invert a.npy --top 20 --region 1:3,: --out command.zarr".split(), standalone_mode=False)
+step = 'run = "invert"\\ntop = 20\\nregion = "1:3,:"\\nout = "step.zarr"'
+Path("job.toml").write_text(f'version = 1\\ninputs = "a.npy"\\nmin_age = "0s"\\n[[steps]]\\n{step}')
+app(["run", "job.toml"], standalone_mode=False)
+for name in ("python", "command", "step"):
+    assert np.array_equal(sd.open_image(f"{name}.zarr"), [20 - image[1:]])
+assert "The value that 0 becomes." in "".join(runpy.run_path(GENERATOR)["pages"]().values())
+"""
+
+
+def test_the_example_of_a_new_job_appears_everywhere(tmp_path):
+    (code,) = (code for kind, code in blocks("docs/architecture.md") if "declare(" in code)
+    assert len(code.splitlines()) <= 60
+    package = shutil.copytree(Path(sd.__file__).parent, tmp_path / "sepdask")
+    (package / "jobs/invert").mkdir()
+    (package / "jobs/invert/spec.py").write_text(code)
+    with (package / "__init__.pyi").open("a") as exports:
+        exports.write("from .jobs.invert.spec import invert as invert\n")
+    script = f"GENERATOR = {str(ROOT / 'docs/generate_reference.py')!r}\n{NEW_JOB}"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()

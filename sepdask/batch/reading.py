@@ -12,6 +12,7 @@ from dask.utils import parse_timedelta
 from pydantic import Field, field_validator
 
 from sepdask.batch.faults import Faults, Table
+from sepdask.batch.paths import anchored
 from sepdask.batch.steps import Step, parse_steps
 from sepdask.cluster.launch import ClusterSpec, parse_cluster
 from sepdask.errors import InputError, MissingInputError, counted
@@ -22,11 +23,13 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class JobFile:
-    """``min_age`` is in seconds. Object stores must be used inside ``storage()``."""
+    """``min_age`` is in seconds, if given. Object stores must be used inside ``storage()``."""
 
     folder: Path
+    name: str
     inputs: list[str]
-    min_age: float
+    min_age: float | None
+    summary: str | None
     cluster: ClusterSpec
     storage: Callable[[], AbstractContextManager[Any]]
     steps: list[Step]
@@ -37,7 +40,8 @@ class _Document(Table):
 
     version: Any = Field(None, validate_default=True)
     inputs: Any = Field(None, validate_default=True)
-    min_age: Any = Field("0s", validate_default=True)
+    min_age: Any = None
+    summary: str | None = None
     cluster: Any = None
     storage: Any = None
     steps: Any = None
@@ -62,6 +66,13 @@ class _Document(Table):
                     f"inputs holds {item!r}, but must be paths, URLs or globs, in quotes."
                 )
         return listed
+
+    @field_validator("summary")
+    @classmethod
+    def _check_summary(cls, value: str) -> str:
+        if not value.lower().endswith(".csv") or "://" in value:
+            raise InputError(f"summary is {value!r}, but must be a local file that ends in .csv.")
+        return value
 
     @field_validator("min_age")
     @classmethod
@@ -107,7 +118,9 @@ def read_job_file(path: Path) -> JobFile:
     if faults or top is None:
         count = counted(len(faults), "fault")
         raise InputError("\n  ".join([f"{path} has {count}, so nothing was run:", *faults]))
-    return JobFile(folder, top.inputs, top.min_age, cluster, storage, steps)
+    summary = top.summary and "".join(anchored(top.summary, folder))
+    name = path.resolve().name
+    return JobFile(folder, name, top.inputs, top.min_age, summary, cluster, storage, steps)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -1,81 +1,43 @@
-"""Taking each input of a job file through its steps."""
+"""Taking all the inputs of a job file through its steps, on one cluster."""
 
+import logging
+import math
 import signal
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from distributed import Client
 
-from sepdask.batch.inputs import find_inputs, seconds_unchanged
+from sepdask.batch import arrival
+from sepdask.batch.inputs import find_inputs
+from sepdask.batch.pipeline import Mode, Pipeline, StaleError
 from sepdask.batch.reading import JobFile
-from sepdask.batch.steps import IMAGE, main_input
-from sepdask.display import printable, say
-from sepdask.engine.planning.plan import Plan
+from sepdask.batch.summary import SummaryFile
+from sepdask.cluster.connect import capacity
+from sepdask.cluster.executor import map_unordered
+from sepdask.cluster.progress import progress
+from sepdask.cluster.resources import Capacity
+from sepdask.display import say
 from sepdask.engine.prepared import output_state
-from sepdask.engine.run import JobReport
 from sepdask.errors import (
     InputError,
     JobError,
-    OutputExistsError,
     SepdaskError,
     StoppedError,
-    collect_doubts,
+    counted,
     without_credentials,
 )
-from sepdask.io.output.folder import OutputFolder
-from sepdask.jobs.declaration.writing import WritingJob
+from sepdask.io.readers.locations import read_location
+from sepdask.storage.access import store_of
 
-_READING = ("image", "axes", "level")
-_REMAKE = "To have it made again, delete it and the outputs made from it."
+logger = logging.getLogger(__name__)
 
-
-@dataclass
-class Task:
-    """One step for one input. ``found`` is what its output was when the run reached it."""
-
-    spec: Any
-    keywords: dict[str, Any]
-    found: str = "new"
-    plan: Plan | None = None
-    report: JobReport | None = None
-
-    @property
-    def run(self) -> str:
-        return self.spec.command
-
-    @property
-    def out(self) -> str:
-        return self.keywords["out"]
-
-    def reads(self, other: "Task") -> list[str]:
-        """The keys by which it reads the output of ``other``."""
-        return [
-            key
-            for key, value in self.keywords.items()
-            if key != "out" and isinstance(value, str) and f"{value}/".startswith(f"{other.out}/")
-        ]
-
-    def declared(self, **changes: Any) -> WritingJob[Any]:
-        keywords = self.keywords | changes
-        keywords[main_input(self.spec)] = keywords.pop(IMAGE)
-        return self.spec(**keywords)
-
-    def call(self, **changes: Any) -> Any:
-        with collect_doubts():
-            return self.declared(**changes).execute()
-
-
-@dataclass
-class StepResult:
-    """``state`` is new, unfinished, finished, waiting, done or failed."""
-
-    input: str
-    state: str = "new"
-    error: str | None = None
-    tasks: list[Task] = field(default_factory=list)
+# An input this small is one task, if there are enough such to keep a cluster busy.
+_SMALL_VOXELS, _MIN_SMALL_INPUTS = 2**25, 8
 
 
 class _ClusterError(Exception):
@@ -87,86 +49,120 @@ class Batch:
     """``signals`` are those received so far. The cluster is left for ``opened`` to close."""
 
     job: JobFile
+    mode: Mode
     opened: ExitStack
     signals: Sequence[signal.Signals]
-    dry_run: bool
-    part: str | None
     client: Client | None = None
+    is_cluster_lost: bool = False
 
-    def run(self) -> list[StepResult]:
-        if self.job.cluster.is_mpi and not self.dry_run:
-            self.client = self.opened.enter_context(self.job.cluster.started())
-        inputs = find_inputs(self.job)
-        outcomes = [StepResult(location, error=problem) for location, problem in inputs.items()]
-        no_cluster = None
-        for outcome in outcomes:
-            try:
-                if outcome.error is None and self._survey(outcome):
-                    outcome.error = no_cluster
-                    if no_cluster is None:
-                        self._take(outcome)
-            except StoppedError:
-                raise KeyboardInterrupt from None
-            except _ClusterError as error:
-                raise error.__cause__ or error from None
-            except Exception as error:  # whatever a file does to its reader, the others go on
-                outcome.error = _explained(error)
-                if isinstance(error, JobError) and not self.signals and self._has_lost_cluster():
-                    no_cluster = "It was not tried, as the cluster has no workers. Run again."
-            if self.signals:  # compiled code may turn a stop into another error, or into none
-                raise KeyboardInterrupt
-            if outcome.error is not None:
-                outcome.state = "failed"
-        return outcomes
+    def run(self) -> list[Pipeline]:
+        """Do what is not finished, write the summary, and return every input's state."""
+        job, mode = self.job, self.mode
+        summary = job.summary and SummaryFile.at(job.summary, job.name)
+        if job.cluster.is_mpi and not mode.dry_run:
+            self.client = self.opened.enter_context(job.cluster.started())
+        listing = find_inputs(job)
+        pipelines = {item: Pipeline.of(item, job.steps, mode) for item in listing.inputs}
+        for item, problem in listing.inputs.items():
+            with self._isolated(pipeline := pipelines[item]):
+                if problem:
+                    raise InputError(problem)
+                self._survey(pipeline)
+        todo = [each for each in pipelines.values() if each.error is None and each.pending]
+        for finished in self._take_when_quiet(todo):
+            pipelines[finished.input] = finished
+        if summary and not (mode.dry_run or mode.part):
+            summary.write(list(pipelines.values()), listing.archived())
+        return list(pipelines.values())
 
-    def _survey(self, outcome: StepResult) -> bool:
-        """Find an input's state without a cluster, and return whether there is work to do."""
-        tasks = [Task(step.spec, step.keywords(outcome.input)) for step in self.job.steps]
-        for task in tasks:
-            task.found = output_state(OutputFolder.at(task.out))
-        outcome.tasks = tasks
-        found = {task.found for task in tasks}
-        outcome.state = found.pop() if len(found) == 1 else "unfinished"
-        min_age = self.job.min_age
-        if min_age and outcome.state != "finished" and seconds_unchanged(outcome.input) < min_age:
-            outcome.state = "waiting"
-            return False
-        for task in tasks:
-            awaited = [t for t in tasks if t.found != "finished" and task.reads(t)]
-            gone = [t.out for t in awaited if t.found == "new"]
-            if gone and task.found != "new":
-                raise InputError(
-                    f"{task.out} was made from {gone[0]}, which is gone, so it cannot be known to "
-                    "be up to date. Restore that, or delete this too, or move the input away."
-                )
-            if task.found == "finished" and not awaited:
-                task.call()  # which only compares its inputs and settings with those recorded
-        return outcome.state != "finished" and (self.part is None or tasks[0].found != "finished")
+    def _survey(self, pipeline: Pipeline) -> None:
+        pipeline.survey()
+        if pipeline.state == "finished" and not (self.mode.dry_run or self.mode.part):
+            pipeline.tidy()
 
-    def _take(self, outcome: StepResult) -> None:
-        if self.client is None:
-            # Before anything is computed or submitted, each step gets its say on a real input.
-            self._plan(outcome.tasks)
-        if self.dry_run:
+    def _take_when_quiet(self, todo: list[Pipeline]) -> Iterator[Pipeline]:
+        """Without min_age, wait once for the inputs that were written a moment ago."""
+        young: list[tuple[Pipeline, float]] = []
+
+        def is_quiet(pipeline: Pipeline) -> bool:
+            changed, min_age = self._last_change(pipeline), self.job.min_age
+            if min_age is None:
+                min_age = 0 if self.mode.dry_run else arrival.QUIET_SECONDS
+            if min_age and time.time() - changed < min_age:
+                pipeline.state = "waiting"
+                young.append((pipeline, changed))
+            return pipeline.state != "waiting"
+
+        yield from self._take(todo, is_quiet)
+        if not young or self.job.min_age is not None:
             return
-        for task in outcome.tasks if self.part is None else outcome.tasks[:1]:
-            if task.found == "finished":
-                task.call()
-                continue
-            client = self._client()
-            say(printable(without_credentials(f"{task.run}: {outcome.input} -> {task.out}")))
-            task.report = task.call(client=client, part=self.part, progress=True)
-            if self.part is None:
-                task.call()  # the input may have changed while it was read
-        outcome.state = "done" if self.part is None else "unfinished"
+        # By the files' own times, as a file server's clock may be ahead of ours.
+        age = max(time.time() - max(changed for _, changed in young), 0)
+        if (left := arrival.QUIET_SECONDS - age) > 0:
+            say(f"Waiting {left:.0f} s for {counted(len(young), 'input')} that may be arriving")
+            time.sleep(left)
+        before = {pipeline.input: changed for pipeline, changed in young}
+        waited = [pipeline for pipeline, _ in young]
+        yield from self._take(waited, lambda each: self._last_change(each) == before[each.input])
 
-    def _plan(self, tasks: list[Task]) -> None:
-        for number, task in enumerate(tasks):
-            instead = None if task.found == "finished" else _stand_in(task, tasks[:number])
-            if instead is not None:
-                part = self.part if number == 0 else None
-                plan = task.call(**instead, **self._planning, dry_run=True, part=part)
-                task.plan = plan if self.dry_run else None
+    def _last_change(self, pipeline: Pipeline) -> float:
+        if self.job.min_age == 0:
+            return 0.0
+        locations = pipeline.outside_images
+        if self.job.min_age and store_of(pipeline.input.location) == "http":
+            raise InputError("min_age cannot be used for it, as its files cannot be listed.")
+        return max(map(arrival.last_change, locations), default=0.0)
+
+    def _take(
+        self, todo: list[Pipeline], is_quiet: Callable[[Pipeline], bool]
+    ) -> Iterator[Pipeline]:
+        """Run large inputs one at a time on the whole cluster, and small ones side by side."""
+        may_share = len(todo) >= _MIN_SMALL_INPUTS and not (self.mode.dry_run or self.mode.part)
+        small = []
+        for pipeline in todo:
+            with self._isolated(pipeline):
+                if not is_quiet(pipeline):
+                    continue
+                if self.is_cluster_lost:
+                    raise JobError("It was not tried, as the cluster has no workers. Run again.")
+                if self.client is None:  # a cluster is started only for work that can succeed
+                    pipeline.plan(self._planning)
+                if self.mode.dry_run:
+                    continue
+                client = self._client()
+                if may_share and _is_small(pipeline):
+                    small.append(pipeline)
+                else:
+                    pipeline.run(client, progress=True)
+        if small:
+            yield from self._side_by_side(small)
+
+    def _side_by_side(self, pipelines: list[Pipeline]) -> Iterator[Pipeline]:
+        client = self._client()
+        one_thread = Capacity(1, capacity(client).task_memory, in_process=True)
+        for task in (task for pipeline in pipelines for task in pipeline.tasks):
+            task.prepared = None  # it holds what this process opened
+        results = map_unordered(client, _run_alone, pipelines, one_thread, self.job.storage)
+        shown = progress("small inputs", len(pipelines), show=True, unit="inputs")
+        with closing(results), shown as advance:
+            for _, pipeline in results:
+                with self._isolated(pipeline):
+                    _check_visible(pipeline)
+                advance(1)
+                yield pipeline
+
+    @contextmanager
+    def _isolated(self, pipeline: Pipeline) -> Iterator[None]:
+        """Note a failure of one input, so that the others go on."""
+        try:
+            with _noting_failure(pipeline):
+                yield
+        except _ClusterError as error:
+            raise error.__cause__ or error from None
+        if self.signals:  # compiled code may turn a stop into another error, or into none
+            raise KeyboardInterrupt
+        if pipeline.state == "failed":
+            self.is_cluster_lost = self._has_no_workers()
 
     @cached_property
     def _planning(self) -> dict[str, Any]:
@@ -183,7 +179,7 @@ class Batch:
                 raise _ClusterError from error
         return self.client
 
-    def _has_lost_cluster(self) -> bool:
+    def _has_no_workers(self) -> bool:
         """If so, each remaining input would only wait for workers in its turn."""
         try:
             return self.client is not None and not self.client.nthreads()
@@ -191,27 +187,52 @@ class Batch:
             return True
 
 
-def _stand_in(task: Task, earlier: list[Task]) -> dict[str, Any] | None:
-    """Keywords that replace an image not made yet by one like it. None if there is no such."""
-    awaited = [other for other in earlier if other.found != "finished" and task.reads(other)]
-    if not awaited:
-        return {}
-    maker = awaited[0]
-    is_like = maker.spec.keeps_shape and task.keywords["image"] == maker.out and task.found == "new"
-    if not is_like or len(awaited) > 1 or task.reads(maker) != ["image"]:
-        return None
-    if maker.keywords.keys() & {"region", "channel"}:  # its output is only a part of its input
-        return None
-    if (before := _stand_in(maker, earlier[: earlier.index(maker)])) is None:
-        return None
-    instead = {key: maker.keywords[key] for key in _READING if key in maker.keywords} | before
-    # Axes and level are the step's own to choose, and would apply to its mask too.
-    own = task.keywords.keys() & {"axes", "level"}
-    return None if own or (len(instead) > 1 and "mask" in task.keywords) else instead
+@contextmanager
+def _noting_failure(pipeline: Pipeline) -> Iterator[None]:
+    try:
+        yield
+    except StoppedError:
+        raise KeyboardInterrupt from None
+    except _ClusterError:
+        raise
+    except StaleError as error:
+        pipeline.state, pipeline.error = "stale", without_credentials(str(error))
+    except Exception as error:  # whatever a file does to its reader
+        logger.debug("%s failed", without_credentials(pipeline.input.location), exc_info=True)
+        pipeline.state, pipeline.error = "failed", _explained(error)
+
+
+def _run_alone(
+    pipeline: Pipeline, one_thread: Capacity, storage: Callable[[], AbstractContextManager[Any]]
+) -> Pipeline:
+    """On a worker, do all of an input's steps in this thread."""
+    with storage(), _noting_failure(pipeline):
+        pipeline.run(one_thread, progress=False)
+    for task in pipeline.tasks:
+        task.prepared = None
+    return pipeline
+
+
+def _is_small(pipeline: Pipeline) -> bool:
+    with suppress(InputError):
+        return math.prod(read_location(pipeline.input.location, None).pixels.shape) <= _SMALL_VOXELS
+    return False
+
+
+def _check_visible(pipeline: Pipeline) -> None:
+    for task in pipeline.tasks:
+        if (
+            task.is_done
+            and task.is_stored
+            and task.step.keep
+            and output_state(task.folder) == "new"
+        ):
+            raise JobError(
+                f"A worker wrote {task.label}, but this machine cannot see it. "
+                "Put the outputs on a file system that every worker shares."
+            )
 
 
 def _explained(error: Exception) -> str:
-    text = without_credentials(str(error))
-    if isinstance(error, OutputExistsError) and "overwrite=True" in text:
-        return f"{text.rpartition('. ')[0]}. {_REMAKE}"  # the remedy is a flag that run lacks
+    text = without_credentials(str(error)).replace("--overwrite (overwrite=True)", "--redo")
     return text if isinstance(error, SepdaskError | OSError) else f"{type(error).__name__}: {text}"

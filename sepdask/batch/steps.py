@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ValidationInfo, create_model
 
 from sepdask.batch.faults import Faults, Table
-from sepdask.batch.paths import Template
+from sepdask.batch.paths import Input, Template
 from sepdask.errors import InputError, one_of
 from sepdask.jobs.declaration.base import JobSpec, declared_jobs
 from sepdask.jobs.declaration.parameters import Parameter, parameters_of
@@ -17,6 +17,7 @@ from sepdask.jobs.declaration.writing import WritingJob
 
 IMAGE = "image"
 """The key of a step's main input, whatever its job calls that."""
+_LAYOUT = ("chunk", "shard", "block", "ome_version")
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,41 @@ class Step:
     spec: type[JobSpec[Any]]
     places: Mapping[str, Template]
     settings: Mapping[str, Any]
+    keep: bool = True
 
-    def keywords(self, location: str) -> dict[str, Any]:
-        """The keys' values for the input at ``location``."""
-        return {key: place.fill(location) for key, place in self.places.items()} | {**self.settings}
+    def keywords(self, item: Input) -> dict[str, Any]:
+        """The keys' values for one input."""
+        return {key: place.fill(item) for key, place in self.places.items()} | {**self.settings}
+
+    @property
+    def writes(self) -> bool:
+        """Whether it makes OME-Zarr, which later steps can read."""
+        return issubclass(self.spec, WritingJob)
+
+    @property
+    def keeps_shape(self) -> bool:
+        return issubclass(self.spec, WritingJob) and self.spec.keeps_shape
+
+    @property
+    def input_keys(self) -> list[str]:
+        return [key for key in self.places if self._parameter(key).option.place == "input"]
+
+    @property
+    def output_keys(self) -> list[str]:
+        return [key for key in self.places if self._parameter(key).option.place == "output"]
+
+    @property
+    def deciding_settings(self) -> dict[str, Any]:
+        """The settings that the result's values depend on."""
+        return {key: value for key, value in self.settings.items() if key not in _LAYOUT}
+
+    def is_saved_value(self, key: str) -> bool:
+        """Whether ``key`` names a model or the like, and not an image."""
+        return self._parameter(key).option.load is not None
+
+    def _parameter(self, key: str) -> Parameter:
+        name = main_input(self.spec) if key == IMAGE else key
+        return next(each for each in parameters_of(self.spec) if each.name == name)
 
 
 def parse_steps(tables: object, folder: Path, faults: Faults) -> list[Step]:
@@ -43,9 +75,11 @@ def parse_steps(tables: object, folder: Path, faults: Faults) -> list[Step]:
         with faults.noted(where := f"step {number}: "):
             spec = _job_of(table)
             places, settings = _parse_keys(spec, table, folder, faults, where)
-            steps[number] = Step(spec, {IMAGE: previous} | places, settings)
-            previous = places.get("out", previous)
+            keep = settings.pop("keep", True)
+            steps[number] = step = Step(spec, {IMAGE: previous} | places, settings, keep)
+            previous = places.get("out", previous) if step.writes else previous
     faults.extend(_misordered(steps))
+    faults.extend(_without_result(steps))
     return list(steps.values())
 
 
@@ -56,7 +90,7 @@ def main_input(spec: type[JobSpec[Any]]) -> str:
 
 def _job_of(table: dict[str, Any]) -> type[JobSpec[Any]]:
     jobs = {spec.command: spec for spec in declared_jobs() if spec.command}
-    steps = [name for name, spec in jobs.items() if issubclass(spec, WritingJob)]
+    steps = [name for name, spec in jobs.items() if not spec.not_a_step]
     if "run" not in table:
         raise InputError(f"run is missing, and must be one of {', '.join(steps)}.")
     run = table["run"]
@@ -83,7 +117,7 @@ def _parse_keys(
 
 def step_table(spec: type[JobSpec[Any]]) -> type[Table]:
     """The pydantic model of a step that runs this job."""
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"keep": (bool, True)} if issubclass(spec, WritingJob) else {}
     for parameter in parameters_of(spec):
         option = parameter.option
         if option.not_in_step:
@@ -100,13 +134,15 @@ def step_table(spec: type[JobSpec[Any]]) -> type[Table]:
 
 def _validate(parameter: Parameter, key: str, value: Any, info: ValidationInfo) -> Any:
     option = parameter.option
+    if isinstance(value, dict):
+        raise InputError(f"{key} is a table, but must be a value or a list.")
     if option.place:
         assert info.context is not None
         folder, places = info.context
         places[key] = place = Template.parse(key, value, folder)
-        if option.load and not place.varies:
+        if option.load and not place.names:
             try:
-                option.load(place.fill("/"))
+                option.load(place.fill(Input("/")))
             except (InputError, OSError) as error:
                 raise InputError(f"{key} cannot be used: {error}") from None
     if option.toml is not None and not isinstance(option.toml, type):
@@ -128,3 +164,9 @@ def _misordered(steps: Mapping[int, Step]) -> Iterator[str]:
                     f"step {number}: {key} is the out of step {writers[place]}, "
                     "but a step reads only what is there before it runs."
                 )
+
+
+def _without_result(steps: Mapping[int, Step]) -> Iterator[str]:
+    writing = [number for number, step in steps.items() if step.writes]
+    if writing and steps[writing[-1]].keep is False:
+        yield f"step {writing[-1]}: keep is false, but the last output is the result."

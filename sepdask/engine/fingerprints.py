@@ -55,6 +55,14 @@ def input_fingerprint(source: Image, role: str, folder: OutputFolder) -> dict[st
     return _publishable(fingerprint | {key: value for key, value in optional.items() if value})
 
 
+def snapshot(location: str) -> dict[str, Any]:
+    """JSON that `differences` can compare, of a stored image whose axes need not be known."""
+    stored = read_location(location, None)
+    reader = underlying(stored.pixels)
+    chunks = _chunks_now(reader) if isinstance(reader, ZarrReader) else {}
+    return _publishable(_described(stored) | chunks)
+
+
 @contextmanager
 def unchanged_inputs(inputs: Iterable[Image | None]) -> Iterator[None]:
     """Raise `InputChangedError` on leaving if a stored input is not what it was on entering."""

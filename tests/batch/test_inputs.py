@@ -2,13 +2,18 @@ import os
 import shutil
 import time
 
-from sepdask.batch.inputs import find_inputs, seconds_unchanged
+import numpy as np
+import pytest
+
+import sepdask as sd
+from sepdask.batch.arrival import last_change
+from sepdask.batch.inputs import find_inputs
 from sepdask.batch.reading import read_job_file
 
 
 def found(job):
-    inputs = find_inputs(read_job_file(job.file))
-    return {name.removeprefix(f"{job.path}/"): problem for name, problem in inputs.items()}
+    inputs = find_inputs(read_job_file(job.file)).inputs
+    return {name.location.removeprefix(f"{job.path}/"): problem for name, problem in inputs.items()}
 
 
 def test_patterns_skip_what_is_hidden_or_inside_a_store(job):
@@ -89,7 +94,7 @@ def test_a_young_input_waits(job, monkeypatch):
     assert not (job.path / "out").exists()
     later = time.time() + 1801
     with monkeypatch.context() as patch:
-        patch.setattr("sepdask.batch.inputs.time", type("Clock", (), {"time": lambda: later}))
+        patch.setattr("sepdask.batch.runner.time", type("Clock", (), {"time": lambda: later}))
         assert job.states() == {"raw/a.tif": "done"}
 
 
@@ -98,7 +103,7 @@ def test_a_store_is_as_young_as_its_newest_file(job):
     time.sleep(0.05)
     shutil.copy(job.path / "axons.sepdask", job.path / "a.zarr/0/c/0")
     written = (job.path / "a.zarr/0/c/0").stat().st_ctime
-    assert seconds_unchanged(str(job.path / "a.zarr")) <= time.time() - written
+    assert last_change(str(job.path / "a.zarr")) == written
 
 
 def test_a_folder_that_cannot_be_read_is_listed(job):
@@ -106,3 +111,21 @@ def test_a_folder_that_cannot_be_read_is_listed(job):
     (job.path / "loop").symlink_to("loop")
     job.write(["raw/*.tif", "loop/*.tif"])
     assert "cannot be listed" in found(job)["loop/*.tif"]
+
+
+@pytest.mark.parametrize(
+    ("files", "pattern"),
+    [("raw/m1/{}.tif", "raw/*/{red,green}.tif"), ("raw/m1_{}.tif", "raw/*_{red,green}.tif")],
+)
+def test_channels_in_separate_files_are_one_input(job, files, pattern):
+    channels = [job.add(files.format(name), seed) for seed, name in enumerate(["red", "green"])]
+    steps = '[[steps]]\nrun = "convert"\nout = "{name}.zarr"'
+    job.file.write_text(f'version = 1\ninputs = "{pattern}"\n{steps}')
+    assert job.states() == {files.format("{red,green}"): "done"}
+    assert np.array_equal(sd.open_image(job.path / "m1.zarr"), channels)
+
+
+def test_a_pattern_may_ask_for_stopped_acquisitions(job):
+    job.add("raw/a.tif")
+    job.write("raw/*.tif/partial")
+    assert found(job) == {"raw/a.tif/partial": None}

@@ -8,10 +8,9 @@ import tifffile
 
 import sepdask as sd
 from sepdask.batch.faults import Faults
-from sepdask.batch.paths import placeholders_of
+from sepdask.batch.paths import Input
 from sepdask.batch.steps import step_table
 from sepdask.jobs.declaration.base import declared_jobs
-from sepdask.jobs.declaration.writing import WritingJob
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,7 +44,7 @@ def test_the_example_in_the_docs(job, tmp_path):
     job.add("tissue/b.tif")
     assert job.states() == {"raw/b.ome.zarr": "done", "raw/a.tif": "done"}
     clean = sd.denoise(image)
-    assert np.array_equal(sd.open_image(job.path / "clean/a.ome.zarr"), clean)
+    assert (job.path / "summary.csv").exists() and not (job.path / "clean/a.ome.zarr").exists()
     sd.segment(clean, job.model, tmp_path / "expected", mask=mask)
     assert np.array_equal(labels(job.path / "axons/a.ome.zarr"), labels(tmp_path / "expected"))
 
@@ -145,10 +144,12 @@ def test_bom_crlf_and_odd_names(job):
     assert made == {"Hülle µm.zarr", "{name} {0}.zarr", "~[a].zarr"}
 
 
-@pytest.mark.parametrize("spec", [job for job in declared_jobs() if issubclass(job, WritingJob)])
+@pytest.mark.parametrize(
+    "spec", [job for job in declared_jobs() if job.command and not job.not_a_step]
+)
 def test_every_keyword_of_a_step_is_checked(spec):
     table, faults = step_table(spec), Faults()
-    given = {key: {"a": "table"} for key in table.model_fields}
+    given = {key: [[]] for key in table.model_fields}
     assert faults.validated(table, given, context=(Path(), {})) is None
     assert [fault.split()[0] for fault in faults] == list(given)
 
@@ -159,13 +160,17 @@ def test_every_keyword_of_a_step_is_checked(spec):
         ("/d/m7/slice.2.OME.TIFF", "slice.2", "m7"),
         ("/d/m7/brain.ome.zarr", "brain", "m7"),
         ("/d/m7/../brain.nii.gz", "brain", "d"),
+        ("/d/m7/stopped.tif/partial", "stopped", "m7"),
         ("/d/scan.01", "scan.01", "d"),
         ("s3://bucket/a.zarr", "a", "bucket"),
         ("https://me:secret@host/a.zarr?token=x/y", "a", "host"),
     ],
 )
 def test_placeholders(location, name, parent):
-    assert placeholders_of(location) == {"name": name, "parent": parent, "input": location}
+    assert (
+        Input(location).placeholders().items()
+        >= {"name": name, "parent": parent, "input": location}.items()
+    )
 
 
 def test_a_later_step_is_refused_before_the_first_is_run(job):

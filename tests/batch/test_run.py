@@ -8,8 +8,9 @@ import pytest
 
 import sepdask as sd
 from sepdask.cluster.launch.spec import LocalSpec
+from sepdask.engine import run as engine
+from sepdask.engine.prepared import PreparedJob
 from sepdask.errors import JobError
-from sepdask.jobs.segment.spec import Segment
 
 DENOISE = '[[steps]]\nrun = "denoise"\nsigma = 0\nshard = 16\nout = "clean/{name}.zarr"'
 
@@ -27,15 +28,15 @@ def after_segment(monkeypatch):
     """Have something happen each time that segment has run on the cluster."""
 
     def arrange(action):
-        def execute(spec):
-            result = real(spec)
-            if spec.progress:
-                action(vars(spec))
+        def run(job, client=None):
+            result = real(job, client)
+            if client is not None:
+                action({"image": job.folder.name.replace(".ome.zarr", ".tif"), "client": client})
             return result
 
-        monkeypatch.setattr(Segment, "execute", execute)
+        monkeypatch.setattr(PreparedJob, "run", run)
 
-    real = Segment.execute
+    real = PreparedJob.run
     return arrange
 
 
@@ -84,31 +85,45 @@ def test_parts_and_dry_runs(job, starts):
     assert job.states("--part", "1/3") == job.states("--dry-run") == {"raw/a.tif": "finished"}
 
 
-@pytest.mark.parametrize("change", ["input", "model", "intermediate"])
-def test_a_change_is_listed_and_nothing_is_replaced(job, starts, make_model, change):
-    job.add("raw/a.tif")
+@pytest.mark.parametrize("change", ["input", "model"])
+def test_a_change_is_stale_until_it_is_redone(job, starts, make_model, tmp_path, change):
+    image = job.add("raw/a.tif")
     job.write(top=DENOISE)
     assert job.run() == 0
     if change == "input":
-        job.add("raw/a.tif", 1)
-    elif change == "model":
-        make_model("yx", seed=1).save(job.path / "axons.sepdask")
+        image = job.add("raw/a.tif", 1)
     else:
-        shutil.rmtree(job.path / "clean")
+        make_model("yx", seed=1).save(job.path / "axons.sepdask")
     before = files(job.path)
-    assert job.states("--dry-run") == job.states() == {"raw/a.tif": "failed"}
-    assert "delete" in job.errors["raw/a.tif"] and "overwrite" not in job.errors["raw/a.tif"]
+    assert job.states("--dry-run") == job.states() == {"raw/a.tif": "stale"}
+    assert "--redo" in job.errors["raw/a.tif"] and "overwrite" not in job.errors["raw/a.tif"]
+    assert job.states("--dry-run", "--redo") == {"raw/a.tif": "unfinished"}
     assert len(starts) == 1 and files(job.path) == before
-    shutil.rmtree(job.path / "clean", ignore_errors=True)
-    shutil.rmtree(job.path / "out")
-    assert job.states() == {"raw/a.tif": "done"}
+    assert job.states("--redo") == {"raw/a.tif": "done"}
+    sd.segment(image, job.path / "axons.sepdask", tmp_path / "expected")
+    made = sd.open_image(job.path / "out/a.ome.zarr")
+    assert np.array_equal(made, sd.open_image(tmp_path / "expected"))
 
 
-def test_an_input_that_changes_while_it_is_read(job, after_segment):
+def test_an_intermediate_that_was_deleted_leaves_the_result_finished(job):
+    job.add("raw/a.tif")
+    job.write(top=DENOISE)
+    assert job.run() == 0
+    shutil.rmtree(job.path / "clean")
+    assert job.states() == {"raw/a.tif": "finished"}
+    job.add("raw/a.tif", 1)
+    assert job.states() == {"raw/a.tif": "stale"}
+
+
+def test_an_input_that_changes_while_it_is_read(job, monkeypatch):
     job.add("raw/a.tif")
     job.write()
-    after_segment(lambda _: job.add("raw/a.tif", 1))
+    real = engine.map_unordered
+    monkeypatch.setattr(
+        engine, "map_unordered", lambda *a: job.add("raw/a.tif", 1) is None or real(*a)
+    )
     assert job.states() == {"raw/a.tif": "failed"}
+    assert "changed" in job.errors["raw/a.tif"]
 
 
 def test_an_unexpected_error_stops_one_input_and_shows_no_secret(job, after_segment):

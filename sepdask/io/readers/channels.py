@@ -13,7 +13,7 @@ from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import Image, RawImage
 from sepdask.storage.locations import Location
 
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _LASERS = "405|445|458|488|514|515|532|552|555|561|568|594|633|635|638|640|642|647|680|730|785"
 _DYES = "dapi|hoechst|e?[gryc]fp|fitc|tritc|mcherry|tdtomato|red|green|blue"
 _NUMBERED = r"(?<![a-z])(?:ch|chan|channel|ex|em|cy)[ _-]?\d+|(?<![a-z0-9])c\d+"
@@ -25,7 +25,7 @@ _MAX_CHANNELS = 16  # more names that differ only in such a number are slices or
 
 def expand_braces(location: str) -> list[str]:
     """Return the paths that ``scan/{a,b}.tif`` stands for; or none, if it has no such braces."""
-    if not (found := _BRACES.search(location)):
+    if not (found := BRACES.search(location)):
         return []
     before, after = location[: found.start()], location[found.end() :]
     return [before + word.strip() + after for word in found[1].split(",")]

@@ -70,5 +70,12 @@ Seed = Annotated[int, Option("S", minimum=0)]
 Zero = Literal["background", "unlabelled", "instances"] | None
 TraceUnits = Literal["voxels", "micrometres"] | None
 Offsets = Annotated[
-    Any, Option("Z,Y,X|auto", parse=values.parse_offsets, is_repeated=True, flag="--offset")
+    Any,
+    Option(
+        "Z,Y,X|auto",
+        parse=values.parse_offsets,
+        is_repeated=True,
+        flag="--offset",
+        toml=values.one_or_list(values.check_number),
+    ),
 ]

@@ -1,7 +1,7 @@
 """The declaration of `evaluate`."""
 
 from dataclasses import KW_ONLY, asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from sepdask.jobs.declaration.base import JobSpec, Summary, declare
 from sepdask.jobs.declaration.groups import ClusterOptions, InputOptions
@@ -39,6 +39,10 @@ class Evaluate(JobSpec["Scores"], InputOptions, ClusterOptions):
         from sepdask.jobs.evaluate.job import run
 
         return run(self)
+
+    def numbers(self, result: "Scores") -> dict[str, Any]:
+        names = ("f1", "precision", "recall", "auc", *["cl_dice"] * self.cl_dice)
+        return {name: getattr(result, name) for name in names}
 
     def summarise(self, result: "Scores") -> Summary:
         return Summary(asdict(result), score_lines(result))

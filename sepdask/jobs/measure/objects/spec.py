@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from sepdask.jobs.declaration import values
 from sepdask.jobs.declaration.base import Summary, declare
@@ -65,6 +65,9 @@ class LabelObjects(WritingJob["ObjectsReport"]):
         from sepdask.jobs.measure.objects.job import prepare
 
         return prepare(self)
+
+    def numbers(self, result: "ObjectsReport") -> dict[str, Any]:
+        return {"objects": result.objects}
 
     def findings(self, report: "ObjectsReport") -> Summary:
         lines = [] if report.objects is None else [f"Objects: {report.objects:,}"]

@@ -42,6 +42,10 @@ class MeasureTubes(WritingJob["TubesReport"]):
 
         return prepare(self)
 
+    def numbers(self, result: "TubesReport") -> dict[str, Any]:
+        names = ("length", "mean_radius", "branch_points", "volume_fraction")
+        return {name: getattr(result.total, name) for name in names} | {"unit": result.unit}
+
     def findings(self, report: "TubesReport") -> Summary:
         lines = [f"{name.capitalize()}: {text}" for name, text in report.totals().items()]
         if report.regions and not report.table:
