@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -160,7 +161,7 @@ class Pipeline:
         self.receipt.write(homes[-1].folder)
         for task in spent:
             logger.info("Removing the intermediate %s", task.label)
-            on_output(task.folder, lambda task=task: remove_output(task.folder))  # type: ignore[misc]
+            on_output(task.folder, partial(remove_output, task.folder))
 
     def _needs(self, task: Task, other: Task) -> bool:
         """Whether it reads the output of ``other``. A report also shows its subject's inputs."""

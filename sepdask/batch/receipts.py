@@ -11,6 +11,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +61,11 @@ class Receipt:
     @classmethod
     def _read_each(cls, folders: Iterable[OutputFolder]) -> Iterator[Receipt]:
         for folder in folders:
-            found = on_output(folder, lambda folder=folder: folder.read_json(RECEIPT))  # type: ignore[misc]
+            found = on_output(folder, partial(folder.read_json, RECEIPT))
             if isinstance(found, dict) and found.pop("format_version", None) == FORMAT_VERSION:
                 with suppress(TypeError, KeyError):  # a damaged one is no worse than none
-                    entries = {key: Entry(**each) for key, each in found["entries"].items()}
-                    yield cls(**found | {"entries": entries})
+                    found["entries"] = {key: Entry(**e) for key, e in found["entries"].items()}
+                    yield cls(**found)
 
     def write(self, folder: OutputFolder) -> None:
         self.revision += 1

@@ -70,7 +70,7 @@ def _run(
 
 
 def _fields(pipelines: list["Pipeline"]) -> dict[str, Any]:
-    counts = Counter(pipeline.state for pipeline in pipelines)
+    counts = Counter[str](pipeline.state for pipeline in pipelines)
     inputs = [
         {
             "input": without_credentials(pipeline.input.location),
@@ -105,7 +105,7 @@ def _lines(pipelines: list["Pipeline"], dry_run: bool, part: str | None) -> Iter
     for pipeline in sorted(pipelines, key=lambda pipeline: pipeline.error is not None):
         if dry_run or pipeline.state != "finished":
             yield from (printable(without_credentials(line)) for line in _described(pipeline))
-    counts = Counter(pipeline.state for pipeline in pipelines)
+    counts = Counter[str](pipeline.state for pipeline in pipelines)
     words = {"finished": "finished before", "waiting": "may still be arriving"}
     listed = ", ".join(f"{counts[s]:,} {words.get(s, s)}" for s in _STATES if counts[s])
     yield f"Inputs: {listed or 'none, as all have been archived'}"
