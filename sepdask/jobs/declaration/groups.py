@@ -1,7 +1,7 @@
 """The groups of options that jobs share."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -89,11 +89,14 @@ class ClusterOptions(Fields):
         """These options, as the keywords of `connect`."""
         return {name: getattr(self, name) for name in ("client", "workers", "scheduler", "memory")}
 
-    def connect(self, inputs: Iterable["Image | None"] = ()) -> AbstractContextManager[Client]:
-        """Find or start the cluster, whose workers must see ``inputs``."""
+    @contextmanager
+    def connect(self, inputs: Sequence["Image | None"] = ()) -> Iterator[Client]:
+        """Find or start the cluster. Its workers must see ``inputs``, which must not change."""
         from sepdask.cluster.connect import connect
+        from sepdask.engine.fingerprints import unchanged_inputs
 
-        return connect(**self.cluster, inputs=inputs)
+        with unchanged_inputs(inputs), connect(**self.cluster, inputs=inputs) as client:
+            yield client
 
 
 GROUPS = (InputOptions, OutputOptions, ResumeOptions, ClusterOptions)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from sepdask.engine.fingerprints import unchanged_inputs
 from sepdask.errors import InputError, OutputExistsError
 from sepdask.jobs.evaluate.class_pairs import pair_classes
 from sepdask.jobs.evaluate.comparison import open_comparison
@@ -31,7 +30,8 @@ _ONE_CLASS_TO_CUT = "A threshold cuts one class from the rest. Say which with la
 def run(spec: Evaluate) -> Scores:
     """Compare the prediction with the truth on the cluster, and return the scores."""
     curves = None if spec.curves is None else _curves_destination(spec.curves)
-    inputs = open_comparison(spec.prediction, spec.truth, spec.mask, spec.axes, spec.level)
+    inputs = open_comparison(spec.prediction, spec.truth, spec.mask, **spec.reading)
+    inputs = inputs.within(spec.region)
     if spec.threshold is not None:
         inputs = replace(inputs, threshold=_check_threshold(spec.threshold))
         image = inputs.prediction.sources[0]
@@ -40,7 +40,7 @@ def run(spec: Evaluate) -> Scores:
         if image.n_channels > 2 and spec.label is None:
             raise InputError(_ONE_CLASS_TO_CUT)
     read = [*inputs.prediction.sources, inputs.truth, inputs.mask]
-    with unchanged_inputs(read), spec.connect(read) as cluster:
+    with spec.connect(read) as cluster:
         tally, named = name_classes(take_tally(cluster, inputs, spec.progress), inputs)
         inputs = replace(inputs, prediction=named)
         pairs = pair_classes(set(tally), named, spec.label)

@@ -6,7 +6,6 @@ import statistics
 from typing import Any
 
 from sepdask.cluster.connect import check_cluster
-from sepdask.engine.fingerprints import unchanged_inputs
 from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Shape
 from sepdask.jobs.learn_dictionary.spec import LearnDictionary
@@ -36,7 +35,7 @@ def run(spec: LearnDictionary) -> AnyDictionary:
     check_cluster(**spec.cluster)
     sigma = _typical_sigma(inputs) if spec.sigma is None and sparsity is None else spec.sigma
     read = [*inputs.sources, *inputs.masks]
-    with unchanged_inputs(read), spec.connect(read) as client:
+    with spec.connect(read) as client:
         dictionary = fit_dictionary(
             client,
             inputs.sources,

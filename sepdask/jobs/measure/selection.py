@@ -26,7 +26,7 @@ _MAX_CLASSES_OF_A_MASK = 8
 
 @dataclass(frozen=True)
 class Selection:
-    """The class ``only``, or if that is None, every value but 0 and the ``background``.
+    """The voxels to measure: the class ``only``, or else all but 0 and the ``background``.
 
     With a ``threshold``, ``channel`` of the source holds that class's probabilities.
     """
@@ -104,7 +104,7 @@ class Selection:
             )
 
     def warn_of_absent_label(self) -> None:
-        """For when nothing was found."""
+        """Warn that the chosen label is nowhere. Call it when nothing was found."""
         if self.only is not None and not (self.segmented or self.threshold):
             message = f"Nothing of the class {self.only} was found in {self.source.name}."
             warnings.warn(f"{message} Check the label.", SepdaskWarning, stacklevel=3)
@@ -113,7 +113,7 @@ class Selection:
         return self.source.read(region, channels=[self.channel], frame=frame)[0]
 
     def objects(self, values: np.ndarray) -> np.ndarray:
-        """0 where there is no object. Elsewhere 1 for the class ``only``, or else the class."""
+        """Return 0 outside objects, and inside them 1 for the class ``only`` or else their class."""
         if self.threshold:
             if values.dtype.kind == "f" and ((values < 0) | (values > 1)).any():
                 raise InputError(
@@ -139,7 +139,7 @@ class Selection:
 
     @property
     def spacing(self) -> np.ndarray:
-        """Along each spatial axis, in the ``unit``."""
+        """The voxel size along each spatial axis, in the ``unit``."""
         return np.array(self.source.voxel_size or [1.0] * len(self.source.spatial_axes))
 
     @property
@@ -169,7 +169,7 @@ def _check_hysteresis(given: Any) -> tuple[float, float]:
 
 
 def whole_values(values: np.ndarray, source: Image, remedy: str) -> np.ndarray:
-    """Labels that were stored as floats."""
+    """Convert labels that were stored as floats to integers, or refuse fractions."""
     wrong = ~((np.abs(values, dtype=float) < 2**63) & (values == np.floor(values)))
     if wrong.any():
         raise InputError(
@@ -180,7 +180,7 @@ def whole_values(values: np.ndarray, source: Image, remedy: str) -> np.ndarray:
 
 
 def _refuse_part_of_a_segmentation(source: Image) -> None:
-    """A lazy array that is made from one no longer says what its values mean."""
+    """Refuse a lazy array made from a segmentation, as it no longer says what its values mean."""
     for stored in stored_behind(source) if source.dtype != bool else ():
         if holds_probabilities(stored) or (stored.provenance or {}).get("background"):
             raise InputError(

@@ -59,7 +59,7 @@ class _Encoding:
 
     @property
     def checked_size(self) -> int:
-        """As stored, if its only codecs are checksums, as an index's are."""
+        """The stored size in bytes, if its only codecs are checksums, as for a shard's index."""
         return self.nbytes + 4 * len(self.decoders)
 
     def decode(self, data: Any) -> np.ndarray:
@@ -107,14 +107,14 @@ class ChunkFiles:
 
     def _refuse_if_lost(self, cell: Shape, file: Location) -> None:
         if self.recorded and not self.recorded.is_empty(self._number(cell)):
-            cause = "it is missing; sepdask verify --repair and a rerun mend that"
+            cause = "it is missing; run `sepdask verify --repair`, then rerun its job"
             raise damaged(f"The {'shard' if self.index else 'chunk'} {file}", cause) from None
 
     def _checked(self, cell: Shape, content: bytes) -> bytes:
-        """The chunks of our 0.4 outputs hold no checksum, so their record's is used."""
+        """Return ``content`` after checking it against the record of one of our 0.4 outputs."""
         if self.recorded and self.recorded.contradicts(self._number(cell), content):
             raise ValueError(
-                "it is not what sepdask wrote; sepdask verify --repair and a rerun mend that. "
+                "it is not what sepdask wrote; run `sepdask verify --repair`, then rerun its job. "
                 "To keep an edit instead, delete the folder 'sepdask' in the output"
             )
         return content

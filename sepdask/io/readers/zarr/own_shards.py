@@ -17,7 +17,7 @@ from sepdask.storage.stores import is_refusal
 
 @dataclass(frozen=True)
 class RecordedShards:
-    """The entries in ``folder``, in which this array is number ``column``."""
+    """The record in ``folder`` of an array's shards. The array is its number ``column``."""
 
     folder: Location
     column: int
@@ -38,7 +38,7 @@ class RecordedShards:
 
     @classmethod
     def _at_url(cls, array: Url, form: Format) -> "RecordedShards | None":
-        """From the copy of the metadata, which needs no listing."""
+        """Find a remote array's record through the copy of the metadata, which needs no listing."""
         roots, path = array.parents[:DEEPEST_NESTING], array.name
         copies = concurrently(partial(_copy_in, form=form), roots)
         for root, documents in zip(roots, copies, strict=True):
