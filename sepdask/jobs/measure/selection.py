@@ -113,7 +113,7 @@ class Selection:
         return self.source.read(region, channels=[self.channel], frame=frame)[0]
 
     def objects(self, values: np.ndarray) -> np.ndarray:
-        """Return 0 outside objects, and inside them 1 for the class ``only`` or else their class."""
+        """Return 0 outside objects; inside, 1 for the class ``only`` or else their class."""
         if self.threshold:
             if values.dtype.kind == "f" and ((values < 0) | (values > 1)).any():
                 raise InputError(
