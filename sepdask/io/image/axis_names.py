@@ -12,7 +12,7 @@ _CHANNEL_LIKE = re.compile(
     r"(ch|channel|colou?r|rgba?|sample|band|component|wavelength|lambda|λ|spectr(um|al)"
     r"|emission|excitation|lifetime|phase|polari[sz]ation)s?"
 )
-_FRAMES = re.compile(r"(frame|time_?point)s?")
+_SYNONYMS = {"t": "frame|time_?point", "y": "row|height", "x": "col|column|width"}
 
 
 def is_channel_like(name: object) -> bool:
@@ -30,14 +30,16 @@ def standard_names(declared: Sequence[object], shape: Shape) -> list[str | None]
     for i, name in enumerate(names):
         if name is None or axis_letter(name) or shape[i] == 1:
             continue
-        letter = "c" if is_channel_like(name) else "t" if _FRAMES.fullmatch(name) else None
+        meant = (key for key, words in _SYNONYMS.items() if re.fullmatch(f"({words})s?", name))
+        letter = "c" if is_channel_like(name) else next(meant, None)
         if letter in names and letter and shape[names.index(letter)] == 1:
             names[names.index(letter)] = "single"
         if letter and letter not in names:
             names[i] = letter
-    if any(names) and not {"y", "x"} & set(names):  # such as rows and columns
+    if any(names):  # the last axes that have no letter are y and x, unless others are
         others = [i for i, name in enumerate(names) if not axis_letter(name)]
-        for i, letter in zip(reversed(others), "xy", strict=False):
+        lacking = [] if {"y", "x"} & set(map(axis_letter, words)) else ["x", "y"]
+        for i, letter in zip(others[::-1], (a for a in lacking if a not in names), strict=False):
             names[i] = letter
     unnamed = [i for i, name in enumerate(names) if name is None and shape[i] > 1]
     if len(unnamed) == 1 and any(names) and "z" not in names:

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from sepdask.errors import SepdaskWarning
+from sepdask.errors import MissingInputError, SepdaskWarning
 from sepdask.io.image.axes import standard_unit
 from sepdask.io.image.image import ArrayReader, RawImage
 from sepdask.io.readers.files import MAX_LISTED, damaged, no_level, read_xml, several_images
@@ -90,6 +90,11 @@ def _chosen(setups: dict[str, _Setup], place: Location, inner: str) -> list[_Set
         images.setdefault(next(same, str(len(images))), []).append(setup)
     if inner in images or (not inner and len(images) == 1):
         return images[inner or "0"]
+    if inner:
+        raise MissingInputError(
+            f"{place} has no image {inner}. Its images are numbered from 0 to {len(images) - 1}, "
+            f"and its setups are named {', '.join(list(setups)[:MAX_LISTED])}."
+        )
     hint = f" A single setup is picked by its name: {', '.join(list(setups)[:MAX_LISTED])}."
     raise several_images(place, list(images), hint)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from sepdask.errors import InputError, MissingInputError, UnreadableError
 from sepdask.io.image.image import RawImage
@@ -62,10 +63,17 @@ def list_images(location: str) -> list[str]:
 
     A single image gives ``[location]``. So does what cannot be read, which tells why when opened.
     """
+    return _list_images(location, None)
+
+
+def _list_images(location: str, outer_refusal: str | None) -> list[str]:
     try:
         count = count_images(read_location(location, None))
     except SeveralImagesError as error:
-        return [path for name in error.names for path in list_images(_inside(location, name))]
+        if str(error) == outer_refusal:  # adding a name did not help
+            return [location]
+        paths = (_inside(location, name) for name in error.names)
+        return [found for path in paths for found in _list_images(path, str(error))]
     except InputError:
         return [location]
     return [_inside(location, str(n)) for n in range(count)] if count > 1 else [location]
@@ -160,7 +168,7 @@ def _read_other_folder(folder: Location, level: int | None) -> RawImage | None:
     return read_n5(folder, level) if entries and is_n5(folder) else None
 
 
-def _precomputed_info(folder: Location) -> dict:
+def _precomputed_info(folder: Location) -> dict[str, Any]:
     with suppress(UnreadableError):  # any folder may have notes of that name
         return read_json(folder / "info")
     return {}
@@ -269,8 +277,10 @@ def _read_url(url: Url, level: int | None) -> RawImage:
         with suppress(MissingInputError):
             return read_zarr(url.text, level)
         may_be_folder = not url.name.endswith(".zarr") and "*" not in url.name
-        if may_be_folder and (found := _read_other_folder(url, level)):
-            return found
+        # A server that gave a page for this may give one for any file's name.
+        with suppress(*[UnreadableError] if beginning else []):
+            if may_be_folder and (found := _read_other_folder(url, level)):
+                return found
         if refusal:
             raise unreadable(url, refusal)
         if beginning:

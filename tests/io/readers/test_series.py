@@ -62,6 +62,8 @@ def test_xarray_dimensions():
     assert sd.open_image(xr.DataArray(VALUES)).dims == tuple("zyx")
     assert sd.open_image(xr.DataArray(VALUES, dims=("pln", "row", "col"))).dims == tuple("zyx")
     assert sd.open_image(xr.DataArray(VALUES, dims=("y", "x", "rgb"))).shape == (8, 3, 6)
+    with pytest.raises(sd.InputError, match="8 along tile"):
+        sd.open_image(xr.DataArray(VALUES, dims=("rows", "columns", "tile")))
     with pytest.raises(sd.InputError, match=r"3 along position\. Select one"):
         sd.open_image(xr.DataArray(VALUES, dims=("position", "row", "col")))
 

@@ -92,7 +92,7 @@ class ChunkedReader:
         memory[self.metadata[0]] = json.dumps(self.metadata[1])
         for name, content in files.items():
             if content is not None:
-                memory[self.prefix + name.removesuffix(".gz")] = content
+                memory[self.prefix + name] = content
         opening = tensorstore.open(self.spec | {"kvstore": store}, read=True, context=context)
         return opening.result().translate_to[0].T
 

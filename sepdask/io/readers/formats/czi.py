@@ -89,6 +89,11 @@ def read_czi(path: Location, inner: str) -> RawImage:
             f"{path} has pixels of the type {min(unknown)}, which sepdask does not read. "
             "Export it from ZEN as OME-TIFF."
         )
+    if len({(*sorted(tile.plane.items()), tile.box) for tile in tiles}) < len(tiles):
+        raise InputError(
+            f"{place} has several tiles at one place, of which only the last would be seen. "
+            "Split it into tiles, or stitch it, in ZEN."
+        )
     pixels = CziReader(path, scene, tiles)
     loops = pixels.shape[: len(pixels.indices)]
     done = completed(place, loops, _count_planes(pixels, tiles), is_asked=is_partial(inner))

@@ -151,15 +151,15 @@ def _axes(own: dict[str, Any], inherited: dict[str, Any], ndim: int) -> list[Axi
     found = inherited | own
     factors = np.array(own.get("downsamplingFactors", [1] * ndim), float)
     names, units = found.get("axes") or [None] * ndim, found.get("units") or [None] * ndim
-    steps = found.get("pixelResolution", found.get("resolution"))
-    if "pixelResolution" not in found and "resolution" in own:  # which is that of this level
-        steps = steps / factors
-    if isinstance(steps, dict):
-        steps, units = steps["dimensions"], [steps.get("unit")] * ndim
     if "pixelWidth" in found:  # from Fiji, which leaves out the axes of length 1
         return _fiji_axes(found, ndim)
-    if steps is None or len(steps) != ndim:
+    steps = found.get("pixelResolution", found.get("resolution"))
+    if isinstance(steps, dict):
+        steps, units = steps["dimensions"], [steps.get("unit")] * ndim
+    if np.shape(steps) != (ndim,):
         return [Axis(name) for name in reversed(names)]
+    if "pixelResolution" not in found and "resolution" in own:  # which is that of this level
+        steps = steps / factors
     origins = np.add(found.get("offset", 0), steps * (factors - 1) / 2)
     names = names if any(names) or ndim > 3 else list("xyz"[:ndim])
     return [Axis(*each) for each in zip(names, steps * factors, units, origins, strict=True)][::-1]

@@ -31,12 +31,16 @@ class PrecomputedReader(ChunkedReader):
             raise InputError(f"{root} is sharded, and so is read only from a disk. Copy it to one.")
         spec = {"driver": "neuroglancer_precomputed", "scale_index": level}
         super().__init__(root / scale["key"], spec, ("info", info))
-        self.suffix = _suffix_in(self.folder) if isinstance(self.folder, Path) else ""
+        _check_files(self.folder)
 
     def chunk_name(self, cell: Shape) -> str:
         sides = zip(cell[1:], self.chunks[1:], self.shape[1:], self.corner, strict=True)
         spans = [f"{at + i * n}-{at + min(i * n + n, size)}" for i, n, size, at in sides]
-        return "_".join(reversed(spans)) + self.suffix
+        return "_".join(reversed(spans))
+
+    def _fetch(self, name: str) -> bytes | None:
+        content = super()._fetch(name)
+        return super()._fetch(f"{name}.gz") if content is None else content  # from CloudVolume
 
     def read(self, region: Region) -> np.ndarray:
         if not self.is_sharded:
@@ -59,17 +63,17 @@ def read_precomputed(folder: Location, info: dict[str, Any], level: int) -> RawI
     return image_with_axes(pixels, folder, [Axis("c"), *axes], has_levels=True, level=level)
 
 
-def _suffix_in(folder: Path) -> str:
-    """Return the suffix of the chunk files, without which they would all seem absent."""
-    if not folder.is_dir():
+def _check_files(folder: Location) -> None:
+    """Refuse a level whose chunks would all seem absent, and so read as zeros."""
+    if not (folder.is_dir() or (isinstance(folder, Url) and folder.is_web)):
         raise MissingInputError(
             f"{folder} does not exist, but that level keeps its pixels there. "
             "Restore it, or choose another with level= or --level."
         )
-    suffix = next((file.suffix for file in folder.iterdir() if file.name[0] != "."), "")
+    files = folder.iterdir() if isinstance(folder, Path) else ()
+    suffix = next((file.suffix for file in files if file.name[0] != "."), "")
     if suffix in _OTHER_SUFFIXES:
         raise InputError(
             f"The chunks in {folder} are compressed as {suffix} files, which sepdask does not "
             "read. Decompress them where they are."
         )
-    return suffix if suffix == ".gz" else ""

@@ -147,7 +147,7 @@ def _read_level_of(parent: zarr.Group, array: zarr.Array) -> RawImage:
 
 
 def _read_level(group: zarr.Group, multiscale: Mapping[str, Any], level: int) -> RawImage:
-    check_version(ome_attributes(group.attrs), multiscale)
+    check_version(group.attrs, multiscale)
     paths = [str(each["path"]) for each in multiscale["datasets"]]  # some writers give numbers
     array = group.get(paths[level]) if level < len(paths) else None
     if not isinstance(array, zarr.Array):

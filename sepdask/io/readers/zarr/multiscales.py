@@ -29,12 +29,14 @@ class Geometry(NamedTuple):
 
 
 def check_version(attributes: Json, multiscale: Json) -> None:
-    version = attributes.get("version") or multiscale.get("version")
+    """Refuse an unknown version. A group's ``attributes`` have had it since 0.5."""
+    version = attributes.get("ome", {}).get("version") or multiscale.get("version")
     if version and not _VERSIONS.fullmatch(str(version)):
         raise UnsupportedError(f"is OME-Zarr {version}, but sepdask reads versions up to 0.6")
 
 
 def geometry_of(multiscale: Json, level: int, shape: Shape) -> Geometry:
+    """Return the geometry of a level, whose array has this ``shape``."""
     transforms = list(multiscale["datasets"][level].get("coordinateTransformations", ()))
     further = list(multiscale.get("coordinateTransformations", ()))
     if systems := multiscale.get("coordinateSystems"):

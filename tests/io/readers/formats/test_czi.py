@@ -50,6 +50,14 @@ def test_absent_tiles_and_planes_are_refused_or_left_out_on_request(tmp_path, ch
     check(path / "partial", VALUES[:1], "tczyx")
 
 
+def test_tiles_that_hide_each_other_are_refused(tmp_path):
+    with czi.create_czi(str(tmp_path / "a.czi")) as file:
+        for plane in VALUES[0, 0]:
+            file.write(plane)
+    with pytest.raises(sd.InputError, match="several tiles at one place"):
+        as_image(tmp_path / "a.czi")
+
+
 @pytest.mark.parametrize("kept", [0.2, 0.6, 0.95])
 def test_a_file_that_is_cut_short_is_refused(tmp_path, kept):
     path = write(tmp_path / "a.czi", [VALUES])
