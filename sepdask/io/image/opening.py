@@ -18,6 +18,7 @@ from sepdask.io.image.image import Image, RawImage, stored_of
 from sepdask.io.image.lazy import to_xarray, unmodified_source
 from sepdask.io.image.sampling import is_empty_mask
 from sepdask.io.readers.arrays import read_array, read_xarray
+from sepdask.io.readers.channels import labels_of, stack_channels
 from sepdask.io.readers.locations import read_location
 from sepdask.io.readers.pictures import PictureReader, PictureSlice, read_picture
 from sepdask.io.readers.slices import SliceReader, read_slices
@@ -43,12 +44,13 @@ def open_image(
     Parameters
     ----------
     source
-        Path or URL of a zarr or OME-Zarr image, a TIFF, HDF5, .npy, PNG, GIF or JPEG file, or a
-        folder or pattern of slices; or a NumPy, dask, xarray or zarr array.
+        Path or URL of an image file or folder, or a pattern of slices; or a NumPy, dask, xarray
+        or zarr array. A list of those, or a path such as ``"scan/{dapi,gfp}.tif"``, gives the
+        channels of one image.
     axes
         One letter from ``tczyx`` for each stored axis. Overrides what the file declares.
     level
-        Pyramid level of an OME-Zarr, Imaris or BigDataViewer image. The default is 0, the finest.
+        Level of an image that has a pyramid. The default is 0, the finest.
     voxel_size
         Micrometres along each spatial axis of that level. Supplies or overrides the spacing.
 
@@ -57,6 +59,10 @@ def open_image(
     A dask-backed array with dimensions in the order t, c, z, y, x, and physical coordinates
     where the file declares a spacing.
     """
+    if isinstance(source, list | tuple) and source:
+        parts = [as_image(part, axes=axes, level=level, voxel_size=voxel_size) for part in source]
+        stack = stack_channels("the channels", parts, labels_of([part.name for part in parts]))
+        return to_xarray(Image(stack))
     return to_xarray(as_image(source, axes=axes, level=level, voxel_size=voxel_size))
 
 

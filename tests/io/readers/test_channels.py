@@ -42,7 +42,8 @@ def test_a_folder_of_channels_is_one_image(tmp_path, template, words):
 
 def test_channels_of_any_name_are_listed(tmp_path):
     write(tmp_path, "{c}/{z}.tif", ("nuclei", "vessels"))
-    for source in (tmp_path / "{vessels,nuclei}", tmp_path / "{vessels, nuclei}/*.tif"):
+    paths = [tmp_path / "vessels", tmp_path / "nuclei"]
+    for source in (paths, tmp_path / "{vessels,nuclei}", tmp_path / "{vessels, nuclei}/*.tif"):
         image = sd.open_image(source)
         np.testing.assert_array_equal(image, VALUES[::-1])
         assert as_image(image).channel_names == ("vessels", "nuclei")
@@ -62,15 +63,13 @@ def test_what_is_not_one_image_is_refused(tmp_path):
     write(tmp_path / "c", "{c}/{z}.tif", ("left_ch0", "right_ch1"))
     with pytest.raises(sd.InputError, match="not one image"):
         as_image(tmp_path / "c")
-    for z in (2, 3):
-        sd.convert(VALUES[0], tmp_path / f"{z}.zarr", voxel_size=(z, 1, 1), workers=1)
     with pytest.raises(sd.InputError, match="has voxels of"):
-        as_image(tmp_path / "{2,3}.zarr")
+        sd.open_image([sd.open_image(VALUES[0], voxel_size=(z, 1, 1)) for z in (2, 3)])
 
 
 def test_a_command_converts_them_and_notices_a_change(tmp_path, run):
     folder, out = write(tmp_path / "scan", "{c}/{z}.tif", ("a", "b")), tmp_path / "out.zarr"
-    command = "convert", folder / "{a,b}", "--workers", 1, "--out"
+    command = "convert", folder / "{a,b}", "--out"
     assert run(*command, out)[0] == 0
     np.testing.assert_array_equal(sd.open_image(out), VALUES)
     assert as_image(out).channel_names == ("a", "b")

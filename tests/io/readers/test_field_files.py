@@ -9,6 +9,7 @@ import tifffile
 import zarr
 
 import sepdask as sd
+from sepdask.cluster.connect import connect
 from sepdask.io.image.opening import as_image
 from sepdask.io.readers.locations import list_images
 
@@ -191,13 +192,19 @@ def field(data):
     return data / "formats_field"
 
 
+@pytest.fixture(scope="module")
+def client():
+    with connect() as client:
+        yield client
+
+
 @pytest.mark.parametrize("name", IMAGES)
-def test_an_image_opens_and_converts(field, tmp_path, name):
+def test_an_image_opens_and_converts(field, tmp_path, client, name):
     sizes, spacing, total, read = IMAGES[name]
     expected = read(field / name)
-    sd.convert(field / name, tmp_path / "out.zarr", workers=1)
+    sd.convert(field / name, tmp_path / "out.zarr", client=client)
     for path in (field / name, tmp_path / "out.zarr"):
-        image = sd.open_image(path).squeeze().load()
+        image = sd.open_image(path).squeeze().load(scheduler="synchronous")
         assert " ".join(f"{axis}{n}" for axis, n in image.sizes.items()) == sizes
         assert as_image(path).voxel_size == (spacing and pytest.approx(spacing, rel=1e-4))
         assert image.values.sum(dtype="f8") == pytest.approx(total, abs=1e-3)

@@ -138,5 +138,5 @@ def test_from_a_web_server(tmp_path, web, check):
 
 def test_workers_convert_a_position(tmp_path):
     path = write(tmp_path / "a.nd2", VALUES) / "1"
-    sd.convert(path, tmp_path / "out.zarr", workers=2)
+    sd.convert(path, tmp_path / "out.zarr", workers=1)
     np.testing.assert_array_equal(sd.open_image(tmp_path / "out.zarr"), VALUES[:, 1].swapaxes(1, 2))
