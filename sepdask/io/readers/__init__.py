@@ -1,1 +1,1 @@
-"""A reader for each format besides zarr. Each gives a `RawImage`."""
+"""A reader for each format. Each gives a `RawImage`."""

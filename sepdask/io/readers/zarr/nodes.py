@@ -67,25 +67,29 @@ def _steps_up(node: zarr.Array | zarr.Group) -> Iterator[tuple[str, str, Any]]:
 
 
 def store_at(location: str) -> UrlStore | FolderStore | str:
-    """fsspec's other protocols are left to zarr."""
+    """Return a read-only store, or the location itself if only zarr knows its protocol."""
     if isinstance(place := locate(location), Url):
         return UrlStore(place)
     return location if "://" in location else FolderStore(place, read_only=True)
 
 
 def url_of(node: zarr.Array | zarr.Group) -> Url | None:
+    """Return the URL of a node in an object store or on a web server."""
     return node.store.url / node.path if isinstance(node.store, UrlStore) else None
 
 
 def folder_of(node: zarr.Array | zarr.Group) -> Path | None:
+    """Return the folder of a node on a disk."""
     return (node.store.root / node.path).resolve() if isinstance(node.store, LocalStore) else None
 
 
 def path_of(node: zarr.Array | zarr.Group) -> str:
+    """Return the location of a node, without the query of its URL."""
     return location_of(node).partition("?")[0] if url_of(node) else location_of(node)
 
 
 def location_of(node: zarr.Array | zarr.Group) -> str:
+    """Return the path or URL of a node, in any kind of store."""
     if folder := folder_of(node):
         return str(folder)
     if isinstance(node.store, UrlStore):
