@@ -28,7 +28,13 @@ def expand_braces(location: str) -> list[str]:
     if not (found := BRACES.search(location)):
         return []
     before, after = location[: found.start()], location[found.end() :]
-    return [before + word.strip() + after for word in found[1].split(",")]
+    return [before + word + after for word in brace_words(location)]
+
+
+def brace_words(location: str) -> list[str]:
+    """Return the words between the braces of ``scan/{a,b}.tif``."""
+    found = BRACES.search(location)
+    return [word.strip() for word in found[1].split(",")] if found else []
 
 
 def names_a_channel(name: str) -> bool:
@@ -63,8 +69,8 @@ def _in_numeric_order(label: str) -> str:
 
 
 def labels_of(paths: Sequence[str]) -> list[str]:
-    """Return the words in which the paths differ, to name their channels."""
-    words = [re.split(r"([/_. -])", path) for path in paths]
+    """Return the folder or file names in which the paths differ, to name their channels."""
+    words = [re.split(r"([/.])", path) for path in paths]
     first = _common_length(words)
     last = _common_length([each[first:][::-1] for each in words])
     return ["".join(each[first : len(each) - last]) or str(i) for i, each in enumerate(words)]

@@ -129,9 +129,8 @@ def completed(place: Location, loops: Shape, n_done: int, *, is_asked: bool) -> 
 
 def _check_number(whole: object, number: str, count: int) -> None:
     if not number.isdecimal() or int(number) >= count:
-        raise MissingInputError(
-            f"{whole} has no image {number}. Its images are numbered from 0 to {count - 1}."
-        )
+        has = f"Its images are numbered from 0 to {count - 1}" if count > 1 else "Leave that out"
+        raise MissingInputError(f"{whole} has no image {number}. {has}.")
 
 
 def _without_axes(stored: RawImage, pixels: ArrayReader, dropped: Sequence[int]) -> RawImage:

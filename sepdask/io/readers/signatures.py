@@ -46,7 +46,7 @@ def unknown_format(place: Location) -> InputError:
 
 def _read_hdf5(place: Location, inner: str, level: int | None) -> RawImage:
     # Imported here, as h5py would cost every worker time and memory.
-    from sepdask.io.readers.hdf5_layouts import read_hdf5
+    from sepdask.io.readers.hdf5.layouts import read_hdf5
 
     return read_hdf5(place, inner, level)
 
@@ -61,7 +61,7 @@ def _read_xml(place: Location, inner: str, level: int | None) -> RawImage:
 
 def _read_spim_data(place: Location, root: Element, inner: str, level: int) -> RawImage:
     """Read the HDF5 file or N5 folder that BigDataViewer's XML names."""
-    from sepdask.io.readers.hdf5_layouts import read_hdf5_views
+    from sepdask.io.readers.hdf5.layouts import read_hdf5_views
 
     for tag, read in {"hdf5": read_hdf5_views, "n5": read_n5_views}.items():
         if name := root.findtext(f".//ImageLoader/{tag}"):

@@ -1,4 +1,7 @@
-"""Files that microscopes and other software wrote, against their README and their own libraries."""
+"""Files that microscopes and other software wrote, against their README and their own libraries.
+
+The drawings and traces among them are tested in tests/io/labels.
+"""
 
 import re
 
@@ -11,6 +14,7 @@ import zarr
 import sepdask as sd
 from sepdask.cluster.connect import connect
 from sepdask.io.image.opening import as_image
+from sepdask.io.labels.ilastik import open_project
 from sepdask.io.readers.locations import list_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found an empty list of filters")
@@ -216,8 +220,25 @@ def test_the_tiles_of_a_stitched_ndtiff(field):
     tiles = [
         sd.open_image(p).squeeze() for p in list_images(str(field / "micromanager/Full resolution"))
     ]
-    assert [tile.shape for tile in tiles] == [(32, 32)] * 4
+    assert [tile.shape for tile in tiles] == [(32, 32)] * 2  # of a grid of 2 by 2
     assert sum(tile.values.sum(dtype="u8") for tile in tiles) == 6709632
+
+
+def test_the_other_tiffs_with_pixel_sizes(field):
+    paths = list((field / "tiff/pix_res").glob("*.tif"))
+    assert len(paths) == 10
+    for path in paths:
+        image = sd.open_image(path)
+        with tifffile.TiffFile(path) as file:
+            expected, axes = file.asarray(), as_image(path).stored_axes
+        np.testing.assert_array_equal(image.transpose(*axes).squeeze(), expected, str(path))
+
+
+def test_ilastik_strokes_on_an_image_stored_as_txyzc(field):
+    image = as_image(field / "ilastik/mitocheck_small_2D+t.h5")
+    [crops] = open_project(field / "ilastik/mitocheckPixelClassification.ilp", [image])
+    values = np.concatenate([sd.open_image(crop.source).values.ravel() for crop in crops])
+    assert np.bincount(values)[1:].tolist() == [74, 39]
 
 
 def test_a_description_without_its_pixels_is_refused(field):

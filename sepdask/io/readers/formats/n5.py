@@ -156,7 +156,7 @@ def _axes(own: dict[str, Any], inherited: dict[str, Any], ndim: int) -> list[Axi
     steps = found.get("pixelResolution", found.get("resolution"))
     if isinstance(steps, dict):
         steps, units = steps["dimensions"], [steps.get("unit")] * ndim
-    if np.shape(steps) != (ndim,):
+    if steps is None or np.shape(steps) != (ndim,):
         return [Axis(name) for name in reversed(names)]
     if "pixelResolution" not in found and "resolution" in own:  # which is that of this level
         steps = steps / factors

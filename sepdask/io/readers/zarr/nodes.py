@@ -31,8 +31,8 @@ def ancestors_of(node: zarr.Array | zarr.Group) -> list[zarr.Group]:
     groups: list[zarr.Group] = []
     if isinstance(node.store, ArchiveStore):
         with suppress(FileNotFoundError):
-            for parent in PurePosixPath(node.path).parents[:DEEPEST_NESTING]:
-                groups.append(zarr.open_group(node.store, path="/".join(parent.parts), mode="r"))
+            for above in PurePosixPath(node.path).parents[:DEEPEST_NESTING]:
+                groups.append(zarr.open_group(node.store, path="/".join(above.parts), mode="r"))
         return groups
     for child, parent, store in islice(_steps_up(node), DEEPEST_NESTING):
         if child.endswith(".zarr"):

@@ -12,7 +12,7 @@ from sepdask.io.image.axes import standard_unit
 from sepdask.io.image.image import RawImage
 from sepdask.io.readers.bigdataviewer import Views, description_beside, read_views
 from sepdask.io.readers.files import damaged, no_level
-from sepdask.io.readers.hdf5 import HdfReader, attribute, opened, read_dataset
+from sepdask.io.readers.hdf5.datasets import HdfReader, attribute, opened, read_dataset
 from sepdask.storage.locations import Location
 
 _ZYX = (2, 3, 4)  # their positions in tczyx

@@ -1,0 +1,1 @@
+"""Readers for HDF5: plain datasets, and the layouts of Imaris and BigDataViewer."""
