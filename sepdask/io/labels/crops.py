@@ -90,7 +90,7 @@ def open_crop(
 
     ``declared`` is ``image`` before any voxel size was given for it.
     """
-    level = _fitting_level(item, declared, axes, level)
+    level = fitting_level(item, declared, axes, level)
     found = _opened(item, axes, level)
     refuse_intensities(found, "Check that the image and the labels are not swapped.")
     positions = _positions(found, item)
@@ -131,7 +131,7 @@ def _opened(item: Any, axes: str | None, level: int | None) -> Image:
     return Image(found, axes=fitting_axes(found, axes) or fitting_axes(found, flat))
 
 
-def _fitting_level(item: Any, image: Image, axes: str | None, level: int | None) -> int | None:
+def fitting_level(item: Any, image: Image, axes: str | None, level: int | None) -> int | None:
     """Return the level of the labels' pyramid that has the image's voxels, or else ``level``."""
     levels = [_opened(item, axes, None)]
     with suppress(InputError):  # it has no more levels

@@ -24,7 +24,7 @@ from sepdask.io.labels.shapes import DrawnShape, ShapeReader
 from sepdask.io.labels.traces import shift_of
 from sepdask.storage.locations import locate
 
-BACKGROUND_NAMES = ("background", "bg")
+BACKGROUND_NAMES = ("background", "bg", "ignore*")  # the last is QuPath's
 _GEOJSON = (".geojson", ".geojson.gz", ".json")
 _OVERLAY = re.compile(r".*\.tiff?/overlay", re.IGNORECASE)
 _UNNAMED = "unclassified"

@@ -5,11 +5,12 @@ import re
 
 import numpy as np
 
-from sepdask.errors import InputError
+from sepdask.errors import InputError, counted
 from sepdask.io.labels.shapes import read_label_file
 
 SWC_SUFFIXES = (".swc", ".swc.txt", ".eswc")
 _COLUMNS = ("id", "type", "x", "y", "z", "radius", "parent")
+_HEADINGS = {"n": "id", "r": "radius", "pid": "parent", "parent_id": "parent"}
 _OFFSET = re.compile(r"\W*OFFSET\b[:=\s]*([-+.\d].*)", re.IGNORECASE)
 _UNKNOWN = ("na", "nan", "n/a", "null", "none", "")
 
@@ -22,7 +23,7 @@ def read_swc(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     nodes: list[list[float]] = []
     rows: dict[float, int] = {}
     numbers: list[int] = []  # each node's line
-    offset = [0.0] * 3
+    offset, order = [0.0] * 3, list(range(len(_COLUMNS)))
     lines = read_label_file(name).decode("utf-8-sig", errors="replace").splitlines()
     for number, line in enumerate(lines, start=1):
         data, _, comment = line.partition("#")
@@ -30,9 +31,10 @@ def read_swc(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             if found := _OFFSET.fullmatch(comment):
                 offset = _offset(found[1])
             fields = _fields(data)
-            is_heading = not nodes and {"x", "y", "z"} <= {field.lower() for field in fields}
-            if any(fields) and not is_heading:
-                nodes.append(node := _node(fields))
+            if not nodes and {"x", "y", "z"} <= {field.lower() for field in fields}:
+                order = _column_order(fields)
+            elif any(fields):
+                nodes.append(node := _node(fields, order))
                 numbers.append(number)
                 if (before := rows.setdefault(node[0], len(rows))) < len(nodes) - 1:
                     raise ValueError(f"id {node[0]:.0f} is repeated from line {numbers[before]}")
@@ -50,7 +52,7 @@ def read_swc(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _fields(text: str, count: int = len(_COLUMNS)) -> list[str]:
     """Split a line. A comma is a decimal one if spaces, tabs or semicolons separate the columns."""
-    text = text.replace('"', "").strip()
+    text = re.sub(r"\s*([;,])\s+", r"\1 ", text.replace('"', "").replace("−", "-").strip())
     fields = text.split(";") if ";" in text else text.split()
     if len(fields) < count or any(field.endswith(",") for field in fields):
         fields = re.split(r"\s*,\s*|\s+", text)
@@ -64,9 +66,20 @@ def _offset(text: str) -> list[float]:
     return [_number(field, "OFFSET") for field in fields]
 
 
-def _node(fields: list[str]) -> list[float]:
-    if len(fields) < len(_COLUMNS):
-        raise ValueError(f"it has {len(fields)} columns")
+def _column_order(headings: list[str]) -> list[int]:
+    """Return where each of SWC's columns is in a table with these headings."""
+    known = [_HEADINGS.get(text.lower(), text.lower()) for text in headings]
+    if set(_COLUMNS) <= set(known):
+        return [known.index(column) for column in _COLUMNS]
+    if known[2:5] != list("xyz"):
+        raise ValueError("its headings are not SWC's")
+    return list(range(len(_COLUMNS)))
+
+
+def _node(fields: list[str], order: list[int]) -> list[float]:
+    if len(fields) <= max(order):
+        raise ValueError(f"it has {counted(len(fields), 'column')}")
+    fields = [fields[column] for column in order]
     node = [
         0.0
         if key == "type" or (key == "radius" and text.lower() in _UNKNOWN)
