@@ -149,6 +149,13 @@ def _expand(prefix: str, pattern: str) -> Iterable[str]:
         word = re.compile(f"(.*){first}(?={after})")
         matches = _expand(prefix, expand_braces(pattern)[0])
         return [word.sub(lambda found: found[1] + channels[0], each, count=1) for each in matches]
+    if suffix := READING_SUFFIX.search(pattern):  # it says how to read each match
+        stem = pattern[: suffix.start()]
+        return list(_glob(prefix, pattern)) or [each + suffix[0] for each in _glob(prefix, stem)]
+    return _glob(prefix, pattern)
+
+
+def _glob(prefix: str, pattern: str) -> Iterable[str]:
     if is_url(pattern):
         return glob_urls(pattern)
     return glob_paths(Path(prefix or "/"), Path(pattern.lstrip("/")).parts)

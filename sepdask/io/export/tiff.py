@@ -13,7 +13,7 @@ import tifffile
 from sepdask._version import __version__
 from sepdask.errors import InputError, JobError, OutputExistsError
 from sepdask.geometry import Grid, Shape
-from sepdask.io.image.axes import MICROMETRES
+from sepdask.io.image.axes import MICROMETRES, UNIT_SYMBOLS
 from sepdask.io.image.image import Image
 from sepdask.storage.local import atomic_write
 
@@ -24,15 +24,7 @@ _PAGE_BYTES = 1024  # its tags, and its element of the XML
 # What Fiji or the OME model lacks, with the nearest type that both have.
 _STORED_AS = {"bool": "uint8", "float16": "float32", "int64": "int32", "uint64": "uint32"}
 _NO_UNIT = "reference frame"  # left out, OME's unit would be micrometres
-_TIME_SYMBOLS = {
-    "nanosecond": "ns",
-    "microsecond": "µs",
-    "millisecond": "ms",
-    "second": "s",
-    "minute": "min",
-    "hour": "h",
-    "day": "d",
-}
+_TIME_SYMBOLS = {name: symbol for symbol, name in UNIT_SYMBOLS.items() if name not in MICROMETRES}
 
 
 def check_replaceable(path: Path, *, overwrite: bool) -> None:

@@ -20,6 +20,7 @@ class Evaluate(JobSpec["Scores"], InputOptions, ClusterOptions):
     probability; or every class's, class axis first."""
     truth: ImageInput
     """A label image of the same shape, or of the whole image if the prediction is of a region.
+    It may also be Fiji ROIs, QuPath GeoJSON or a Labkit labeling.
     Two masks need not use the same non-zero value."""
     _: KW_ONLY
     mask: ImageInput = None

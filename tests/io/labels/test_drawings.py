@@ -158,6 +158,7 @@ def test_labels_and_outlines_at_a_level(tmp_path):
     outline = saved(tmp_path / "a.geojson", feature([ring(64, 256, 128, 384)]))
     np.testing.assert_array_equal(seen(opened(path, outline, level=2)), labels[::4, ::4])
     np.testing.assert_array_equal(seen(opened(labels[::4, ::4], path)), labels[::4, ::4])
+    assert sd.evaluate(labels[::4, ::4], path).f1 == 1
     sd.convert(path, tmp_path / "b.zarr", level=1)
     np.testing.assert_array_equal(
         seen(opened(path, tmp_path / "b.zarr", level=2)), labels[::4, ::4]
@@ -199,6 +200,19 @@ def test_labkit_strokes_train_and_score(tmp_path):
     bank = sd.gaussian_bank([1], (1, 1, 1), order=1)
     model = sd.train(image, path, bank=bank, classifier="logistic")
     assert (model.class_names, model.background) == ({1: "cell", 2: "background"}, 2)
+    sd.segment(image, model, tmp_path / "out.zarr")
+    assert sd.evaluate(tmp_path / "out.zarr", path).f1 == 1
+    found = np.zeros(STACK.shape, "u1")
+    found[1, :, 12:] = 1
+    assert sd.evaluate(found, path).f1 == pytest.approx(2 / 3)
+    assert (
+        sd.evaluate(
+            found, path, mask=np.broadcast_to(np.arange(5)[:, None, None] < 2, STACK.shape)
+        ).f1
+        == 1
+    )
+    outlines = saved(tmp_path / "a.geojson", feature([ring(0, 12, 20, 30)], plane={"z": 1}))
+    assert sd.evaluate(found, outlines).f1 == 1
 
 
 def test_real_files(data):

@@ -9,6 +9,7 @@ import tifffile
 import xarray as xr
 
 import sepdask as sd
+from sepdask.cli import main
 from sepdask.geometry import Region
 from sepdask.io.image.opening import as_image
 
@@ -112,7 +113,12 @@ def test_an_acquisition_that_stopped_early(tmp_path, written, kept):
 
 def test_a_partial_image_is_read_by_a_job(tmp_path):
     write_pages(tmp_path / "a.tif", VALUES[:7], "ImageJ=1.54\nimages=12\nslices=12\n")
-    sd.convert(tmp_path / "a.tif/partial", tmp_path / "a.zarr")
+    (tmp_path / "job.toml").write_text(
+        'version = 1\ninputs = ["*.tif/partial"]\n[[steps]]\nrun = "convert"\nout = "{name}.zarr"\n'
+    )
+    with pytest.raises(SystemExit) as status:
+        main(["run", str(tmp_path / "job.toml")])
+    assert not status.value.code
     np.testing.assert_array_equal(sd.open_image(tmp_path / "a.zarr"), VALUES[:7])
 
 
