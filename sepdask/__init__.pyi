@@ -26,11 +26,11 @@ from .jobs.features.spec import write_features as write_features
 from .jobs.inspect.spec import verify as verify
 from .jobs.inspect.spec import write_report as write_report
 from .jobs.learn_dictionary.spec import learn_dictionary as learn_dictionary
+from .jobs.learn_filters.spec import learn_filters as learn_filters
 from .jobs.measure.objects.spec import label_objects as label_objects
 from .jobs.measure.tubes.spec import measure_tubes as measure_tubes
 from .jobs.segment.spec import segment as segment
 from .jobs.segment.spec import threshold as threshold
-from .jobs.train.learn_filters import learn_filters as learn_filters
 from .jobs.train.separate_network import separate_network as separate_network
 from .jobs.train.spec import train as train
 from .learn.dictionary.similarity import dictionary_similarity as dictionary_similarity

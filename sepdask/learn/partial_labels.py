@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.ndimage import maximum_filter
 from threadpoolctl import threadpool_limits
 
 from sepdask.errors import InputError
@@ -24,7 +25,11 @@ from sepdask.models.features import Features
 _SIGMAS = (1.0, 2.5)
 _MAX_BLOCKS, _SAMPLES, _MIN_OBJECT_SAMPLES = 32, (40_000, 8_000), 50
 _HIDDEN, _STEPS = 12, 400
-_MAX_LABELLED_SHARE, _MIN_LEVELNESS, _MIN_LIFT = 0.6, 0.75, 2.5
+# Of what looks like an object, the labelled share below which labels are partial: if they are
+# confined to a part; if the share is level down to the faintest objects; and if to most.
+_MAX_SHARE, _MAX_LEVEL_SHARES = 0.5, (0.45, 0.2)
+_MIN_LEVELNESS, _MIN_LIFT, _MAX_CONFINED = 0.75, 2.5, 0.6
+_EDGE = 2  # voxels around an object, which may look like it however well it is labelled
 
 
 def refuse_partial_labels(sampler: Sampler, seed: int) -> None:
@@ -33,10 +38,16 @@ def refuse_partial_labels(sampler: Sampler, seed: int) -> None:
     is_object, weights = samples.targets == 1, samples.weights
     if min(is_object[inside].sum(), (~is_object).sum()) < _MIN_OBJECT_SAMPLES:
         return
-    share = _share_where_level(samples, _scores(samples, np.ones_like(inside), seed))
-    is_confined = weights[inside].sum() < _MAX_LABELLED_SHARE * weights.sum()
+    scores = _scores(samples, np.ones_like(inside), seed)
+    top, most, nearly_all = (
+        _precision(samples, scores >= _cut(samples, scores, recall)) for recall in (0.25, 0.7, 0.9)
+    )
+    least = max(_MIN_LEVELNESS * top, _MIN_LIFT * _precision(samples, np.ones_like(inside)))
+    pairs = zip((nearly_all, most), _MAX_LEVEL_SHARES, strict=True)
+    share = most if any(lower > least and top < limit for lower, limit in pairs) else None
+    is_confined = weights[inside].sum() < _MAX_CONFINED * weights.sum() and most < _MAX_SHARE
     if share is None and is_confined and (~is_object[inside]).sum() >= _MIN_OBJECT_SAMPLES:
-        share = _share_where_confined(samples, inside, _scores(samples, inside, seed))
+        share = _share_inside(samples, inside, _scores(samples, inside, seed))
     if share is not None:
         raise InputError(
             f"Only about {max(share, 0.01):.0%} of what looks like the labelled objects is "
@@ -47,23 +58,13 @@ def refuse_partial_labels(sampler: Sampler, seed: int) -> None:
         )
 
 
-def _share_where_level(samples: Samples, scores: np.ndarray) -> float | None:
-    """The labelled share of the best-ranked voxels, if it is low and hardly falls further down."""
-    top, most = (_precision(samples, scores >= _cut(samples, scores, r)) for r in (0.25, 0.7))
-    stands_out = most > _MIN_LIFT * _precision(samples, np.ones(len(samples), bool))
-    is_level = most > _MIN_LEVELNESS * top
-    return most if stands_out and is_level and top < _MAX_LABELLED_SHARE else None
-
-
-def _share_where_confined(samples: Samples, inside: np.ndarray, scores: np.ndarray) -> float | None:
-    """The share of the best-ranked voxels in the labelled part, if they are as common outside."""
-    found, weights = scores >= _cut(samples, scores, 0.5), samples.weights
-    precision = _precision(samples, found & inside)
-    if precision < max(0.5, min(_MIN_LIFT * _precision(samples, inside), 0.9)):
+def _share_inside(samples: Samples, inside: np.ndarray, scores: np.ndarray) -> float | None:
+    """The share of the best-ranked voxels that lie in the labelled part, if it is low."""
+    best, found = (scores >= _cut(samples, scores, recall) for recall in (0.2, 0.5))
+    if _precision(samples, found & inside) < max(0.7, (1 + _precision(samples, inside)) / 2):
         return None  # the classifier cannot even tell the objects where they are labelled
-    here, there = (np.average(found[part], weights=weights[part]) for part in (inside, ~inside))
-    share = float(weights[found & inside].sum() / weights[found].sum())
-    return share if there > 0.4 * here and share < _MAX_LABELLED_SHARE else None
+    shares = [np.average(inside[part], weights=samples.weights[part]) for part in (best, found)]
+    return float(shares[1]) if max(shares) < _MAX_SHARE else None
 
 
 def _cut(samples: Samples, scores: np.ndarray, recall: float) -> float:
@@ -124,7 +125,8 @@ def _draw(place: LabelBlock, reader: FeatureReader, plan: _Plan) -> tuple[Sample
     near = min(max(ground, objects * np.count_nonzero(targets == 1) / n_near), 1)
     chances = np.array([ground, near, objects, objects, 0, 0], np.float32)[2 * targets + inside]
     rng = np.random.default_rng([plan.seed, place.example, place.frame, place.number])
-    drawn = rng.random(targets.shape, np.float32) < chances
+    is_edge = maximum_filter(targets == 1, 2 * _EDGE + 1) & (targets == 0)
+    drawn = (rng.random(targets.shape, np.float32) < chances) & ~is_edge
     box = bounding_box(targets >= 0)
     # With no halo, so that no more of the image is read than training reads.
     with reader.around(place, box, (0,) * targets.ndim) as (data, region):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sepdask.geometry import Grid, Region, round_up
+from sepdask.geometry import Grid, Region, random_boxes, round_up
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray
 
@@ -33,10 +33,10 @@ class ReportSample:
         slots = len(finished) * len(cells)
         wanted = min(slots, MAX_VOXELS // cells[0].size, _MAX_PIECES)
         pieces = []
-        for slot in sorted(np.random.default_rng(seed).choice(slots, wanted, replace=False)):
-            number, cell = divmod(int(slot), len(cells))
+        drawn = random_boxes(cells, wanted, n_frames=len(finished), seed=seed)
+        for number, cell in sorted(drawn, key=lambda pair: (pair[0], pair[1].start)):
             frame, shard = shards.locate(int(finished[number]))
-            box = cells[cell].shifted(shard.start)
+            box = cell.shifted(shard.start)
             # A shard at the edge is short, and some of its slots are empty.
             box = Region(box.start, tuple(map(min, box.stop, shard.stop)))
             if min(box.shape) > 0:

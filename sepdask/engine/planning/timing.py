@@ -16,7 +16,7 @@ from sepdask.cluster.threads import single_threaded
 from sepdask.engine.job import Block, Stage
 from sepdask.engine.planning.memory import MemoryModel
 from sepdask.errors import InputError
-from sepdask.geometry import Grid, Region, Shape, round_up
+from sepdask.geometry import Grid, Region, Shape, random_boxes, round_up
 from sepdask.io.image.image import Image
 from sepdask.io.image.opening import as_image
 from sepdask.io.output.arrays import ShardLayout
@@ -69,19 +69,17 @@ def _busiest_samples(image: Image, work: MemoryModel) -> list[_Sample]:
     while _decoded(Region.whole(box), work) > _MAX_DECODED_VOXELS and box[0] > 1:
         box = (box[0] // 2, *box[1:])
     grid = Grid(work.shape, box)
-    count = work.n_frames * len(grid)
     samples: list[_Sample] = []
     failure: Exception | None = None
     started = perf_counter()
-    for number in np.random.default_rng(0).choice(count, min(count, _MAX_SAMPLES), replace=False):
-        frame, cell = divmod(int(number), len(grid))
+    for frame, region in random_boxes(grid, _MAX_SAMPLES, n_frames=work.n_frames):
         before = perf_counter()
         try:
-            values = image.read(grid[cell], frame=frame)
+            values = image.read(region, frame=frame)
         except (InputError, OSError) as error:  # the job itself goes on past a damaged chunk
             failure = error
             continue
-        decode = (perf_counter() - before) / _decoded(grid[cell], work)
+        decode = (perf_counter() - before) / _decoded(region, work)
         values = np.nan_to_num(values, posinf=0, neginf=0)  # such values may lie outside the mask
         variety = np.count_nonzero(values[..., 1:] != values[..., :-1]) / math.prod(box)
         samples = sorted([*samples, _Sample(values, variety, decode)], key=lambda s: -s.variety)

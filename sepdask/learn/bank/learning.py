@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from distributed import Client
 
 from sepdask.cluster.executor import Partitions
 from sepdask.cluster.progress import progress as progress_bar
-from sepdask.errors import SepdaskWarning
+from sepdask.errors import InputError
 from sepdask.filters.archive import StrPath
 from sepdask.filters.banks import FilterBank
 from sepdask.geometry import Shape
@@ -80,14 +79,11 @@ def learn_bank(
         rng = np.random.default_rng(seed)
         patches = _sample(client, sources, masks, channels, n_filters, size, rng, within)
         if not patches:
-            warnings.warn(
-                "Every patch that was sampled is constant, masked or not finite, so the filters "
-                "are random. Check the channel and the masks, or give a crop that holds the "
-                "specimen.",
-                SepdaskWarning,
-                stacklevel=2,
+            raise InputError(
+                "Every patch that was sampled is constant, masked or not finite, so no filters "
+                "can be learned. Check the channel and the masks, or give a crop that holds the "
+                "specimen."
             )
-            return FilterBank(unit(rng.standard_normal((n_filters, *size))))
         coders = Coders.of_patches(patches)
         state = first_state(coders, n_filters, size, rng)
         if file is not None:

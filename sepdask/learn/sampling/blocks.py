@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sepdask.geometry import Grid, Region, Shape
+from sepdask.geometry import Grid, Region, Shape, random_boxes
 from sepdask.io.image.image import Image
 
 _BLOCK_VOXELS = 2**21
@@ -41,11 +41,11 @@ def choose_blocks(
     for image in rng.permutation(len(sources))[:MAX_BLOCKS].tolist():
         source = sources[image]
         grid = Grid(source.spatial_shape, _block_shape(source, patch))
-        counts = (source.n_frames, len(channels), len(grid))
-        numbers = rng.choice(math.prod(counts), min(MAX_BLOCKS, math.prod(counts)), replace=False)
-        for turn, number in enumerate(numbers):
-            frame, channel, cell = map(int, np.unravel_index(number, counts))
-            turns.append((turn, SampledBlock(image, frame, channels[channel], grid[cell])))
+        planes = source.n_frames * len(channels)
+        boxes = random_boxes(grid, MAX_BLOCKS, n_frames=planes, seed=rng)
+        for turn, (plane, region) in enumerate(boxes):
+            frame, channel = divmod(plane, len(channels))
+            turns.append((turn, SampledBlock(image, frame, channels[channel], region)))
     return [block for _, block in sorted(turns, key=lambda pair: pair[0])[:MAX_BLOCKS]]
 
 

@@ -8,6 +8,8 @@ import xarray as xr
 import zarr
 
 import sepdask as sd
+from sepdask.io.image.opening import as_image
+from sepdask.io.image.sampling import is_empty_mask
 
 IMAGE = np.random.default_rng(0).uniform(0, 100, (40, 40)).astype(np.float32)
 
@@ -56,3 +58,14 @@ def test_saving_never_replaces_an_image(tmp_path, make_model):
     for seed in (1, 2):
         make_model(seed=seed).save(tmp_path / "model")
     assert sd.load(tmp_path / "model").fingerprint() == make_model(seed=2).fingerprint()
+
+
+def test_an_empty_mask_is_refused_and_one_voxel_is_enough(make_model, tmp_path):
+    image, path = np.random.default_rng(0).normal(50, 30, (64, 64)), tmp_path / "mask.zarr"
+    layout = {"shape": (10**6, 10**6), "chunks": (64, 64), "dtype": "u1"}
+    store = zarr.create_array(path, **layout)
+    for source, mask in [(image, np.zeros((64, 64))), (image, np.zeros((16, 16))), (path, path)]:
+        with pytest.raises(sd.InputError, match="0 everywhere"):
+            sd.segment(source, make_model("yx"), tmp_path / "out", mask=mask)
+    store[123_456, 654_321] = 1
+    assert not is_empty_mask(as_image(path))

@@ -91,3 +91,15 @@ def test_a_stored_preview_can_still_be_cut_and_scored(tmp_path):
     assert (scores.f1, scores.voxels) == (1, 48)
     channels = zarr.open_group(out, mode="r").attrs["ome"]["omero"]["channels"]
     assert [channel["label"] for channel in channels] == ["spot", "uncertainty"]
+
+
+@pytest.mark.parametrize("n_classes", [1, 2, 3])
+def test_probabilities_from_apply_are_thresholded(tmp_path, n_classes):
+    image = np.random.default_rng(0).random((20, 24), np.float32)
+
+    def function(x):
+        return [x, np.stack([1 - x, x]), np.stack([1 - x, x / 4, 3 * x / 4])][n_classes - 1]
+
+    sd.apply(image, function, tmp_path / "p", halo=0)
+    out = sd.threshold(tmp_path / "p", 0.3, tmp_path / "out").output
+    np.testing.assert_array_equal(read(out, LABELS), (image >= 0.3) * max(n_classes - 1, 1))

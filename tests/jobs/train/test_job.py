@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import scipy.ndimage as ndi
 import xarray as xr
+import zarr
 from sklearn.metrics import f1_score
 
 import sepdask as sd
@@ -127,6 +128,61 @@ def test_the_image_is_read_only_around_the_labels():
     strokes = np.pad(1 + (labels == 1).astype(np.uint8), (0, 4000))
     model = sd.train(lazy, strokes, bank=BANK, zero="unlabelled")
     assert f1(model, image, labels == 1) > 0.88
+
+
+@pytest.mark.parametrize("part", ["strip", "half", "slice", "every third"])
+def test_labels_of_only_some_objects_are_refused(part):
+    image, labels = blobs(shape=(12, 64, 64) if part == "slice" else (256, 256))
+    truth, index = labels == 1, np.indices(labels.shape)[0]
+    kept = {"strip": index < 40, "half": index < 110, "slice": index == 6}
+    some = truth & kept.get(part, ndi.label(truth)[0] % 3 == 0)
+    options = {
+        "bank": BANK,
+        "per_slice": part == "slice",
+        "classifier": "logistic",
+        "samples": 2000,
+    }
+    with pytest.raises(sd.InputError, match="unclear what 0 means"):
+        sd.train(image, some, **options)
+    if part == "strip":  # both remedies work
+        assert f1(sd.train(image, some, masks=kept[part], **options), image, truth) > 0.85
+        sd.train(image, some, zero="background", **options)
+
+
+@pytest.mark.parametrize("noise", [250, 5000])
+def test_labels_are_not_blamed_for_a_bad_fit(noise):
+    image, labels = blobs(shape=(160, 160))
+    image = image + np.random.default_rng(1).normal(0, noise, image.shape)
+    model = sd.train(image, labels == 1, bank=BANK, classifier="logistic", samples=2000)
+    assert f1(model, image, labels == 1) < 0.7
+    assert not model.doubts
+
+
+def test_zero_padding_in_training_is_as_the_edge():
+    image, labels = blobs()
+    options = {"bank": BANK, "classifier": "logistic", "samples": 20_000}
+    plain = sd.train(image, labels == 1, **options)
+    padded = sd.train(np.pad(image, 60), np.pad(labels == 1, 60), **options)
+    np.testing.assert_allclose(padded.predict_proba(image), plain.predict_proba(image), atol=0.02)
+
+
+def test_a_background_of_real_zeros_is_learned():
+    image, labels = blobs()
+    model = sd.train(image * (labels == 1), labels == 1, bank=BANK, classifier="logistic")
+    assert model.profiles.zeros_are_real
+    assert f1(model, image * (labels == 1), labels == 1) > 0.95
+
+
+def test_sparse_labels_of_one_value_cost_what_their_files_cost(tmp_path, monkeypatch):
+    monkeypatch.setattr("sepdask.learn.sampling.labels._BLOCK_VOXELS", 128 * 128)
+    monkeypatch.setattr("sepdask.learn.sampling.label_index._MAX_EMPTY_BLOCKS", 8)
+    image, labels = blobs(shape=(128, 128))
+    for name, values in [("image", image), ("labels", (labels == 1).view("u1"))]:
+        layout = {"shape": (10**7, 10**7), "chunks": (128, 128), "dtype": values.dtype}
+        zarr.create_array(tmp_path / name, **layout)[1280:1408, 2560:2688] = values
+    options = {"filters": 4, "size": 5, "classifier": "logistic", "samples": 4000}
+    model = sd.train(tmp_path / "image", tmp_path / "labels", **options)
+    assert f1(model, image, labels == 1) > 0.8
 
 
 def test_one_hot_pixel_in_an_empty_image_gives_a_finite_model():

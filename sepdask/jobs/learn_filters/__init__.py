@@ -1,0 +1,1 @@
+"""Learning a bank of filters without labels."""

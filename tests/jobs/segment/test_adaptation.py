@@ -1,0 +1,174 @@
+from dataclasses import replace
+
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from scipy import ndimage
+
+import sepdask as sd
+from sepdask.io.image.opening import as_image
+from sepdask.learn.adaptation import ImageAdapter
+from sepdask.models.intensity.matching import Change
+from sepdask.models.intensity.quantiles import INTENSITY_QUANTILES
+
+QUICK = {"bank": sd.gaussian_bank([1.0], (1, 1)), "classifier": "logistic", "samples": 2000}
+EXACT = {"probabilities": "float32"}
+
+
+def blobs(seed, shape=(192, 192), rarity=1.3, noise=60, size=4):
+    rng = np.random.default_rng(seed)
+    field = ndimage.gaussian_filter(rng.normal(size=shape), size)
+    truth = field > rarity * field.std()
+    glow = ndimage.gaussian_filter(truth * 600.0, 1)
+    return (400 + glow + rng.normal(0, noise, shape)).astype(np.float32), truth
+
+
+IMAGE, TRUTH = blobs(1)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return sd.train(*blobs(0), **QUICK)
+
+
+@pytest.fixture(params=["profiles", "quantiles"])
+def model(request, trained):
+    """With what is recorded today, and with what the release recorded."""
+    quantiles = tuple(np.quantile(blobs(0)[0], INTENSITY_QUANTILES).tolist())
+    old = replace(trained, profiles=None, intensities=(quantiles,))
+    return trained if request.param == "profiles" else old
+
+
+def change(model, image, renormalise=None):
+    return ImageAdapter(model, as_image(image), renormalise=renormalise).adaptation.changes[0]
+
+
+def read(out, path="0"):
+    return zarr.open_array(out / path, mode="r")[...]
+
+
+def notes(out):
+    return zarr.open_group(out, mode="r").attrs["sepdask"]
+
+
+def test_an_image_at_the_same_gain_is_left_as_it_is(model):
+    hot = IMAGE.copy()
+    hot[::50, ::50] = 65535
+    alike = {
+        "another field": IMAGE,
+        "sparse": blobs(2, (512, 512), 3.2)[0],
+        "empty": blobs(3, rarity=9)[0],
+        "half objects": blobs(4, rarity=0)[0],
+        "noisier": blobs(5, noise=120)[0],
+        "cleaner": blobs(6, noise=15)[0],
+        "padded": np.pad(IMAGE, 300),
+        "hot pixels": hot,
+        "blank": np.zeros((64, 64)),
+        "tiny": IMAGE[:9, :9],
+        "partly NaN": np.where(np.arange(192) < 100, IMAGE, np.nan),
+    }
+    assert [name for name, each in alike.items() if change(model, each) != Change()] == []
+
+
+@pytest.mark.parametrize(
+    ("gain", "offset"), [(0.5, 0), (1.5, 0), (16, 0), (1 / 1300, 0), (1, 200), (1, -400), (3, 5000)]
+)
+def test_gain_and_offset_are_found_however_many_objects_there_are(model, gain, offset):
+    for rarity in (0.8, 1.3, 2.8, 9):
+        image = blobs(7, rarity=rarity)[0]
+        found = change(model, gain * image + offset)
+        assert found.gain == pytest.approx(gain, rel=0.15)
+        assert (gain * 400 + offset - found.offset) / found.gain == pytest.approx(400, abs=30)
+
+
+def test_every_way_to_apply_a_model_undoes_a_cut_to_8_bits(model, tmp_path):
+    dim = (IMAGE / 16 + 3).astype(np.uint8)
+    full = sd.segment(dim, model, tmp_path / "full", **EXACT).output
+    assert sd.evaluate(full, TRUTH).f1 > 0.93
+    assert notes(full)["adaptation"]["gain"] == [pytest.approx(1 / 16, rel=0.15)]
+    for array in (dim, da.from_array(dim, 70), xr.DataArray(dim, dims=list("yx")).chunk(50)):
+        np.testing.assert_array_equal(model.predict_proba(array)[1], read(full)[0])
+    assert sd.evaluate(model.predict_proba(dim, renormalise=False), TRUTH).f1 < 0.1
+    options = {"region": "20:70,100:", "block": 32, **EXACT}
+    sd.segment(dim, model, tmp_path / "part", part="0/2", **options)
+    part = sd.segment(dim, model, tmp_path / "part", **options).output
+    assert read(part).tobytes() == read(full)[:, 20:70, 100:].tobytes()
+    with pytest.raises(sd.InputError, match="renormalise"):
+        sd.segment(dim, model, full, renormalise=False, **EXACT)
+
+
+def test_features_of_a_model_are_adapted(trained, tmp_path):
+    same = read(sd.write_features(IMAGE, trained, tmp_path / "a").output)
+    other = read(sd.write_features(np.pad(3 * IMAGE, 20), trained, tmp_path / "b").output)
+    np.testing.assert_allclose(other[:, 20:-20, 20:-20], same, atol=0.1)
+    assert not other[:, :20].any()
+
+
+def test_a_lazy_array_is_not_computed_before_it_is_asked_for(trained):
+    def fail(block):
+        raise AssertionError
+
+    lazy = da.from_array(IMAGE, 64).map_blocks(fail, meta=IMAGE[:0, :0])
+    assert trained.predict_proba(lazy).shape == (2, *IMAGE.shape)
+
+
+def test_an_inverted_image_is_refused_unless_the_user_insists(model, tmp_path):
+    for inverted in (65535 - IMAGE, 800 - IMAGE):
+        with pytest.raises(sd.InputError, match=r"inverted.*--no-renormalise"):
+            sd.segment(inverted, model, tmp_path / "a", dry_run=True)
+    with pytest.warns(sd.SepdaskWarning, match="inverted"):
+        assert change(model, inverted, renormalise=False) == Change()
+
+
+@pytest.mark.parametrize("second", [blobs(8)[0] / 2, blobs(8, size=1)[0]], ids=["dimmer", "finer"])
+def test_swapped_channels_are_refused_with_their_order(second):
+    image = np.stack([IMAGE, second])
+    both = sd.train(image, TRUTH, axes="cyx", **QUICK)
+    with pytest.raises(sd.InputError, match="--channel 1,0"):
+        both.predict_proba(3 * image[::-1])
+    assert sd.evaluate(both.predict_proba(3 * image), TRUTH).f1 > 0.93
+
+
+def test_a_swap_with_a_channel_that_is_not_read_is_refused():
+    image = np.stack([IMAGE, blobs(8)[0] / 2])
+    with pytest.raises(sd.InputError, match="--channel 1"):
+        sd.train(image, TRUTH, axes="cyx", channel=0, **QUICK).predict_proba(image[::-1])
+
+
+def test_another_spacing_is_refused_unless_it_was_trained_on(trained, tmp_path):
+    model, out = replace(trained, voxel_size=(0.5, 0.5)), tmp_path / "a"
+    sd.segment(IMAGE, model, out, voxel_size=(0.6, 0.4), dry_run=True)
+    with pytest.raises(sd.InputError, match=r"1 x 1, but .* 0.5 x 0.5.*--level"):
+        sd.segment(IMAGE, model, out, voxel_size=(1, 1))
+    coarse = sd.open_image(IMAGE, voxel_size=(1, 1))
+    with pytest.raises(sd.InputError, match="1 x 1"):
+        model.predict_proba(coarse)
+    replace(model, voxel_size_range=((0.5, 0.5), (0.9, 0.9))).predict_proba(coarse)
+
+
+def test_a_model_that_records_no_intensities_refuses_what_it_cannot_match(trained):
+    bare = replace(trained, profiles=None)
+    np.testing.assert_array_equal(bare.predict_proba(IMAGE), trained.predict_proba(IMAGE))
+    for image, renormalise in [(IMAGE / 16, None), (2 * IMAGE, None), (IMAGE, True)]:
+        with pytest.raises(sd.InputError, match="Train it again"):
+            bare.predict_proba(image, renormalise=renormalise)
+
+
+def test_zero_padding_gives_the_bits_of_an_edge_for_any_blocks(model, tmp_path):
+    padded, expected = np.pad(IMAGE, [(30, 0), (9, 41)]), model.predict_proba(IMAGE)[1]
+    expected = np.pad(expected, [(30, 0), (9, 41)])
+    out = sd.segment(padded, model, tmp_path / "a", block=64, **EXACT).output
+    np.testing.assert_array_equal(read(out)[0], expected)
+    assert "normalisation" not in notes(out)
+    np.testing.assert_array_equal(model.predict_proba(da.from_array(padded, 33))[1], expected)
+
+
+def test_padding_is_certain_background_whatever_its_value(tmp_path):
+    model = sd.train(IMAGE, 1 + TRUTH + (IMAGE > 1000), **QUICK)
+    padded = np.pad(np.stack([IMAGE] * 5), [(0, 1), (0, 0), (0, 20)])
+    out = sd.segment(padded, model, tmp_path / "a", **EXACT).output
+    np.testing.assert_array_equal(read(out), model.predict_proba(padded))
+    assert (read(out, "labels/segmentation/0")[padded == 0] == 1).all()
+    assert (read(out)[0][padded == 0] == 1).all()
