@@ -1,4 +1,4 @@
-"""What follows from probabilities as they are stored: labels, and how unsure those are."""
+"""Computes labels and their uncertainty from stored probabilities."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _TINY = np.float32(1e-30)
 
 @dataclass(frozen=True)
 class Decision:
-    """The rule of `Model`. Probabilities are (C, *spatial), and all 0 outside a mask."""
+    """How probabilities give labels. They are (C, *spatial), and all 0 outside a mask."""
 
     classes: tuple[int, ...]
     background: int
@@ -75,7 +75,7 @@ class Decision:
 
 
 def _by_tile(probabilities: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
-    """Each tile's, as float32 (C, n) from 0 to 1, so that no copy of the whole is made."""
+    """Yield each tile's probabilities as float32 (C, n), so that the whole is never copied."""
     for tile in tiles_of(probabilities.shape[1:], n_planes=len(probabilities)):
         scores = np.array(probabilities[:, *tile.slices], np.float32, order="C")
         if probabilities.dtype == np.uint8:

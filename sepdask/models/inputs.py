@@ -33,7 +33,7 @@ class ExpectedInput:
             )
 
     def check_channels(self, count: int, names: Sequence[str] | None, name: str) -> None:
-        """For an image whose channels are taken to lie as they did in training."""
+        """Refuse an image whose number or names of channels contradict those in training."""
         remedy = (
             f"The model reads {self.describe_channels()}: choose the image's, in that order "
             "(channel= of segment, --channel)."

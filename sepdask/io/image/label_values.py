@@ -19,14 +19,16 @@ _MAX_INSPECTED = 2**20  # voxels of a box
 _MIN_GREY_LEVELS = 12  # fewer may be the classes of a speckled segmentation
 
 
-def refuse_intensities(image: Image, remedy: str = "Segment or threshold it first.") -> None:
+def refuse_intensities(
+    image: Image, remedy: str = "Segment or threshold it first.", *, is_sparse: bool = False
+) -> None:
     """Refuse an image whose values look like intensities or probabilities, and not like labels."""
     image = unstretched(image)
     if image.dtype == bool or declares_labels(image.stored):
         return
     if not {"is_probability", "from_probabilities"} & set(image.stored.provenance or ()):
         box, tries = _sample_size(image)
-        sampled = islice(sample_boxes(image, box, tries=tries), _BOXES)
+        sampled = islice(sample_boxes(image, box, tries=tries, is_sparse=is_sparse), _BOXES)
         if not _looks_like_intensities([_fullest_rows(found.data[0]) for found in sampled]):
             return
     if names := list(label_groups(image.stored)):

@@ -31,14 +31,15 @@ def sample_boxes(
     channels: Sequence[int] | None = None,
     tries: int = 1024,
     seed: int = 0,
+    is_sparse: bool = False,
 ) -> Iterator[SampledBox]:
     """Yield the boxes that are not constant inside the mask, in random order. Stop at will.
 
     First ``tries`` boxes from anywhere are read. Then as many are read where a zarr store has
-    chunk files, which finds a small specimen in a huge empty field. Unreadable boxes are left
-    out, as the job itself reports them.
+    chunk files, which finds a small specimen in a huge empty field. An image that ``is_sparse``
+    skips the first step if it can. Unreadable boxes are left out, as the job itself reports them.
     """
-    for frame, region in _candidates(image, box, mask, tries, seed):
+    for frame, region in _candidates(image, box, mask, tries, seed, is_sparse):
         try:
             valid = read_mask(mask, region, frame)
             if not valid.any():
@@ -71,19 +72,26 @@ def is_empty_mask(mask: Image) -> bool:
         return False
 
 
+def occupied_boxes(image: Image, box: Shape, count: int, seed: int = 0) -> list[tuple[int, Region]]:
+    """Up to ``count`` random (frame, box) pairs where a zarr store has chunk files, if known."""
+    grid, stored = Grid(image.spatial_shape, box), stored_boxes(image, exact=False) or ()
+    cells = {(frame, *cell) for frame, chunk in stored for cell in cells_in(chunk, box)}
+    # Ordered by a hash of the place, which unlike a shuffle does not depend on the chunks.
+    chosen = sorted(cells, key=lambda cell: hash((*cell, seed)))[:count]
+    return [(frame, grid[int(np.ravel_multi_index(cell, grid.counts))]) for frame, *cell in chosen]
+
+
 def _candidates(
-    image: Image, box: Shape, mask: Image | None, tries: int, seed: int
+    image: Image, box: Shape, mask: Image | None, tries: int, seed: int, is_sparse: bool
 ) -> Iterator[tuple[int, Region]]:
     grid = Grid(image.spatial_shape, box)
     first = random_boxes(grid, tries, n_frames=image.n_frames, seed=seed)
-    yield from first
-    if len(first) == image.n_frames * len(grid):
+    is_all = len(first) == image.n_frames * len(grid)
+    if is_sparse and not is_all:
+        yield from occupied_boxes(image, box, tries, seed) or first
         return
-    stored = (mask and stored_boxes(mask, exact=False)) or stored_boxes(image, exact=False) or ()
-    cells = {(frame, *cell) for frame, chunk in stored for cell in cells_in(chunk, box)}
-    seen = set(first)
-    # Ordered by a hash of the place, which unlike a shuffle does not depend on the chunks.
-    for frame, *cell in sorted(cells, key=lambda cell: hash((*cell, seed)))[:tries]:
-        region = grid[int(np.ravel_multi_index(cell, grid.counts))]
-        if (frame, region) not in seen:
-            yield frame, region
+    yield from first
+    if not is_all:
+        seen, in_mask = set(first), mask and occupied_boxes(mask, box, tries, seed)
+        occupied = in_mask or occupied_boxes(image, box, tries, seed)
+        yield from (place for place in occupied if place not in seen)

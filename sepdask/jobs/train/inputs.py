@@ -58,12 +58,12 @@ class TrainingImages:
 
     @property
     def voxel_sizes(self) -> np.ndarray:
-        """(images, axes), of those that have one."""
+        """The voxel sizes (images, axes) of the images that declare one."""
         return np.array([s.voxel_size for s in self.sources if s.voxel_size is not None])
 
     @property
     def channel_names(self) -> tuple[str, ...] | None:
-        """Unless the images that name their channels disagree."""
+        """The channels' names, or None if the images have none or disagree."""
         names = {source.channel_names for source in self.sources} - {None}
         return names.pop() if len(names) == 1 else None
 

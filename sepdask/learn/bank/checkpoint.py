@@ -1,4 +1,4 @@
-"""A file from which learning filters goes on exactly as if it had never stopped."""
+"""The checkpoint of filter learning, from which it resumes with the same result."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CODE_ARRAYS = ("filters", "places", "amplitudes")
 
 @dataclass
 class BankState:
-    """All that the client knows between two iterations."""
+    """The state of filter learning between two iterations."""
 
     descent: Descent
     rng: np.random.Generator

@@ -1,4 +1,4 @@
-"""The client's half of learning filters: a step on the filters, given the workers' sums."""
+"""Updates the filters by a gradient step, from the statistics that the workers summed."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Descent:
     shifts: np.ndarray  # since the last step
     restarted: np.ndarray  # since the last step
     rate: float = 0.5
-    ceiling: float = math.inf  # an objective above this means that the rate is too high
+    ceiling: float = math.inf  # an objective above this means too high a learning rate
 
     @classmethod
     def starting_at(cls, filters: np.ndarray) -> Descent:
@@ -49,7 +49,7 @@ class Descent:
         moved = unit(self.filters + self.rate * pull + _MOMENTUM * self.velocity)
         if nuclear_weight:
             moved = _lower_rank(moved, self.rate * nuclear_weight)
-            # Lower rank costs some fit, and that much of a rise is not the rate's fault.
+            # Lower rank costs some fit, so allow that much of a rise.
             change = moved - self.filters
             self.ceiling += max(float(np.sum(change * (usage * change / 2 - sums.descent))), 0)
         self.filters, self.velocity = moved, moved - self.filters
@@ -73,7 +73,7 @@ class Descent:
         self._disturb(dead)
 
     def _disturb(self, which: np.ndarray) -> None:
-        """The next objective may rise, and it will not be the rate's fault."""
+        """Mark filters as changed, so that a rise of the objective keeps the learning rate."""
         self.velocity[which] = 0
         self.ceiling = math.inf
 

@@ -144,7 +144,7 @@ def _sample(
     rng: np.random.Generator,
     within: Sequence[Area] | None = None,
 ) -> Partitions:
-    """Enough patches for the bank: a list of them for each partition."""
+    """Sample enough patches for the bank, as a list for each partition."""
     shape = patch_shape(size, sources)
     voxels = _VOXELS_PER_TAP * n_filters * math.prod(size)
     return sample_patches(

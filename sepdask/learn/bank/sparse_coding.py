@@ -42,7 +42,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Sums:
-    """All that an update of the filters needs to know of the patches."""
+    """The statistics of the patches from which the filters are updated."""
 
     objective: float
     descent: np.ndarray  # (J, *size): minus the objective's gradient
@@ -56,7 +56,7 @@ class Sums:
 
 @dataclass(frozen=True)
 class CodingStep:
-    """What the partitions are told in one iteration."""
+    """The filters and settings that the partitions get for one iteration."""
 
     filters: np.ndarray  # (J, *size) float32, each of norm 1
     shifts: np.ndarray  # (J, ndim): how far each filter's taps have been moved since the last step
@@ -73,7 +73,7 @@ class Partition:
     sums: Sums | None = None
 
     def __sizeof__(self) -> int:
-        """Dask runs a task where most bytes of its inputs are, so this keeps a partition put."""
+        """The size in bytes, from which Dask knows to run tasks where the partition is."""
         return sum(map(sys.getsizeof, self.patches))
 
     @classmethod
@@ -125,7 +125,7 @@ def _overhang(size: Shape) -> list[tuple[int, int]]:
 
 
 def _carried_over(code: Code, step: CodingStep, shape: Shape) -> Code:
-    """Move atoms against their filters' shifts, so that they still draw the same picture."""
+    """Move atoms against their filters' shifts, so that the reconstruction is unchanged."""
     places = code.places - step.shifts[code.filters]
     keep = ((places >= 0) & (places < shape)).all(axis=1) & ~step.restarted[code.filters]
     return Code(code.filters, places, code.amplitudes).where(keep)

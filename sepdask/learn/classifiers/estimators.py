@@ -52,7 +52,7 @@ def takes_weights(estimator: Any) -> bool:
 def fit_estimator(
     estimator: Any, samples: Samples, seed: int
 ) -> tuple[Any, np.ndarray, np.ndarray]:
-    """A fitted copy; which samples were held out; and its (n, classes) probabilities for them."""
+    """Return a fitted copy, the held-out samples, and its (n, classes) probabilities there."""
     held = np.zeros(len(samples), bool)
     for target in np.unique(samples.targets):
         held[np.flatnonzero(samples.targets == target)[1::_HOLD_OUT_EVERY]] = True
@@ -68,7 +68,7 @@ def fit_estimator(
 
 
 def as_classifier(fitted: Any, projection: Projection, columns: Sequence[int]) -> Classifier:
-    """Exact types only: a subclass may predict in another way."""
+    """Convert a fitted estimator to arrays if its exact type is known, or else wrap it."""
     kind = type(fitted)
     if kind in (DecisionTreeClassifier, RandomForestClassifier, ExtraTreesClassifier):
         trees = [member.tree_ for member in getattr(fitted, "estimators_", [fitted])]

@@ -147,13 +147,15 @@ def fit_perceptron(
     state = np.stack([start.parameters, *np.zeros((2, len(start.parameters)), np.float32)])
     for first in range(1, steps + 1, _STEPS_APART):
         these = range(first, min(first + _STEPS_APART, steps + 1))
-        legs = [_Leg(start.widths, state, these, steps, r) for r in rng.spawn(len(partitions))]
-        state = np.mean(partitions.map(_descend, legs), axis=0)
+        runs = [
+            _LocalSteps(start.widths, state, these, steps, r) for r in rng.spawn(len(partitions))
+        ]
+        state = np.mean(partitions.map(_descend, runs), axis=0)
     return Network(start.widths, state[0])
 
 
 @dataclass(frozen=True)
-class _Leg:
+class _LocalSteps:
     """``steps`` out of ``total``, from ``state``: the parameters and Adam's two averages."""
 
     widths: tuple[int, ...]
@@ -163,14 +165,14 @@ class _Leg:
     rng: np.random.Generator
 
 
-def _descend(samples: Samples, leg: _Leg) -> np.ndarray:
-    parameters, mean, square = state = leg.state.copy()
-    network, rng = Network(leg.widths, parameters), copy.deepcopy(leg.rng)  # a task may be rerun
-    for step in leg.steps:
+def _descend(samples: Samples, run: _LocalSteps) -> np.ndarray:
+    parameters, mean, square = state = run.state.copy()
+    network, rng = Network(run.widths, parameters), copy.deepcopy(run.rng)  # a task may be rerun
+    for step in run.steps:
         _, gradient = network.loss(samples[rng.integers(len(samples), size=_BATCH)])
         mean += 0.1 * (gradient + 1e-20 - mean)  # a dead unit's averages would turn denormal
         square += 0.01 * (gradient**2 + 1e-20 - square)
-        rate = _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1) * (1 - step / leg.total)
+        rate = _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1) * (1 - step / run.total)
         direction = mean / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
         parameters -= rate * (direction + _WEIGHT_DECAY * parameters)
     return state

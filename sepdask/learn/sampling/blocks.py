@@ -8,11 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sepdask.errors import UnreadableError
 from sepdask.geometry import Grid, Region, Shape, random_boxes
 from sepdask.io.image.image import Image
+from sepdask.io.image.sampling import occupied_boxes
+from sepdask.kernels.constant import is_constant
 
 _BLOCK_VOXELS = 2**21
 MAX_BLOCKS = 256
+_PROBES = 32
 
 Area = tuple[int, int, Region]  # an image, a frame of it, and a region of that
 
@@ -43,14 +47,28 @@ def choose_blocks(
         grid = Grid(source.spatial_shape, _block_shape(source, patch))
         planes = source.n_frames * len(channels)
         boxes = random_boxes(grid, MAX_BLOCKS, n_frames=planes, seed=rng)
+        if len(grid) > MAX_BLOCKS and _seems_empty(source, channels, patch):
+            occupied = occupied_boxes(source, grid.cell, MAX_BLOCKS)
+            count = len(channels)
+            boxes = [(t * count + c, box) for t, box in occupied for c in range(count)] or boxes
         for turn, (plane, region) in enumerate(boxes):
             frame, channel = divmod(plane, len(channels))
             turns.append((turn, SampledBlock(image, frame, channels[channel], region)))
     return [block for _, block in sorted(turns, key=lambda pair: pair[0])[:MAX_BLOCKS]]
 
 
+def _seems_empty(image: Image, channels: Sequence[int], box: Shape) -> bool:
+    """Whether some random boxes are all constant, so that random blocks would miss the specimen."""
+    boxes = random_boxes(Grid(image.spatial_shape, box), _PROBES, n_frames=image.n_frames)
+    try:
+        read = (image.read(region, channels=channels, frame=frame) for frame, region in boxes)
+        return all(is_constant(channel) for data in read for channel in data)
+    except UnreadableError:  # which matters only if a block that is chosen holds it
+        return False
+
+
 def _block_shape(source: Image, patch: Shape) -> Shape:
-    """Whole patches, added first along the axes where the chunks are decoded anyway."""
+    """A block shape of whole patches, grown first along the axes where chunks are long."""
     shape = list(patch)
     while math.prod(shape) < _BLOCK_VOXELS:
         short = [axis for axis, extent in enumerate(source.spatial_shape) if shape[axis] < extent]

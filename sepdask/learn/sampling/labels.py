@@ -22,7 +22,7 @@ _BLOCK_VOXELS = 2**21
 class Example:
     """An image with its labels, and perhaps a mask outside which they are ignored.
 
-    What no painting reaches is unlabelled. Where several label a voxel, the last one counts.
+    Voxels outside all the labels are unlabelled. Where several label a voxel, the last one counts.
     If the image has zero padding, that is ignored too, and ``fill`` is its background by channel.
     """
 
@@ -64,14 +64,14 @@ class LabelledBox:
 
 @dataclass(frozen=True)
 class Labelling:
-    """Examples, and what 0 means in their labels (None if the user has not said)."""
+    """Examples, and what 0 means in their labels (None if the user has not given)."""
 
     examples: Sequence[Example]
     zero: str | None
 
     @property
     def paintings(self) -> list[LabelSource]:
-        return [painting for example in self.examples for painting in example.labels]
+        return [source for example in self.examples for source in example.labels]
 
     @property
     def has_gaps(self) -> bool:
@@ -83,9 +83,9 @@ class Labelling:
     def is_dense(self) -> bool:
         """Whether each image comes with a label image of its own size, all of which counts."""
         return not self.has_gaps and all(
-            isinstance(painting, Crop) and painting.box.shape == example.image.spatial_shape
+            isinstance(source, Crop) and source.box.shape == example.image.spatial_shape
             for example in self.examples
-            for painting in example.labels
+            for source in example.labels
         )
 
     def boxes(self, *, with_zeros: bool) -> Iterator[LabelledBox]:
@@ -107,40 +107,40 @@ class Labelling:
         return self.grid(place.example)[place.number]
 
     def read(self, place: LabelBlock) -> tuple[np.ndarray, np.ndarray]:
-        """The block's class values, and where they count."""
+        """Return the block's class values, and where it is labelled."""
         return self.read_region(place.example, place.frame, self.region(place))
 
     def read_region(
         self, example: int, frame: int, region: Region
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The class values in any region of an example's image, and where they count."""
-        classes, counts = np.zeros(region.shape, np.uint8), np.zeros(region.shape, bool)
+        """Return the class values in a region of an example's image, and where it is labelled."""
+        classes, labelled = np.zeros(region.shape, np.uint8), np.zeros(region.shape, bool)
         inside = read_mask(self.examples[example].mask, region, frame)
-        for painting in self.examples[example].labels if inside.any() else ():
-            if (found := painting.read(region, frame)) is None:
+        for source in self.examples[example].labels if inside.any() else ():
+            if (found := source.read(region, frame)) is None:
                 continue
-            part, values, said = found
+            part, values, given = found
             here = part.relative_to(region).slices
-            said = said & inside[here]
+            given = given & inside[here]
             if self.zero == "unlabelled":
-                said &= values != 0
-            values = self._as_classes(values, said, painting.name)
+                given &= values != 0
+            values = self._as_classes(values, given, source.name)
             classes = classes.astype(np.promote_types(classes.dtype, values.dtype), copy=False)
-            np.copyto(classes[here], values, where=said)
-            counts[here] |= said
-        return classes, counts
+            np.copyto(classes[here], values, where=given)
+            labelled[here] |= given
+        return classes, labelled
 
-    def _as_classes(self, values: np.ndarray, said: np.ndarray, name: str) -> np.ndarray:
+    def _as_classes(self, values: np.ndarray, given: np.ndarray, name: str) -> np.ndarray:
         is_plain = values.dtype.kind in "bu" and values.dtype.itemsize <= 4
         if not is_plain:
-            _check_values(values[said], name, self.zero)
+            _check_values(values[given], name, self.zero)
         if self.zero == "instances" or values.dtype == bool:
             return (values != 0).view(np.uint8)
-        return values if is_plain else np.where(said, values, 0).astype(np.uint32)
+        return values if is_plain else np.where(given, values, 0).astype(np.uint32)
 
 
 def _block_shape(shape: Shape) -> Shape:
-    """About a cube. It ignores the storage, so that the model does not depend on that."""
+    """A block shape that is about a cube. It ignores the chunks, so that the model does too."""
     block = list(shape)
     while math.prod(block) > _BLOCK_VOXELS:
         axis = block.index(max(block))

@@ -33,13 +33,13 @@ _MAX_COVERED_BY_STROKES = 0.25
 
 
 class Sampler:
-    """Draws from the blocks of a census; from a random part of them if there are very many."""
+    """Draws from the labelled blocks, or from a random part of them if there are very many."""
 
     def __init__(
         self,
         client: Client,
         labelling: Labelling,
-        census: LabelIndex,
+        index: LabelIndex,
         *,
         channels: tuple[int, ...],
         background: int,
@@ -47,13 +47,13 @@ class Sampler:
         show: bool,
     ) -> None:
         self.client, self.show, self._rng = client, show, np.random.default_rng(seed)
-        self.classes = (background, *(c for c in census.classes if c != background))
+        self.classes = (background, *(c for c in index.classes if c != background))
         self.reader = BlockReader(labelling, channels, self.classes)
-        counts = census.counts[:, [census.classes.index(value) for value in self.classes]]
-        weights = np.array([census.weights.get(place, 1.0) for place in census.places])
+        counts = index.counts[:, [index.classes.index(value) for value in self.classes]]
+        weights = np.array([index.weights.get(place, 1.0) for place in index.places])
         chances = block_chances(counts * weights[:, None], _MAX_BLOCKS)
         chosen = np.flatnonzero(self._rng.random(len(counts)) < chances)
-        self.chances = {census.places[i]: float(chances[i] / weights[i]) for i in chosen}
+        self.chances = {index.places[i]: float(chances[i] / weights[i]) for i in chosen}
         self.counts = counts[chosen]
         self.zeros_are_real = self._leave_out_padding()
         self.totals = (self.counts / np.array([*self.chances.values()])[:, None]).sum(axis=0)
@@ -87,7 +87,7 @@ class Sampler:
         return False
 
     def normalisation(self) -> Normalisation:
-        """Gives each channel mean 0 and variance 1, counting every class equally."""
+        """The normalisation that gives mean 0 and variance 1, counting every class equally."""
         count, *sums = self._moments.sum(axis=0)
         mean, square = (sums / np.maximum(count, 1e-9)).mean(axis=1)
         spread = np.sqrt(np.maximum(square - mean**2, 0))
@@ -129,7 +129,7 @@ class Sampler:
         judge: Classifier | None,
         label: str = "Computing features",
     ) -> Samples:
-        """About ``quotas[k]`` voxels of each class, or all it has; mostly those ``judge`` fails."""
+        """Draw up to about ``quotas[k]`` voxels of class k, mostly where ``judge`` is wrong."""
         reader = FeatureReader(
             self.reader.labelling, self.reader.channels, self.classes, features, judge
         )
@@ -180,7 +180,7 @@ class Sampler:
         *shared: Any,
         places: Sequence[Any] | None = None,
     ) -> list[Result]:
-        """Results in the order of the places, whichever worker finished first."""
+        """Call ``function(place, *shared)`` on the workers, and return the results in order."""
         places, results = list(self.chances) if places is None else places, {}
         with progress(label, len(places), show=self.show) as advance:
             for place, result in map_unordered(self.client, function, places, *shared):
@@ -190,7 +190,7 @@ class Sampler:
 
 
 def block_chances(counts: np.ndarray, most: float) -> np.ndarray:
-    """With which to choose about ``most`` blocks, given their ``counts`` (blocks, classes)."""
+    """Probabilities that choose about ``most`` blocks, from ``counts`` (blocks, classes)."""
     if len(counts) <= most:
         return np.ones(len(counts))
     chances = np.minimum(most * (counts / counts.sum(axis=0)).mean(axis=1), 1)

@@ -31,11 +31,11 @@ class Samples:
         return Samples(self.features[rows], self.targets[rows], self.weights[rows])
 
     def __setstate__(self, state: dict[str, np.ndarray]) -> None:
-        """Arrays can arrive misaligned, on which NumPy is slow and rounds differently."""
+        """Align the unpickled arrays, as NumPy is slow on others and rounds differently."""
         vars(self).update({name: np.require(a, requirements="A") for name, a in state.items()})
 
     def __sizeof__(self) -> int:
-        """Dask runs a task where most bytes of its inputs are, so this keeps samples put."""
+        """The size in bytes, from which Dask knows to run tasks where the samples are."""
         return self.features.nbytes
 
     @property

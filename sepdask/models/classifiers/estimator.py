@@ -50,7 +50,7 @@ class EstimatorClassifier:
         )
 
     def stand_in(self) -> Archive:
-        """Enough to tell this classifier from another."""
+        """An archive that identifies this classifier for a fingerprint, but cannot be loaded."""
         import joblib
 
         arrays = {"weights": self.projection.weights, "biases": self.projection.biases}
@@ -62,7 +62,7 @@ class EstimatorClassifier:
 
 
 def probabilities_of(estimator: Any, rows: np.ndarray) -> np.ndarray:
-    """(n, classes), from the most that the estimator offers: margins go through a softmax."""
+    """Class probabilities (n, classes). Without predict_proba, margins go through a softmax."""
     from scipy.special import softmax
 
     n_classes = len(estimator.classes_)

@@ -62,7 +62,7 @@ class Trees:
         return cls(*(np.concatenate(column, axis=-1) for column in columns))
 
     def __post_init__(self) -> None:
-        """The kernel checks no index, so a file that could loop or stray is refused here."""
+        """Refuse trees with a cycle or an index out of range, as the kernel checks neither."""
         object.__setattr__(self, "threshold", frozen_array("thresholds", self.threshold, ndim=1))
         object.__setattr__(self, "values", frozen_array("leaves", self.values, ndim=2))
         sizes, feature, child = self.sizes, self.feature, self.child

@@ -180,13 +180,19 @@ def test_a_stored_stack_thinner_than_the_filter(client, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["constant", "hot pixel", "nan", "masked"])
-def test_nothing_to_learn_from_gives_a_warning_and_finite_filters(client, kind):
+def test_nothing_to_learn_from_is_refused(client, kind):
     image = np.full((40, 40), np.nan if kind == "nan" else 0.0)
     image[7, 7] += 65535 * (kind == "hot pixel")
     image, mask = (texture((40, 40)), image) if kind == "masked" else (image, None)
-    with pytest.warns(sd.SepdaskWarning, match="filters are random"):
-        bank = sd.learn_filters(image, masks=mask, n_filters=3, size=5, client=client)
-    np.testing.assert_allclose(np.linalg.norm(bank.filters, axis=(1, 2)), 1, rtol=1e-5)
+    with pytest.raises(sd.InputError, match=r"no filters can be learned|0 everywhere"):
+        sd.learn_filters(image, masks=mask, n_filters=3, size=5, client=client)
+
+
+def test_a_small_specimen_in_a_huge_empty_store_is_found(client, tmp_path):
+    store = zarr.create_array(tmp_path / "a", shape=(10**6, 10**6), chunks=(512, 512), dtype="f4")
+    store[5120:5184, 5120:5184] = texture((64, 64))
+    bank = sd.learn_filters(tmp_path / "a", n_filters=3, size=5, client=client)
+    assert bank.history[-1] < bank.history[0]
 
 
 def test_more_filters_than_there_is_to_learn(client):
