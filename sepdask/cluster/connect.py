@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 from dask.utils import format_bytes, parse_bytes
 from distributed import Client
@@ -28,20 +29,26 @@ _DEFAULT_WORKER_MEMORY = 2 * 2**30
 
 @contextmanager
 def connect(
-    client: Client | None = None,
+    client: Client | Capacity | None = None,
     *,
     workers: int | None = None,
     scheduler: str | None = None,
     memory: str | int | None = None,
     inputs: Iterable[Image | None] = (),
-) -> Iterator[Client]:
+) -> Iterator[Any]:
     """Yield a client for the cluster that the arguments name, and close only what was opened.
 
     ``workers`` or ``memory`` (each worker's) start processes on this machine. With nothing
     given, the current Dask client is used, or else threads on this machine's usable cores.
     Its workers must have this sepdask, and see ``inputs``.
+
+    A `Capacity` as the client yields None, for which the executor works in the calling thread.
+    That is how a whole small job runs inside one task.
     """
     check_cluster(client, workers=workers, scheduler=scheduler, memory=memory)
+    if isinstance(client, Capacity):
+        yield None
+        return
     with ExitStack() as opened:
         if scheduler is not None:
             client = opened.enter_context(reach(scheduler))
@@ -64,21 +71,24 @@ def is_elsewhere(
     client: Client | None, *, workers: int | None, scheduler: str | None, memory: str | int | None
 ) -> bool:
     """Whether the workers that `connect` would give might see other files than this process."""
-    if workers is not None or memory is not None:
+    if workers is not None or memory is not None or isinstance(client, Capacity):
         return False
     client = client or _current_client()
     return scheduler is not None or (client is not None and not is_own(client))
 
 
 @contextmanager
-def seeing_output(client: Client, folder: OutputFolder) -> Iterator[None]:
+def seeing_output(client: Client | None, folder: OutputFolder) -> Iterator[None]:
     """Admit only workers that see the output in ``folder``."""
-    with nullcontext() if is_own(client) else checking_workers(client, [output_probe(folder)]):
+    if client is None or is_own(client):
         yield
+    else:
+        with checking_workers(client, [output_probe(folder)]):
+            yield
 
 
 def check_cluster(
-    client: Client | None, *, workers: int | None, scheduler: str | None, memory: str | int | None
+    client: object, *, workers: int | None, scheduler: str | None, memory: str | int | None
 ) -> None:
     """Refuse arguments that `connect` cannot use, without starting anything."""
     refuse_credentials(scheduler)

@@ -20,6 +20,7 @@ import dask
 import distributed
 from distributed import Status
 from distributed.comm import inproc
+from distributed.deploy import Cluster
 
 LOOPBACK = "127.0.0.1"
 WORKER_ENVIRONMENT = {
@@ -37,6 +38,19 @@ WORKER_ENVIRONMENT = {
 def name_in_process_addresses() -> None:
     """Name them after loopback. Left to itself, Dask opens a socket towards a public host."""
     inproc.global_manager._ip = inproc.global_manager._ip or LOOPBACK
+
+
+def stop_if_cancelled() -> None:
+    """End the calling task if it was cancelled, as Dask cannot interrupt a thread."""
+    try:
+        worker = distributed.get_worker()
+    except ValueError:  # not in a task
+        return
+    task = worker.state.tasks.get(worker.get_current_task())
+    closed = worker.status in (Status.closing, Status.closed)
+    if closed or task is None or task.state == "cancelled":
+        # Not an error: a worker that retires leaves its task to another.
+        raise distributed.Reschedule
 
 
 @cache
@@ -91,6 +105,15 @@ class Nanny(_Private, distributed.Nanny):
         self.env |= WORKER_ENVIRONMENT
         with _SPAWNING.guard(list(self.pre_spawn_env)):
             return await super().instantiate()
+
+
+class LocalCluster(distributed.SpecCluster):
+    """A cluster whose workers were started here, and are waited for when they restart.
+
+    Dask's closes a nanny whose new worker takes 15 s to join, as it may on a busy machine.
+    """
+
+    _update_worker_status = Cluster._update_worker_status
 
 
 class _Spawning:

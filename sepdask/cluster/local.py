@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from sepdask.cluster.dask_internals import (
     LOOPBACK,
+    LocalCluster,
     Nanny,
     ProcessWorker,
     Scheduler,
@@ -68,7 +69,7 @@ def start_cluster(
     quiet = {"silence_logs": logging.CRITICAL}
     worker = {"cls": worker_class, "options": network | (options or {}) | quiet}
     # With no workers here, they come from other machines, and have to be checked.
-    kind = _LocalCluster if workers else SpecCluster
+    kind = LocalCluster if workers else SpecCluster
     with dask.config.set(NO_PROFILING | SHORT_LOGS):
         cluster = kind(
             scheduler={"cls": Scheduler, "options": network | {"port": 0}},
@@ -93,11 +94,7 @@ def in_process(client: Client) -> bool:
 
 def is_own(client: Client) -> bool:
     """Whether its workers are in this process or were started here, and so see the same files."""
-    return in_process(client) or isinstance(client.cluster, _LocalCluster)
-
-
-class _LocalCluster(SpecCluster):
-    """A cluster whose workers were started by this module."""
+    return in_process(client) or isinstance(client.cluster, LocalCluster)
 
 
 def _report_unless_late(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

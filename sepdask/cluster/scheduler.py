@@ -45,8 +45,8 @@ def refuse_credentials(scheduler: object) -> None:
     text = str(scheduler)
     if _CREDENTIALS.match(text) and not os.access(text, os.F_OK):
         raise InputError(
-            "The scheduler's address has a user, a password or a query, which Dask does not "
-            "use. Give it like 'tls://host:8786'; a client proves itself by a TLS certificate."
+            "scheduler holds a user, a password or a query, none of which Dask uses. "
+            "Give it like 'tls://host:8786'; a client proves itself by a TLS certificate."
         )
 
 

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distributed import Reschedule, Status, get_worker
-
 from sepdask.engine.job import Block, Stage
 from sepdask.errors import JobError, SepdaskError, UnreachableError, UnreadableError, collect_doubts
 from sepdask.io.output.folder import OutputFolder

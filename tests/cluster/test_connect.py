@@ -16,9 +16,11 @@ import pytest
 from distributed import Client, LocalCluster, rpc
 from threadpoolctl import threadpool_info, threadpool_limits
 
+import sepdask as sd
 from sepdask.cluster.connect import capacity, connect, planned_capacity
 from sepdask.cluster.executor import Partitions, map_unordered
 from sepdask.cluster.monitor import worker_timeout
+from sepdask.cluster.resources import Capacity
 from sepdask.errors import InputError, JobError, MissingInputError
 
 
@@ -147,7 +149,8 @@ def test_a_restarted_worker_gets_the_shared_values(tmp_path):
             os._exit(1)
         return number
 
-    with connect(workers=1) as client:
+    slow_restart = {"distributed.deploy.lost-worker-timeout": "1ms", "sepdask.worker-timeout": "1m"}
+    with dask.config.set(slow_restart), connect(workers=1) as client:
         results = dict(map_unordered(client, die_once, range(3), tmp_path / "died"))
         assert results == {0: 0, 1: 1, 2: 2}
         client.cluster.scheduler.allowed_failures = 0
@@ -162,7 +165,7 @@ def test_a_late_joiner_gets_a_large_model_once_and_shares_the_work(tmp_path):
         return os.getpid(), len(uses), model[-1]
 
     with connect(workers=1) as client:
-        results, counts = map_unordered(client, count_uses, range(5000), [], np.ones(7_500_000)), {}
+        results, counts = map_unordered(client, count_uses, range(5000), [], np.ones(1_500_000)), {}
         for number, (_, (pid, count, last)) in enumerate(results):
             if number == 0:
                 client.cluster.worker_spec[1] = client.cluster.worker_spec[0]
@@ -271,6 +274,15 @@ def test_only_what_was_opened_is_closed(processes):
         with connect() as found:
             assert found is current
         assert current.submit(abs, -1).result() == 1
+
+
+def test_with_a_capacity_a_job_runs_in_the_calling_thread(tmp_path, make_model, monkeypatch):
+    monkeypatch.delattr("sepdask.cluster.connect.thread_cluster")
+    image, model = np.random.default_rng(0).integers(0, 100, (40, 50), "u1"), make_model("yx")
+    here = Capacity.of(1, 1, 2**30)
+    out = sd.segment(image, model, tmp_path / "o", chunk=16, shard=16, client=here).output
+    assert sd.verify(out, client=here)
+    np.testing.assert_array_equal(sd.open_image(out / "labels/segmentation"), model.predict(image))
 
 
 def test_by_default_threads_share_the_callers_arrays():

@@ -33,7 +33,7 @@ def client(request):
 
 def kill_a_worker(client):
     """Kill the one that holds the most results. Its nanny then starts another."""
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=60)
     held = client.has_what()
     address = max(held, key=lambda worker: len(held[worker]))
     assert held[address]

@@ -153,7 +153,7 @@ def test_a_job_fails_at_once_if_its_only_worker_comes_late_and_is_unfit(
 
     def join_late():
         while len(client.cluster.scheduler.worker_plugins) < 4 and not over.wait(0.02):
-            pass  # for Dask's own, two doormen and the stage
+            pass  # for Dask's own, two checks and the stage
         with worker(client, hidden=hidden):
             over.wait()
 

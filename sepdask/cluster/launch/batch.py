@@ -12,17 +12,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import dask
 from distributed import Client, Security
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sepdask.cluster.connect import EXPECTED_THREADS
 from sepdask.cluster.dask_internals import WORKER_ENVIRONMENT
 from sepdask.cluster.launch.batch_jobs import BatchJobs
 from sepdask.cluster.launch.queues import SYSTEMS, Queue
 from sepdask.cluster.launch.spec import ClusterSpec, interface_problem, require
-from sepdask.cluster.launch.table import Table
+from sepdask.cluster.launch.table import (
+    Count,
+    Flag,
+    Lines,
+    Memory,
+    Name,
+    RelativePath,
+    Seconds,
+    check_text,
+    refusal,
+    resolve_path,
+)
 from sepdask.cluster.local import NO_PROFILING, SHORT_LOGS, new_client, start_cluster
 from sepdask.cluster.monitor import wait_for_worker
 from sepdask.cluster.resources import Capacity
@@ -41,41 +53,49 @@ _ENVIRONMENT = WORKER_ENVIRONMENT | {
 class BatchSpec(ClusterSpec):
     """Workers in jobs of SLURM, PBS, LSF or SGE, with the scheduler in this process."""
 
-    KEYS = (
-        *("jobs", "workers_per_job", "memory", "walltime", "queue", "account"),
-        *("interface", "setup", "directives", "python", "logs", "tls"),
-    )
+    jobs: Count = 1
+    workers_per_job: Count = 1
+    memory: Memory = 2 * 2**30
+    walltime: Seconds = Field(default="1h")  # type: ignore[assignment]
+    queue: Name | None = None
+    account: Name | None = None
+    interface: Name | None = None
+    setup: Lines = Field(default_factory=list)
+    directives: Lines = Field(default_factory=list)
+    python: str = sys.executable
+    logs: RelativePath = Field(default="logs")  # type: ignore[assignment]
+    tls: Flag = True
 
-    def __init__(self, table: Table) -> None:
-        self._kind = table.kind
-        self._jobs, self._workers = table.count("jobs"), table.count("workers_per_job")
-        self._memory = table.memory()
-        self._walltime = table.seconds("walltime", "1h")
-        self._queue, self._account = table.name("queue"), table.name("account")
-        self._interface = table.name("interface")
-        self._setup, self._directives = table.lines("setup"), table.lines("directives")
-        python = table.text("python") or sys.executable
-        self._python = str(table.path("python") or python) if "/" in python else python
-        self._logs = table.path("logs") or table.folder / "logs"
-        self._tls = table.flag("tls", True)
-        if not all(directive.startswith("-") for directive in self._directives):
-            raise table.refusal("directives", 'a list of options, such as ["--qos=long"]')
-        has_slots = any(directive.startswith("-pe ") for directive in self._directives)
-        if self._kind == "sge" and self._workers > 1 and not has_slots:
-            example = f'["-pe smp {self._workers}"]'
-            raise table.refusal("directives", f"like {example}, to get a core for each worker")
-        require(self._kind, "dask_jobqueue")
-        self.planning = {"client": Capacity.of(self._jobs * self._workers, 1, self._memory)}
+    @field_validator("python", mode="plain")
+    @classmethod
+    def _command_or_path(cls, value: Any, info: ValidationInfo) -> str:
+        return str(resolve_path(value, info)) if "/" in check_text("python", value) else value
+
+    @model_validator(mode="after")
+    def _check_directives(self) -> Self:
+        if not all(directive.startswith("-") for directive in self.directives):
+            rule = 'a list of options, such as ["--qos=long"]'
+            raise refusal("directives", self.directives, rule)
+        has_slots = any(directive.startswith("-pe ") for directive in self.directives)
+        if self.kind == "sge" and self.workers_per_job > 1 and not has_slots:
+            rule = f'like ["-pe smp {self.workers_per_job}"], to get a core for each worker'
+            raise refusal("directives", self.directives or None, rule)
+        require(self.kind, "dask_jobqueue")
+        return self
+
+    @property
+    def planning(self) -> dict[str, Any]:
+        return {"client": Capacity.of(self.jobs * self.workers_per_job, 1, self.memory)}
 
     @contextmanager
     def started(self) -> Iterator[Client]:
-        for command in SYSTEMS[self._kind].commands:
+        for command in SYSTEMS[self.kind].commands:
             if shutil.which(command) is None:
                 raise InputError(
-                    f"cluster.kind is {self._kind!r}, but {command} is not on the PATH. "
+                    f"cluster.kind is {self.kind!r}, but {command} is not on the PATH. "
                     "Run this on a machine that can submit jobs."
                 )
-        if problem := interface_problem(self._interface):
+        if problem := interface_problem(self.interface):
             raise InputError(problem)
         # BatchJobs notices jobs that fail, so only the user can want a limit on the queue's wait.
         patience = {"sepdask.worker-timeout": dask.config.get("sepdask.worker-timeout", "3650d")}
@@ -84,19 +104,19 @@ class BatchSpec(ClusterSpec):
             opened.enter_context(_hang_up_stops())
             opened.enter_context(dask.config.set(patience | NO_PROFILING | SHORT_LOGS))
             logs = self._new_logs()
-            security = Security.temporary() if self._tls else None
+            security = Security.temporary() if self.tls else None
             keys = opened.enter_context(_key_arguments(security, logs))
-            network = {"protocol": "tls" if security else "tcp", "interface": self._interface}
+            network = {"protocol": "tls" if security else "tcp", "interface": self.interface}
             cluster = opened.enter_context(start_cluster(network | {"security": security}))
             client = opened.enter_context(new_client(cluster))
-            client.set_metadata(EXPECTED_THREADS, self._jobs * self._workers)
+            client.set_metadata(EXPECTED_THREADS, self.jobs * self.workers_per_job)
             script = partial(self.script, cluster.scheduler_address, arguments=keys)
-            queue = Queue(SYSTEMS[self._kind], logs)
+            queue = Queue(SYSTEMS[self.kind], logs)
             opened.enter_context(
-                BatchJobs(client, queue, script, self._jobs, self._walltime).running()
+                BatchJobs(client, queue, script, self.jobs, self.walltime).running()
             )
             print(
-                f"Submitted {counted(self._jobs, f'{self._kind} job')}, and waiting for a worker. "
+                f"Submitted {counted(self.jobs, f'{self.kind} job')}, and waiting for a worker. "
                 f"The logs are in {logs}",
                 file=sys.stderr,
             )
@@ -106,17 +126,17 @@ class BatchSpec(ClusterSpec):
     def script(self, scheduler: str, name: str, arguments: Sequence[str] = ()) -> str:
         """The script of a job whose workers' names start with ``name``."""
         # dask-jobqueue's classes quote nothing.
-        job = _job_class(self._kind)(
+        job = _job_class(self.kind)(
             scheduler=shlex.quote(scheduler),
             name=name,
             job_name="sepdask-worker",
-            cores=self._workers,
-            processes=self._workers,
-            memory=self._workers * self._memory,
-            queue=self._queue,
-            interface=self._interface,
-            python=shlex.quote(self._python),
-            shebang="#!/bin/bash -l" if self._setup else "#!/bin/bash",
+            cores=self.workers_per_job,
+            processes=self.workers_per_job,
+            memory=self.workers_per_job * self.memory,
+            queue=self.queue,
+            interface=self.interface,
+            python=shlex.quote(self.python),
+            shebang="#!/bin/bash -l" if self.setup else "#!/bin/bash",
             job_script_prologue=self._prologue(),
             worker_extra_args=[*map(shlex.quote, [*self._worker_arguments(), *arguments])],
             **self._resources(),
@@ -124,16 +144,16 @@ class BatchSpec(ClusterSpec):
         return job.job_script()
 
     def _resources(self) -> dict[str, Any]:
-        system = SYSTEMS[self._kind]
-        minutes = math.ceil(self._walltime / 60)
+        system = SYSTEMS[self.kind]
+        minutes = math.ceil(self.walltime / 60)
         clock = f"{minutes // 60:02}:{minutes % 60:02}"
         resources = {
-            "walltime": clock if self._kind == "lsf" else f"{clock}:00",
-            system.account_keyword: self._account,
-            "job_extra_directives": [*system.directives, *self._directives],
+            "walltime": clock if self.kind == "lsf" else f"{clock}:00",
+            system.account_keyword: self.account,
+            "job_extra_directives": [*system.directives, *self.directives],
         }
-        if self._kind == "sge":
-            resources["resource_spec"] = f"mem_free={math.ceil(self._memory / 2**20)}M"
+        if self.kind == "sge":
+            resources["resource_spec"] = f"mem_free={math.ceil(self.memory / 2**20)}M"
         return resources
 
     def _prologue(self) -> list[str]:
@@ -141,12 +161,12 @@ class BatchSpec(ClusterSpec):
         # Dask imports code from its scratch folder, and the default one is shared by all users.
         scratch = 'DASK_TEMPORARY_DIRECTORY="${DASK_TEMPORARY_DIRECTORY:-$(mktemp -d)}"'
         start = ["set -e", f"cd {shlex.quote(str(Path.cwd()))}"]
-        return [*start, *self._setup, f"export {exports} {scratch}"]
+        return [*start, *self.setup, f"export {exports} {scratch}"]
 
     def _worker_arguments(self) -> list[str]:
-        notice = min(self._walltime / 5, _MAX_RETIRING_SECONDS)
+        notice = min(self.walltime / 5, _MAX_RETIRING_SECONDS)
         return [
-            *("--lifetime", f"{self._walltime - notice:.1f}s"),
+            *("--lifetime", f"{self.walltime - notice:.1f}s"),
             *("--lifetime-stagger", f"{notice / 4:.2f}s"),
             *("--worker-class", "sepdask.cluster.dask_internals.BatchWorker"),
         ]
@@ -154,11 +174,11 @@ class BatchSpec(ClusterSpec):
     def _new_logs(self) -> Path:
         """Make a folder that only its owner can read, as it also holds the workers' key."""
         try:
-            self._logs.mkdir(parents=True, exist_ok=True)
-            return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self._logs))
+            self.logs.mkdir(parents=True, exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.logs))
         except OSError as error:
             raise InputError(
-                f"cluster.logs is {self._logs}, which cannot be written ({error.strerror}). "
+                f"cluster.logs is {self.logs}, which cannot be written ({error.strerror}). "
                 "Name a folder that this machine and the workers share."
             ) from error
 

@@ -5,14 +5,15 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 import dask
 from distributed import Client, Security
+from pydantic import model_validator
 
 from sepdask.cluster.dask_internals import ProcessWorker, Scheduler
 from sepdask.cluster.launch.spec import ClusterSpec, interface_problem, require
-from sepdask.cluster.launch.table import Table
+from sepdask.cluster.launch.table import Flag, Memory, Name
 from sepdask.cluster.local import NEVER_PAUSE, NO_PROFILING, SHORT_LOGS, new_client
 from sepdask.cluster.resources import Capacity
 from sepdask.errors import InputError, JobError, counted
@@ -24,21 +25,26 @@ _JOIN_SECONDS = 300
 class MpiSpec(ClusterSpec):
     """Rank 0 is the scheduler, rank 1 is the driver, and each other rank is a worker."""
 
-    KEYS = ("memory", "interface", "tls")
     is_mpi = True
 
-    def __init__(self, table: Table) -> None:
-        self._memory = table.memory()
-        self._interface = table.name("interface")
-        self._tls = table.flag("tls", True)
-        require("mpi", "mpi4py")
-        self.planning = {"client": Capacity.of(1, 1, self._memory)}
+    memory: Memory = 2 * 2**30
+    interface: Name | None = None
+    tls: Flag = True
+
+    @model_validator(mode="after")
+    def _check_installed(self) -> Self:
+        require(self.kind, "mpi4py")
+        return self
+
+    @property
+    def planning(self) -> dict[str, Any]:
+        return {"client": Capacity.of(1, 1, self.memory)}
 
     @contextmanager
     def started(self) -> Iterator[Client]:
         world = _world()
         self._check(world)
-        security = world.bcast(Security.temporary() if self._tls and not world.rank else None)
+        security = world.bcast(Security.temporary() if self.tls and not world.rank else None)
         logging.getLogger("distributed").setLevel(logging.ERROR)
         with dask.config.set(NO_PROFILING | SHORT_LOGS):
             if world.rank != _DRIVER:
@@ -69,12 +75,12 @@ class MpiSpec(ClusterSpec):
                 "mpirun -n 8 sepdask run JOB.toml. If you did, check that mpi4py was built for "
                 "this mpirun's MPI."
             )
-        return interface_problem(self._interface)
+        return interface_problem(self.interface)
 
     def _serve(self, world: Any, security: Security | None) -> None:
         """Run this rank's scheduler or worker until the driver has finished."""
         protocol = "tls" if security else "tcp"
-        network = {"interface": self._interface, "protocol": protocol, "security": security}
+        network = {"interface": self.interface, "protocol": protocol, "security": security}
 
         async def run_scheduler() -> None:
             async with Scheduler(port=0, **network) as scheduler:
@@ -83,7 +89,7 @@ class MpiSpec(ClusterSpec):
 
         async def run_worker() -> None:
             address = world.bcast(None, root=_SCHEDULER)
-            limits = {"nthreads": 1, "memory_limit": self._memory, "death_timeout": _JOIN_SECONDS}
+            limits = {"nthreads": 1, "memory_limit": self.memory, "death_timeout": _JOIN_SECONDS}
             async with ProcessWorker(address, name=world.rank, **network, **limits) as worker:
                 await worker.finished()
 

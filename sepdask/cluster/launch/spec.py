@@ -4,31 +4,44 @@ import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from socket import gethostname
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import dask
 from distributed import Client
 from distributed.utils import get_ip_interface
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from sepdask.cluster.connect import check_cluster, connect, planned_capacity
-from sepdask.cluster.launch.table import Table
+from sepdask.cluster.launch.table import (
+    Count,
+    Memory,
+    RelativePath,
+    check_text,
+    refusal,
+    resolve_path,
+)
 from sepdask.cluster.scheduler import TLS_KEYS, refuse_credentials
 from sepdask.errors import InputError
 
 
-class ClusterSpec(ABC):
-    """A cluster that is described, and not yet started."""
+class ClusterSpec(BaseModel, ABC):
+    """A cluster that is described, and not yet started. Its fields are the table's keys.
 
-    KEYS: ClassVar[tuple[str, ...]]
+    A validator's message starts with the key, and `parse_cluster` puts "cluster." before it.
+    """
+
+    model_config = ConfigDict(frozen=True, validate_default=True, defer_build=True)
     is_mpi: ClassVar[bool] = False
     """Whether every rank must enter `started`. Only one gets past it, and the others exit."""
 
-    planning: dict[str, Any]
-    """Keywords for a job's dry run, which start and submit nothing."""
+    kind: str
 
+    @property
     @abstractmethod
-    def __init__(self, table: Table) -> None: ...
+    def planning(self) -> dict[str, Any]:
+        """Keywords for a job's dry run, which start and submit nothing."""
 
     @abstractmethod
     def started(self) -> AbstractContextManager[Client]:
@@ -38,13 +51,20 @@ class ClusterSpec(ABC):
 class LocalSpec(ClusterSpec):
     """Threads or processes on this machine."""
 
-    KEYS = ("workers", "memory")
+    workers: Count | None = None
+    memory: Memory | None = None
 
-    def __init__(self, table: Table) -> None:
-        workers = table.count("workers") if "workers" in table.values else None
-        memory = table.memory() if "memory" in table.values else None
-        check_cluster(None, workers=workers, scheduler=None, memory=memory)
-        self.planning = {"workers": workers, "memory": memory}
+    @model_validator(mode="after")
+    def _fit_this_machine(self) -> Self:
+        try:
+            check_cluster(None, scheduler=None, **self.planning)
+        except InputError as error:
+            raise InputError(f"workers and memory do not fit: {error}") from None
+        return self
+
+    @property
+    def planning(self) -> dict[str, Any]:
+        return {"workers": self.workers, "memory": self.memory}
 
     def started(self) -> AbstractContextManager[Client]:
         return connect(**self.planning)
@@ -53,41 +73,62 @@ class LocalSpec(ClusterSpec):
 class SchedulerSpec(ClusterSpec):
     """A scheduler that is already running."""
 
-    KEYS = ("scheduler", *TLS_KEYS.values())
+    scheduler: str = Field(default=None)  # type: ignore[assignment]
+    tls_ca_file: RelativePath | None = None
+    tls_cert: RelativePath | None = None
+    tls_key: RelativePath | None = None
 
-    def __init__(self, table: Table) -> None:
-        refuse_credentials(table.values.get("scheduler"))
-        if (scheduler := table.text("scheduler")) is None:
-            raise table.refusal("scheduler", "an address like 'tls://host:8786', or a file")
-        is_address = "://" in scheduler or scheduler.rpartition(":")[2].isdecimal()
-        self._scheduler = scheduler if is_address else str(table.path("scheduler"))
-        self._settings: dict[str, Any] = {}
-        for setting, key in TLS_KEYS.items():
-            if (path := table.path(key)) is not None:
-                if not path.is_file():
-                    raise table.refusal(key, f"a file, and there is none at {path}")
-                self._settings[f"distributed.comm.tls.{setting}"] = str(path)
-        if self._settings:
-            if is_address and not scheduler.startswith(("tls://", "wss://")):
-                raise table.refusal("scheduler", "a tls:// address, or the certificates go unused")
-            self._settings["distributed.comm.require-encryption"] = True  # for a file's address
+    @field_validator("scheduler", mode="plain")
+    @classmethod
+    def _address_or_path(cls, value: Any, info: ValidationInfo) -> str:
+        if value is None:
+            raise refusal("scheduler", None, "an address like 'tls://host:8786', or a file")
+        refuse_credentials(value)
+        text = check_text("scheduler", value)
+        return text if _is_address(text) else str(resolve_path(text, info))
+
+    @field_validator(*TLS_KEYS.values())
+    @classmethod
+    def _exists(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        if path is not None and not path.is_file():
+            raise InputError(f"{info.field_name} must be a file, and there is none at {path}.")
+        return path
+
+    @model_validator(mode="after")
+    def _use_the_certificates(self) -> Self:
+        is_secure = self.scheduler.startswith(("tls://", "wss://"))
+        if self._settings and _is_address(self.scheduler) and not is_secure:
+            rule = "a tls:// address, or the certificates go unused"
+            raise refusal("scheduler", self.scheduler, rule)
+        return self
 
     @property
-    def planning(self) -> dict[str, Any]:  # type: ignore[override]
+    def _settings(self) -> dict[str, Any]:
+        paths = {setting: getattr(self, key) for setting, key in TLS_KEYS.items()}
+        given = {f"distributed.comm.tls.{name}": str(path) for name, path in paths.items() if path}
+        # Required, as a scheduler file may turn out to hold an address without TLS.
+        return given and given | {"distributed.comm.require-encryption": True}
+
+    @property
+    def planning(self) -> dict[str, Any]:
         with dask.config.set(self._settings):
-            return {"client": planned_capacity(scheduler=self._scheduler)}
+            return {"client": planned_capacity(scheduler=self.scheduler)}
 
     @contextmanager
     def started(self) -> Iterator[Client]:
-        with dask.config.set(self._settings), connect(scheduler=self._scheduler) as client:
+        with dask.config.set(self._settings), connect(scheduler=self.scheduler) as client:
             yield client
+
+
+def _is_address(scheduler: str) -> bool:
+    return "://" in scheduler or scheduler.rpartition(":")[2].isdecimal()
 
 
 def require(kind: str, module: str) -> None:
     """Refuse a kind of cluster whose package is not installed."""
     if importlib.util.find_spec(module) is None:
         raise InputError(
-            f"cluster.kind is {kind!r}, which needs {module}. "
+            f"kind is {kind!r}, which needs {module}. "
             "In a clone of sepdask, run: pip install '.[hpc]'"
         )
 
