@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sepdask.cluster.dask_internals import stop_if_cancelled
 from sepdask.engine.job import Block, Stage
 from sepdask.errors import JobError, SepdaskError, UnreachableError, UnreadableError, collect_doubts
 from sepdask.io.output.folder import OutputFolder
@@ -105,7 +106,7 @@ def _compute_and_store(
         stage.record.commit(folder, number, encoded)
         stored.append(number)
 
-    _end_if_cancelled()
+    stop_if_cancelled()
     kept: set[str] = set()
     last = next(reversed(block.shards))
     with collect_doubts() as doubts, ThreadPoolExecutor(1) as writer:
@@ -117,22 +118,13 @@ def _compute_and_store(
             finally:
                 if storing is not None:
                     storing.result()
-            _end_if_cancelled()
+            stop_if_cancelled()
             encoded = [a.encode(number, v) for a, v in zip(stage.arrays, values, strict=True)]
             if number == last:  # so a block of one shard starts no thread
                 on_output(folder, partial(commit, number, encoded))
             else:
                 storing = writer.submit(on_output, folder, partial(commit, number, encoded))
             del values, encoded  # or they would be held while the next shard is computed
-
-
-def _end_if_cancelled() -> None:
-    """End a task that has been cancelled, as Dask cannot interrupt its thread."""
-    worker = get_worker()
-    task = worker.state.tasks.get(worker.get_current_task())
-    closed = worker.status in (Status.closing, Status.closed)
-    if closed or task is None or task.state == "cancelled":
-        raise Reschedule  # not an error: a worker that retires leaves its task to another
 
 
 def own_attributes(output: Path | str) -> dict[str, Any]:

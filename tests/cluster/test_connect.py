@@ -282,7 +282,8 @@ def test_with_a_capacity_a_job_runs_in_the_calling_thread(tmp_path, make_model, 
     here = Capacity.of(1, 1, 2**30)
     out = sd.segment(image, model, tmp_path / "o", chunk=16, shard=16, client=here).output
     assert sd.verify(out, client=here)
-    np.testing.assert_array_equal(sd.open_image(out / "labels/segmentation"), model.predict(image))
+    expected = model.predict_proba(image)[1] >= model.threshold
+    np.testing.assert_array_equal(sd.open_image(out / "labels/segmentation"), expected)
 
 
 def test_by_default_threads_share_the_callers_arrays():

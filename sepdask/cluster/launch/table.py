@@ -10,6 +10,7 @@ from pydantic import PlainValidator, ValidationInfo
 
 from sepdask.cluster.connect import parse_memory
 from sepdask.errors import InputError, check_bool, whole_number
+from sepdask.storage.local import expand_path
 
 # Batch systems differ in how a directive is quoted, so these values must need no quotes.
 _NAME = re.compile(r"\w[\w.,:@/+=-]*", re.ASCII)
@@ -65,10 +66,11 @@ def _seconds(key: str, value: Any) -> int:
 def resolve_path(value: Any, info: ValidationInfo) -> Path:
     """Return a path that is relative to the job file, whose folder is the context."""
     key = info.field_name or ""
+    text = check_text(key, value)
     try:
-        return Path(str(info.context), Path(check_text(key, value)).expanduser())
-    except RuntimeError:
-        raise refusal(key, value, "a path in a home folder that exists") from None
+        return Path(str(info.context), expand_path(text))
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
 
 
 Count = Annotated[int, _checked(whole_number)]
