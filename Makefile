@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TEST_WORKERS ?= 2
+SERVICE_TESTS ?= tests/services
+# A little of everything that goes through another library.
+QUICK_TESTS := tests/cli/test_commands.py tests/cluster/test_executor.py tests/io/readers \
+	tests/jobs/apply/test_network.py tests/report tests/storage
 
 .PHONY: demo reference test test-services lint
 .DELETE_ON_ERROR:
@@ -14,7 +18,24 @@ test: $(VENV)/.installed-test
 
 # As root. The namespace has only loopback, so no server can reach anything, or be reached.
 test-services: $(VENV)/.installed-test $(VENV)/.installed-cloud $(VENV)/.installed-hpc
-	SEPDASK_SERVICES=1 unshare --net sh -c 'ip link set lo up && $(BIN)/python -m pytest --show-capture=stderr tests/services'
+	SEPDASK_SERVICES=1 unshare --net sh -c 'ip link set lo up && $(BIN)/python -m pytest --show-capture=stderr $(SERVICE_TESTS)'
+
+test-quick:
+	$(MAKE) test TESTS="$(QUICK_TESTS)"
+
+# Old libraries call what their own dependencies have since deprecated.
+test-oldest: export PYTEST_ADDOPTS = -W ignore::DeprecationWarning -W ignore::FutureWarning
+test-oldest: .venv-oldest/.installed
+	$(MAKE) test-quick VENV=.venv-oldest
+
+.venv-oldest/.installed: pyproject.toml .ci/lower_bounds.py | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/python .ci/lower_bounds.py >.venv-oldest/pins.txt
+	$(BIN)/uv pip install --quiet --python .venv-oldest --requirement .venv-oldest/pins.txt --editable '.[test]'
+	touch $@ $@-test $@-cloud $@-hpc
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
 reference: $(VENV)/.installed
 	$(BIN)/python docs/generate_reference.py
