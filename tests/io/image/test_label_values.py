@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+import zarr
 from scipy import ndimage
 from skimage.segmentation import watershed
 
@@ -51,6 +52,13 @@ LABELS = {
 def test_intensities_are_told_from_labels(name):
     with pytest.raises(sd.InputError, match="looks like intensities"):
         refuse_intensities(as_image(INTENSITIES[name]))
+
+
+def test_a_small_specimen_in_a_vast_store_is_looked_at():
+    store = zarr.create_array("a.zarr", shape=(10**6,) * 2, chunks=(512, 512), dtype="u1")
+    store[7000:7096, 9000:9096] = NOISY
+    with pytest.raises(sd.InputError, match="looks like intensities"):
+        refuse_intensities(as_image("a.zarr"))
 
 
 @pytest.mark.parametrize("name", LABELS)
