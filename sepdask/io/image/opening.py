@@ -73,7 +73,7 @@ def as_image(
     level: int | None = None,
     voxel_size: Sequence[float] | None = None,
 ) -> Image:
-    """``item`` is an Image, a path, a URL or an array."""
+    """Open ``item``, which is an Image, a path, a URL or an array."""
     found = find_image(item, level)
     stored = stored_of(found)
     if level and not stored.has_levels:
@@ -86,7 +86,7 @@ def as_image(
 
 
 def as_sources(items: Any, *, axes: str | None = None, level: int | None = None) -> list[Image]:
-    """One item or a list of them."""
+    """Open one image, or each of a list."""
     listed = items if isinstance(items, list | tuple) else [items]
     if not listed:
         raise InputError("The list of images is empty. Give at least one.")
@@ -144,7 +144,7 @@ def _finest_within(image: Image, at: Callable[[int | None], Image]) -> Image:
 
 
 def find_image(item: Any, level: int | None) -> Image | RawImage:
-    """What ``item`` holds, before its axes are settled; or its Source, if it is already open."""
+    """Open ``item`` without deciding what its axes mean. An open Image is returned as it is."""
     if level is not None:
         level = whole_number("level", level, minimum=0)
     if isinstance(item, Image):
@@ -164,7 +164,7 @@ def find_image(item: Any, level: int | None) -> Image | RawImage:
 
 
 def find_labels(item: Any, level: int | None) -> Image | RawImage:
-    """As `find_image`, for what holds classes: of our own output, that is its segmentation."""
+    """As `find_image`, but an output of `segment` gives its labels, not its probabilities."""
     found = in_one_channel(find_image(item, level))
     stored = stored_of(found)
     if holds_probabilities(stored):
@@ -173,7 +173,7 @@ def find_labels(item: Any, level: int | None) -> Image | RawImage:
 
 
 def in_one_channel(found: Image | RawImage) -> Image | RawImage:
-    """A picture read as labels, which painting programs save in colour and with opacity."""
+    """Reopen a picture as one channel of labels, as painting programs save them in colour."""
     pixels = stored_of(found).pixels
     is_open_and_grey = isinstance(found, Image) and found.n_channels == 1
     if isinstance(pixels, PictureReader) and not is_open_and_grey:
@@ -202,7 +202,7 @@ def _path_of(location: str) -> str:
 
 
 def _order_like(image: Image, companion: RawImage, role: str) -> str | None:
-    """The axes of an array that names none, beside an image that is not stored as zyx."""
+    """Guess the axes of unnamed labels or a mask, for an image that is not stored as zyx."""
     order = "".join(axis for axis in image.stored_axes if axis in image.spatial_axes)
     shape = companion.pixels.shape
     if companion.axis_names or order == image.spatial_axes:
@@ -221,7 +221,7 @@ def _order_like(image: Image, companion: RawImage, role: str) -> str | None:
 
 
 def fitting_axes(stored: RawImage, axes: str | None) -> str | None:
-    """``axes``, less c and then t if ``stored`` has fewer; None if they cannot be its axes."""
+    """Drop c and then t from ``axes`` until they fit ``stored``. None if they never do."""
     if axes is None:
         return None
     fitting = [
