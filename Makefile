@@ -7,7 +7,7 @@ SERVICE_TESTS ?= tests/services
 QUICK_TESTS := tests/cli/test_commands.py tests/cluster/test_executor.py tests/io/readers \
 	tests/jobs/apply/test_network.py tests/report tests/storage
 
-.PHONY: demo reference test test-services lint
+.PHONY: demo reference test test-quick test-oldest test-services lint
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed
@@ -25,14 +25,14 @@ test-quick:
 
 # Old libraries call what their own dependencies have since deprecated.
 test-oldest: export PYTEST_ADDOPTS = -W ignore::DeprecationWarning -W ignore::FutureWarning
-test-oldest: .venv-oldest/.installed
+test-oldest: .venv-oldest/.pinned
 	$(MAKE) test-quick VENV=.venv-oldest
 
-.venv-oldest/.installed: pyproject.toml .ci/lower_bounds.py | $(BIN)/uv
+.venv-oldest/.pinned: pyproject.toml .ci/lower_bounds.py | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/python .ci/lower_bounds.py >.venv-oldest/pins.txt
 	$(BIN)/uv pip install --quiet --python .venv-oldest --requirement .venv-oldest/pins.txt --editable '.[test]'
-	touch $@ $@-test $@-cloud $@-hpc
+	touch $@ $(addprefix .venv-oldest/.installed-,test cloud hpc)
 
 $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
