@@ -1,4 +1,4 @@
-"""What the readers of files share."""
+"""Errors, size checks and grid arithmetic that the readers of files share."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,12 +13,13 @@ from sepdask.storage.retries import StoreError
 from sepdask.storage.stores import UNREACHABLE
 
 LARGEST_METADATA = 64 * 2**20
-"""Of one JSON or XML document, whose parsing takes many times its size in memory."""
+"""The size limit of one JSON or XML document. Parsing takes many times its size in memory."""
 
 MAX_LISTED = 20
 
 
 def check_metadata_size(what: object, size: int) -> None:
+    """Refuse metadata that is too large to parse."""
     if size > LARGEST_METADATA:
         raise InputError(
             f"{what} is {size / 2**20:,.0f} MiB of metadata, but the limit is "
@@ -27,6 +28,7 @@ def check_metadata_size(what: object, size: int) -> None:
 
 
 def read_xml(place: Location) -> ElementTree.Element:
+    """Parse an XML file, and refuse one that is too large or malformed."""
     check_metadata_size(place, file_stamp(place)[0])
     try:
         return ElementTree.fromstring(place.read_bytes())
@@ -57,6 +59,7 @@ def several_images(location: object, names: Iterable[str], hint: str = "") -> In
 
 
 def no_level(location: object, level: int, present: Iterable[int]) -> InputError:
+    """Return the refusal of a pyramid level that is not among those ``present``."""
     return InputError(
         f"{location} has no level {level}. Its levels are: "
         f"{', '.join(map(str, present)) or 'none'}. Choose one with level= or --level."
@@ -64,11 +67,13 @@ def no_level(location: object, level: int, present: Iterable[int]) -> InputError
 
 
 def confirm_unchanged(place: Location, stamp: FileVersion) -> None:
+    """Refuse a file that has been rewritten since ``stamp`` was taken."""
     if file_stamp(place) != stamp:
         raise InputError(f"{place} has changed since it was opened. Open it again.")
 
 
 def damaged(what: object, cause: object) -> UnreadableError:
+    """Return the error for contents that cannot be parsed or decoded."""
     if isinstance(cause, OSError) and cause.errno:
         return unreadable(what, cause)
     return UnreadableError(
@@ -77,6 +82,7 @@ def damaged(what: object, cause: object) -> UnreadableError:
 
 
 def unreadable(what: object, cause: Exception) -> UnreadableError:
+    """Return the error for a failure of the storage itself."""
     if isinstance(cause, StoreError):
         kind = UnreachableError if cause.errno == UNREACHABLE else UnreadableError
         return kind(f"{what} cannot be read: {cause.strerror}.")
@@ -85,13 +91,13 @@ def unreadable(what: object, cause: Exception) -> UnreadableError:
 
 
 def cells_in(region: Region, cell: Shape) -> Iterator[Shape]:
-    """Grid indices of the cells of shape ``cell`` that ``region`` touches."""
+    """Yield the grid indices of the cells of shape ``cell`` that ``region`` touches."""
     spans = zip(region.start, region.stop, cell, strict=True)
     return itertools.product(*(range(a // c, -(-b // c)) for a, b, c in spans))
 
 
 def cell_part(index: Shape, cell: Shape, region: Region) -> Region:
-    """The part of ``region`` that lies in the cell at ``index``."""
+    """Return the part of ``region`` that lies in the cell at ``index``."""
     return Region(
         tuple(max(i * c, a) for i, c, a in zip(index, cell, region.start, strict=True)),
         tuple(min(i * c + c, b) for i, c, b in zip(index, cell, region.stop, strict=True)),

@@ -153,6 +153,11 @@ def test_pages_beyond_the_declared_count_are_never_dropped(tmp_path, description
     np.testing.assert_array_equal(image, VALUES)
 
 
+def test_ome_xml_that_lists_no_pages_still_names_the_axes(tmp_path):
+    image = sd.open_image(write_pages(tmp_path / "a.tif", VALUES, ome_xml("", SizeC=2, SizeT=6)))
+    np.testing.assert_array_equal(image.transpose(*"tcyx"), VALUES.reshape(6, 2, 10, 14))
+
+
 def test_a_page_of_another_type_is_not_read_like_the_first(tmp_path):
     pages = [page.astype("i2") if number == 3 else page for number, page in enumerate(VALUES)]
     with pytest.raises(sd.InputError, match="holds"):

@@ -53,8 +53,9 @@ def page_stack(file: PageFile) -> Stack:
     """Return the whole pages that are like the first, in order, whatever the file declares."""
     pages = file.planes()
     count = pages.index(None) if None in pages else len(pages)
-    alike = [page for page in pages[:count] if page and page.encoding.is_like(file.encoding)]
-    return stack_of(alike or [None], [("I", len(alike) or 1)], file.encoding)
+    encoding = pages[0].encoding if pages[0] else file.encoding
+    alike = [page for page in pages[:count] if page and page.encoding.is_like(encoding)]
+    return stack_of(alike or [None], [("I", len(alike) or 1)], encoding)
 
 
 def _plain_stacks(file: PageFile) -> list[Stack]:

@@ -79,7 +79,7 @@ def _spacing(fields: dict[str, Any], file: PageFile) -> dict[str, tuple[float, s
 
 
 def _scifio_spacing(fields: dict[str, Any]) -> dict[str, tuple[float, str | None]]:
-    """ImageJ2 lists each axis's step and unit, and its resolution tags mean nothing."""
+    """Return the steps and units that ImageJ2 lists. Its resolution tags mean nothing."""
     columns = (str(fields.get(key, "")).split(",") for key in ("axes", "scales", "units"))
     return {
         name[0]: (float(step), standard_unit(unit))

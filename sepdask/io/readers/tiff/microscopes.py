@@ -66,7 +66,7 @@ def scanimage_stack(file: PageFile) -> Stack:
     settings = dict(_SCANIMAGE_SETTING.findall(f"{file.first.software}\n{file.first.description}"))
 
     def setting(*keys: str, default: Any = None) -> Any:
-        """The first that this version of ScanImage has."""
+        """Return the first of these settings that this version of ScanImage has."""
         values = (tifffile.matlabstr2py(settings[key]) for key in keys if key in settings)
         return next((value for value in values if value != []), default)
 

@@ -56,6 +56,8 @@ def ome_set(path: Location, file: PageFile | None) -> OmeSet | None:
             return None
         raise
     if (link := root.find("{*}BinaryOnly")) is None:
+        if root.find(".//{*}TiffData") is None and len(pixels := root.findall(".//{*}Pixels")) == 1:
+            ElementTree.SubElement(pixels[0], "TiffData")  # all pages, in order
         found = OmeSet(path, root, file)
         return found if found.images else None
     holder = _sibling(path, link.attrib["MetadataFile"])
@@ -104,7 +106,7 @@ class OmeSet:
 
     @cached_property
     def _own_name(self) -> str | None:
-        """What the XML calls its holder, which may have been renamed since."""
+        """The name that the XML gives to its holder, which may have been renamed since."""
         links = self.root.findall(".//{*}TiffData/{*}UUID")
         names = {link.get("FileName") for link in links}
         if len(names) > 1 and (own := self.root.get("UUID")):

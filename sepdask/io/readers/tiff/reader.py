@@ -160,7 +160,7 @@ def linked_files(path: Location) -> set[str]:
 
 @lru_cache(maxsize=64)
 def _cached_stack(request: _Request, stamps: tuple[FileVersion, ...]) -> Stack:
-    """``stamps`` keep rewritten files out of the cache."""
+    """Parse the image once in each process. ``stamps`` keep rewritten files out of the cache."""
     return _find_stack(request)
 
 

@@ -136,6 +136,7 @@ def stack_of(
 
 
 def surplus_pages(path: object, found: int, declared: int) -> InputError:
+    """Return the refusal of a file that has more pages than its metadata declares."""
     return InputError(
         f"{path} has {found} pages, but its metadata accounts for {declared}, so their axes are "
         f"not known. Save it again, or read the pages as a plain stack with {path}/pages."
