@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from sepdask.engine.inventory import take_inventory
+from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.folder import CLAIM, OutputFolder
 from sepdask.io.output.formats import Format
 from sepdask.io.output.notes import DOUBTS_FOLDER
@@ -24,10 +25,11 @@ class OwnFiles:
 
     def __init__(self, metadata: Iterable[str], records: Sequence[Record]) -> None:
         self.metadata = frozenset(metadata)
-        # The last shard's key has the highest index along every axis.
+        # For each pattern of key: how many of its numbers belong to the node's path, and so must
+        # match, followed by the numbers of the last shard's key, which are the highest.
         self._limits: dict[str, list[list[int]]] = {}
         for record in records:
-            for numbered in (record, *record.arrays):
+            for numbered in _nodes(record):
                 shape, limits = _split(numbered.key(len(record.shards) - 1))
                 prefix = _split(numbered.path)[1]
                 self._limits.setdefault(shape, []).append([len(prefix), *limits])
@@ -62,6 +64,10 @@ class OwnFiles:
         return "/" in key and any(own.startswith(shape) for own in self._limits)
 
 
+def _nodes(record: Record) -> list[Record | OutputArray]:
+    return [record, *record.arrays]
+
+
 def _split(key: str) -> tuple[str, list[int]]:
     """Return a key with a placeholder for each number in it, and those numbers."""
     return _NUMBER.sub("\0", key), [int(number) for number in _NUMBER.findall(key)]
@@ -69,7 +75,7 @@ def _split(key: str) -> tuple[str, list[int]]:
 
 def _metadata_keys(form: Format, records: Sequence[Record]) -> set[str]:
     """Return the keys of the metadata, for an output that has no intact copy of it."""
-    nodes = [node for record in records for node in (record, *record.arrays)]
+    nodes = [node for record in records for node in _nodes(record)]
     groups = {"/".join(group.parts) for n in nodes for group in PurePosixPath(n.path).parents}
     keys = {key for node in nodes for key in node.documents()}
     return keys.union(*(form.group(group, {}) for group in {*groups, f"{RECORDS_GROUP}/findings"}))

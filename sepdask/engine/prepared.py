@@ -93,7 +93,7 @@ class Destination:
         return LayoutOptions.parse(like.spatial_axes, like.spatial_shape, *shapes, self.ome_version)
 
     def pyramid(self, like: Image) -> Pyramid:
-        return Pyramid.of(like, self.folder, overwrite=self.options.overwrite)
+        return Pyramid.of(like)
 
     def prepare(self, job: Job | EstimatedJob, like: Image) -> PreparedJob[JobReport]:
         """Return ``job``, ready to write an output that covers ``like``."""

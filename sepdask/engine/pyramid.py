@@ -51,7 +51,7 @@ class Pyramid:
         return _building_in.get()
 
     @classmethod
-    def of(cls, image: Image, folder: object = None, *, overwrite: bool = False) -> "Pyramid":
+    def of(cls, image: Image) -> "Pyramid":
         """Return the levels for an output with the shape and voxel size of ``image``."""
         shape = image.spatial_shape
         voxel = [abs(size) or 1.0 for size in image.voxel_size or (1.0,) * len(shape)]

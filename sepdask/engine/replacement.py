@@ -46,11 +46,15 @@ def check_replaceable(folder: OutputFolder, new: OwnFiles) -> None:
             )
 
 
-def refuse_swapping(folder: OutputFolder) -> None:
-    """Refuse an output whose replacement has been moved in only in part."""
+def has_journal(folder: OutputFolder) -> bool:
+    """Whether a replacement has been moved into ``folder`` only in part."""
     with suppress(OSError):  # reading the output itself says better what is wrong
-        if not folder.exists(SWAP_JOURNAL):
-            return
+        return folder.exists(SWAP_JOURNAL)
+    return False
+
+
+def refuse_swapping(folder: OutputFolder) -> None:
+    if has_journal(folder):
         raise InputError(
             f"{folder} is being replaced, or its job was killed in that last step. Nothing is "
             "lost: run the job again."

@@ -27,6 +27,7 @@ from sepdask.engine.planning.layout import LayoutOptions, choose_block
 from sepdask.engine.planning.plan import Plan, make_plan
 from sepdask.engine.replacement import (
     finish_swap,
+    has_journal,
     remove_output,
     replacement_of,
     swap_in,
@@ -36,7 +37,7 @@ from sepdask.engine.target import (
     begun_target,
     complete_target,
     discard_shards,
-    has_journal,
+    drop_lost_shards,
     keep_doubts,
     open_target,
 )
@@ -227,6 +228,8 @@ def _run_stages(
             block = plan.blocks[stage.name]
         counts.append(_StageCounts(block, sum(1 for _ in shards_by_block(shards, block, wanted))))
         if plan is not None:
+            if stage is output.stages[-1] and options.part is None:  # no later one will check it
+                drop_lost_shards(output, stage)
             _run_stage(stage, wanted, counts[-1], output, cluster, options.progress)
     return counts
 

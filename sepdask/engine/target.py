@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from sepdask.engine.planning.layout import LayoutOptions, choose_tiling
 from sepdask.engine.pyramid import building_in
 from sepdask.engine.replacement import (
     check_replaceable,
+    has_journal,
     replacement_of,
 )
 from sepdask.engine.worker import on_output
@@ -24,7 +26,6 @@ from sepdask.io.output.formats import OME_05
 from sepdask.io.output.notes import add_notes, read_doubts, write_doubt
 from sepdask.io.output.record import RECORDS_GROUP
 from sepdask.io.output.state import (
-    SWAP_JOURNAL,
     OutputMetadata,
     OutputState,
     confirm_owner,
@@ -95,10 +96,6 @@ class Target:
         return OwnFiles([*layout.arrays, *groups], [stage.record for stage in self.stages])
 
 
-def has_journal(folder: OutputFolder) -> bool:
-    return holds_output(folder) and on_output(folder, lambda: folder.exists(SWAP_JOURNAL))
-
-
 def open_target(
     job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, overwrite: bool
 ) -> tuple[Target, bool]:
@@ -165,6 +162,21 @@ def discard_shards(output: Target) -> None:
         list(folder.each(lambda key: on_output(folder, lambda: folder.delete(key)), keys))
 
 
+def drop_lost_shards(output: Target, stage: Stage) -> None:
+    """Mark the shards of ``stage`` whose files have gone as unfinished."""
+    folder, record = output.folder, stage.record
+
+    def check(number: int) -> None:
+        entry = record.entry(folder, number)
+        stored = zip(record.arrays, entry or (), strict=False)
+        if not entry or any(size and not folder.exists(a.key(number)) for a, (size, _) in stored):
+            folder.delete(record.key(number))
+
+    on_output(
+        folder, lambda: list(folder.each(check, [n for n, ok in record.listed(folder) if ok]))
+    )
+
+
 def complete_target(output: Target) -> None:
     """Delete the files that killed runs left half written, and mark the output as finished."""
     folder, own = output.folder, output.own_files
@@ -184,5 +196,6 @@ def keep_doubts(folder: OutputFolder) -> tuple[str, ...]:
         with suppress(OSError):  # a finished output may be read-only
             add_notes(folder, doubts=new)
     else:
-        on_output(folder, lambda: [write_doubt(folder, doubt) for doubt in new])
+        for doubt in new:
+            on_output(folder, partial(write_doubt, folder, doubt))
     return tuple(sorted(new.union(stored)))

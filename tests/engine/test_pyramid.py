@@ -22,7 +22,6 @@ from sepdask.engine import pyramid
 from sepdask.engine.pyramid import Pyramid
 from sepdask.errors import JobError
 from sepdask.io.image.opening import as_image
-from sepdask.io.output.folder import OutputFolder
 from sepdask.kernels import downsample as halving
 from sepdask.models.denoising.dictionaries import KroneckerDictionary
 
@@ -115,7 +114,7 @@ def test_objects_beat_the_background_which_beats_the_outside(classes, background
 )
 def test_a_coarse_axis_waits(shape, voxel, steps):
     image = spaced(np.broadcast_to(0, shape), **dict(zip("zyx", voxel, strict=True)))
-    found = Pyramid.of(as_image(image), OutputFolder.at("out"), overwrite=False)
+    found = Pyramid.of(as_image(image))
     assert list(found.steps) == steps
 
 

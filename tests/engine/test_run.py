@@ -368,3 +368,11 @@ def test_leftovers_are_looked_for_only_beside_an_output_with_work_to_do(segment)
     segment()
     segment(out="clean")
     assert [path.exists() for path in leftovers] == [False, True]
+
+
+def test_a_recorded_shard_that_was_purged_is_made_again_without_a_pyramid_too(segment):
+    small = partial(segment, region=":,:128")
+    small(part="0/2")
+    Path("out/0/c/0/0/0").unlink()
+    assert small().voxels == 16 * 128
+    assert Path("out/0/c/0/0/0").exists()

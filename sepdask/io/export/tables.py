@@ -94,14 +94,15 @@ class TableFile(ExportFile):
         return False
 
     def _rows(self, path: Path, names: list[str]) -> Iterator[object]:
-        with path.open("rb") if self._is_parquet else path.open(newline="", encoding="utf-8") as f:
-            if self._is_parquet:
-                from pyarrow.parquet import ParquetFile
+        if self._is_parquet:
+            from pyarrow.parquet import ParquetFile
 
-                for batch in ParquetFile(f).iter_batches(columns=names):
+            with ParquetFile(path) as table:
+                for batch in table.iter_batches(columns=names):
                     yield from map(repr, batch.to_pylist())  # as text, in which NaN equals NaN
-            else:
-                yield from ([row.get(n) for n in (*names, None)] for row in csv.DictReader(f))
+        else:
+            with path.open(newline="", encoding="utf-8") as file:
+                yield from ([row.get(n) for n in (*names, None)] for row in csv.DictReader(file))
 
     def _write_csv(self, draft: Path, batches: Iterable[Batch]) -> None:
         def cells(values: np.ndarray) -> list[Any]:

@@ -6,7 +6,6 @@ Kernels call the result by its address.
 
 import hashlib
 import inspect
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -21,6 +20,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from sepdask.kernels.codegen.jit import LANES, TARGET, cache_folder
 from sepdask.kernels.codegen.vector import Emitter, kernel_call
+from sepdask.storage.local import atomic_write
 
 _SYMBOL = "loop"
 _DIGEST_BYTES = 32
@@ -88,8 +88,6 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    with suppress(OSError):  # nowhere is writable, so each process compiles
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    # If nowhere is writable, each process compiles.
+    with suppress(OSError), atomic_write(path, sync=False) as draft:
         draft.write_bytes(hashlib.sha256(code).digest() + code)
-        draft.replace(path)

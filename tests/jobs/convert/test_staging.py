@@ -44,10 +44,9 @@ def test_the_layout_outlasts_the_first_stage_and_a_repair(staged, version, zarr_
     check(staged)
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"junk")])
-def test_damaged_staging_is_named_and_can_be_repaired(staged, damage):
+def test_damaged_staging_is_named_and_can_be_repaired(staged):
     convert(staged, part="0/2")
-    damage(Path(f"{staged}.staging/0/c/0/0/0/0"))
+    Path(f"{staged}.staging/0/c/0/0/0/0").write_bytes(b"junk")
     with pytest.raises(sd.SepdaskError, match=r"out\.staging"):
         convert(staged)
     assert sd.verify(f"{staged}.staging", repair=True).repaired
