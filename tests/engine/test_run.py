@@ -28,7 +28,7 @@ from sepdask.cluster.connect import connect
 from sepdask.errors import JobError, without_credentials
 from sepdask.io.output.local_folder import LocalFolder
 from sepdask.jobs.denoise import settings as denoise_settings
-from sepdask.jobs.segment import suitability
+from sepdask.jobs.segment.task import 
 from sepdask.models.denoising.dictionaries import KroneckerDictionary
 from sepdask.models.denoising.noise import GaussianNoise
 from sepdask.storage import retries
@@ -57,12 +57,6 @@ def segment(client, make_model, tmp_path, monkeypatch):
 
     segment(out="clean")
     return segment
-
-
-@pytest.fixture
-def unsampled(monkeypatch):
-    """Leaves the tasks as the only readers of the image."""
-    monkeypatch.setattr(suitability, "intensity_doubts", lambda *_: ())
 
 
 def files(folder):
@@ -181,7 +175,6 @@ def test_a_file_that_another_run_sweeps_away_is_written_again(segment, monkeypat
     [(errno.EIO, 2, 3), (errno.ESTALE, 9, 3), (errno.ENOSPC, 9, 1), (errno.EACCES, 9, 1)],
 )
 @pytest.mark.parametrize("path", ["in.zarr/c/0/19", "out/0/c/0/0/9"])
-@pytest.mark.usefixtures("unsampled")
 def test_only_errors_that_may_pass_are_retried(segment, monkeypatch, path, code, failures, tries):
     opened, real_open = [], Path.open
 
@@ -264,7 +257,6 @@ def test_credentials_are_cut_from_urls(text, shown):
     assert without_credentials(text) == shown
 
 
-@pytest.mark.usefixtures("unsampled")
 def test_a_stopped_task_computes_no_further_shards(segment, client):
     release = threading.Event()
     threading.current_thread().release = release
@@ -299,9 +291,8 @@ def test_a_block_is_run_again_if_its_worker_is_closing(segment, monkeypatch):
 
 
 def test_a_signal_while_intensities_are_sampled_stops_the_job(segment, monkeypatch):
-    monkeypatch.setattr(
-        suitability, "intensity_doubts", lambda *_: signal.raise_signal(signal.SIGTERM)
-    )
+    monkeypatch.setattr(, "needs_estimates", True)
+    monkeypatch.setattr(, "estimate", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(sd.StoppedError):
         segment()
     assert not Path("out").exists()

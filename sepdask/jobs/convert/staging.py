@@ -55,6 +55,8 @@ def run_copy(
     job = job_reading(direct)
     work = job.sketch().work  # which counts label images too
     staging = _Staging(direct, OutputFolder.at(f"{folder}.staging"), job.asked["image"])
+    if not options.dry_run and staging.is_half_removed():
+        staging.remove()
     is_begun = staging.exists()
     if is_begun and not holds_output(folder):
         request = staging.as_begun(request)
@@ -117,6 +119,12 @@ class _Staging:
             return request
         chunk, shard = (begun.get(name) and tuple(begun[name]) for name in ("chunk", "shard"))
         return replace(request, chunk=chunk, shard=shard)
+
+    def is_half_removed(self) -> bool:
+        with suppress(OSError):  # keys to a store may be good for the output only
+            if (root := read_root(self.folder)) and root.attributes.get("discarded"):
+                return root.attributes["job"].get("kind") == "staging"
+        return False
 
     def remove(self) -> None:
         on_output(self.folder, lambda: remove_output(self.folder))

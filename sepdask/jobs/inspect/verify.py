@@ -24,7 +24,9 @@ _MAX_LISTED = 1000
 class Verification:
     """What `verify` found, before any repair.
 
-    Of the ``shards`` of all stages, an unfinished output has yet to make ``shards_pending``.
+    ``finished`` says whether ``output`` is marked so, and ``repairable`` whether its metadata can
+    be restored. Of the ``shards`` of all stages,
+    an unfinished output has yet to make ``shards_pending``.
     ``damage`` gives the problem of the first 1,000 of the ``files_damaged``, by their paths in
     the output. If it was ``repaired``, a rerun makes ``shards_dropped`` again.
     """

@@ -241,7 +241,7 @@ def test_an_unfinished_output_of_version_1_resumes():
         ({"hysteresis": (0.8, 0.2)}, "a low and a high"),
         ({"hysteresis": (0.2, 0.8)}, "needs probabilities"),
         ({"table": "t.xlsx"}, ".csv or .parquet"),
-        ({"table": "no/t.csv"}, "writable folder"),
+        ({"table": "mine.csv/t.csv"}, "cannot be created"),
         ({"table": "mine.csv"}, "not this job's table"),
         ({"intensity": np.ones((6, 8))}, "that was segmented"),
         ({"channel": 0}, "give that image too"),
