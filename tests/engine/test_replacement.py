@@ -13,8 +13,7 @@ import zarr
 
 import sepdask as sd
 from sepdask.cluster.connect import connect
-from sepdask.engine import replacement
-from sepdask.engine.replacement import finish_swap, remove_output, swap_in
+from sepdask.engine.replacement import finish_swap, remove_output, replacement_of, swap_in
 from sepdask.errors import OutputExistsError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.local_folder import LocalFolder
@@ -208,7 +207,7 @@ def test_a_swap_whose_source_was_deleted_never_ends_as_finished(convert, monkeyp
         convert(NEW, overwrite=True)
     with pytest.raises(sd.InputError, match="being replaced"):
         sd.verify("out", repair=True)
-    shutil.rmtree(replacement.replacement_of(OutputFolder.at("out")).location)
+    shutil.rmtree(replacement_of(OutputFolder.at("out")).location)
     with pytest.raises(sd.SepdaskError, match="has gone"):
         convert(NEW, overwrite=True)
     assert not json.loads(files()["zarr.json"])["attributes"]["sepdask"]["complete"]

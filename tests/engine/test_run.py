@@ -28,7 +28,7 @@ from sepdask.cluster.connect import connect
 from sepdask.errors import JobError, without_credentials
 from sepdask.io.output.local_folder import LocalFolder
 from sepdask.jobs.denoise import settings as denoise_settings
-from sepdask.jobs.segment.task import 
+from sepdask.jobs.segment.task import SegmentTask
 from sepdask.models.denoising.dictionaries import KroneckerDictionary
 from sepdask.models.denoising.noise import GaussianNoise
 from sepdask.storage import retries
@@ -291,8 +291,8 @@ def test_a_block_is_run_again_if_its_worker_is_closing(segment, monkeypatch):
 
 
 def test_a_signal_while_intensities_are_sampled_stops_the_job(segment, monkeypatch):
-    monkeypatch.setattr(, "needs_estimates", True)
-    monkeypatch.setattr(, "estimate", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(SegmentTask, "needs_estimates", True)
+    monkeypatch.setattr(SegmentTask, "estimate", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(sd.StoppedError):
         segment()
     assert not Path("out").exists()

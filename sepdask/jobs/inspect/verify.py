@@ -25,10 +25,9 @@ class Verification:
     """What `verify` found, before any repair.
 
     ``finished`` says whether ``output`` is marked so, and ``repairable`` whether its metadata can
-    be restored. Of the ``shards`` of all stages,
-    an unfinished output has yet to make ``shards_pending``.
-    ``damage`` gives the problem of the first 1,000 of the ``files_damaged``, by their paths in
-    the output. If it was ``repaired``, a rerun makes ``shards_dropped`` again.
+    be restored. Of the ``shards`` of all stages, an unfinished output has yet to make
+    ``shards_pending``. ``damage`` gives the problem of the first 1,000 of the ``files_damaged``,
+    by their paths in the output. If it was ``repaired``, a rerun makes ``shards_dropped`` again.
     """
 
     output: Path | str
