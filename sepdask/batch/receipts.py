@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from sepdask.engine.fingerprints import snapshot
-from sepdask.engine.ownership import RECEIPT
 from sepdask.engine.worker import on_output
 from sepdask.errors import InputError, without_credentials
 from sepdask.io.image.differences import differences
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.ownership import RECEIPT
 from sepdask.storage.locations import file_stamp, locate
 
 FORMAT_VERSION = 1

@@ -11,13 +11,13 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from sepdask.engine.inventory import take_inventory
-from sepdask.engine.ownership import OwnFiles
 from sepdask.errors import InputError, JobError, OutputExistsError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS, Documents
+from sepdask.io.output.inventory import take_inventory
 from sepdask.io.output.metadata_copy import with_additions
 from sepdask.io.output.notes import add_notes
+from sepdask.io.output.ownership import OwnFiles
 from sepdask.io.output.state import SWAP_JOURNAL, mark_discarded, read_root
 from sepdask.storage.local import DRAFT_SUFFIX
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from sepdask.engine.estimates import EstimatedJob
 from sepdask.engine.job import Job, Stage
-from sepdask.engine.ownership import OwnFiles
 from sepdask.engine.planning.layout import LayoutOptions, choose_tiling
 from sepdask.engine.pyramid import building_in
 from sepdask.engine.replacement import (
@@ -24,6 +23,7 @@ from sepdask.io.output.arrays import ShardLayout
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import OME_05
 from sepdask.io.output.notes import add_notes, read_doubts, write_doubt
+from sepdask.io.output.ownership import OwnFiles
 from sepdask.io.output.record import RECORDS_GROUP
 from sepdask.io.output.state import (
     OutputMetadata,

@@ -6,12 +6,12 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from sepdask.engine.inventory import take_inventory
 from sepdask.errors import InputError
 from sepdask.geometry import Region
 from sepdask.io.image.image import Image
 from sepdask.io.image.opening import as_image
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.inventory import take_inventory
 from sepdask.report.output_pictures import Input
 
 _REMEDY = "Give it with images= (--image) to see the result over it."

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from sepdask.engine.inventory import Inventory
 from sepdask.engine.run import JobReport
 from sepdask.errors import InputError
 from sepdask.geometry import Region
@@ -19,6 +18,7 @@ from sepdask.io.image.image import Image
 from sepdask.io.image.opening import SEGMENTATION
 from sepdask.io.output.arrays import ShardGrid
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.inventory import Inventory
 from sepdask.io.output.notes import read_doubts
 from sepdask.io.readers.zarr.images import read_zarr
 from sepdask.report import output_pictures as pictures

@@ -176,6 +176,8 @@ def test_a_file_that_another_run_sweeps_away_is_written_again(segment, monkeypat
 )
 @pytest.mark.parametrize("path", ["in.zarr/c/0/19", "out/0/c/0/0/9"])
 def test_only_errors_that_may_pass_are_retried(segment, monkeypatch, path, code, failures, tries):
+    monkeypatch.setattr(SegmentTask, "needs_estimates", False)  # so that only tasks read
+    segment(out="clean", overwrite=True)
     opened, real_open = [], Path.open
 
     def failing_open(self, mode="r", *arguments, **options):
@@ -292,7 +294,9 @@ def test_a_block_is_run_again_if_its_worker_is_closing(segment, monkeypatch):
 
 def test_a_signal_while_intensities_are_sampled_stops_the_job(segment, monkeypatch):
     monkeypatch.setattr(SegmentTask, "needs_estimates", True)
-    monkeypatch.setattr(SegmentTask, "estimate", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(
+        SegmentTask, "estimate", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+    )
     with pytest.raises(sd.StoppedError):
         segment()
     assert not Path("out").exists()

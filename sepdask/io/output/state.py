@@ -144,9 +144,13 @@ def mark_complete(folder: OutputFolder, stamp: OutputState, layout: OutputMetada
     # The root last, as a rerun looks only at its mark.
     last = [stamp.tiling.form.key(path) for path in (COPY_GROUP, "")]
     inner = [key for key in documents if key not in last]
-    list(folder.each(lambda key: folder.write_json(key, documents[key]), inner))
+
+    def write(key: str) -> None:
+        with_retries(lambda: folder.write_json(key, documents[key]))
+
+    list(folder.each(write, inner))
     for key in last:
-        folder.write_json(key, documents[key])
+        write(key)
     folder.delete_all(list(doubts))
 
 

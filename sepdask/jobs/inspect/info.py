@@ -7,13 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.replacement import refuse_swapping
 from sepdask.errors import InputError, without_credentials
 from sepdask.io.image.image import Image, RawImage, stored_of
 from sepdask.io.image.opening import find_image
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import DEEPEST_NESTING
+from sepdask.io.output.inventory import Inventory, take_inventory
 from sepdask.io.output.notes import read_doubts
 from sepdask.io.readers.files import unreadable
 from sepdask.io.readers.zarr.archive import ArchiveStore

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from sepdask.cluster.connect import check_cluster, seeing_output
 from sepdask.cluster.progress import progress as progress_bar
-from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.replacement import refuse_swapping
 from sepdask.engine.worker import on_output
 from sepdask.errors import InputError, JobError, MissingInputError
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import FORMATS
+from sepdask.io.output.inventory import Inventory, take_inventory
 from sepdask.io.output.record import RECORDS_GROUP, Record
 from sepdask.jobs.inspect.audit import Damage, audit, drop_entries
 from sepdask.jobs.inspect.spec import Verify

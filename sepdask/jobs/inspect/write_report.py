@@ -7,11 +7,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from sepdask.engine.inventory import Inventory, take_inventory
 from sepdask.engine.run import JobReport
 from sepdask.errors import InputError, without_credentials
 from sepdask.filters.archive import StrPath, located
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.inventory import Inventory, take_inventory
 from sepdask.jobs.inspect.spec import WriteReport
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.jobs.train.labels import label_sources, open_labels

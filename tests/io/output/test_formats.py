@@ -13,10 +13,10 @@ import zarr
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.cluster.connect import connect
-from sepdask.engine.inventory import take_inventory
 from sepdask.engine.planning.layout import LayoutOptions, choose_tiling
 from sepdask.engine.planning.memory import MemoryModel
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.inventory import take_inventory
 from sepdask.jobs.denoise import settings as denoise_settings
 from sepdask.jobs.inspect.info import info
 

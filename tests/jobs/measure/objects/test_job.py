@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.cluster.connect import connect
-from sepdask.engine.inventory import take_inventory
 from sepdask.io.output.folder import OutputFolder
+from sepdask.io.output.inventory import take_inventory
 from sepdask.jobs.measure.objects import stages, table
 
 FIXTURE = Path(__file__).parents[3] / "fixtures/objects_v1"

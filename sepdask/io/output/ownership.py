@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
-from sepdask.engine.inventory import take_inventory
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.folder import CLAIM, OutputFolder
 from sepdask.io.output.formats import Format
+from sepdask.io.output.inventory import take_inventory
 from sepdask.io.output.notes import DOUBTS_FOLDER
 from sepdask.io.output.record import RECORDS_GROUP, Record
 from sepdask.io.output.state import SWAP_JOURNAL
