@@ -92,7 +92,9 @@ def open_crop(
     """
     level = fitting_level(item, declared, axes, level)
     found = _opened(item, axes, level)
-    refuse_intensities(found, "Check that the image and the labels are not swapped.")
+    refuse_intensities(
+        found, "Check that the image and the labels are not swapped.", is_sparse=True
+    )
     positions = _positions(found, item)
     has_place = set(image.spatial_axes) <= positions.keys()
     is_whole = found.spatial_shape == image.spatial_shape and (

@@ -51,8 +51,9 @@ class Comparison:
     def change(self) -> Change:
         """The change to undo; none if the image matches, or if the evidence is weak."""
         misfits, measures = self.misfits(1.0), self._measures
-        if misfits and (gain := self._step_ratio()) and self._excess(gain) <= self._excess(1.0):
-            return self._with_offset(gain)
+        gain = self._step_ratio() if misfits or self.is_pooled else None
+        if gain and self._excess(gain) <= self._excess(1.0):
+            return self._with_offset(gain, is_exact=True)
         if (gain := self.pure_gain()) and self.misfits(gain) <= misfits - 2:
             return Change(gain)
         if not self._overlaps(1.0):
@@ -191,8 +192,9 @@ class Comparison:
         gain = contrast if self.is_pooled else math.sqrt(noise * contrast)
         return max(gain, noise / _MAX_NOISE_AMPLIFIED)
 
-    def _with_offset(self, gain: float) -> Change:
-        if self._level_fits(gain):
+    def _with_offset(self, gain: float, *, is_exact: bool = False) -> Change:
+        # A pool's range of levels is so wide that an inexact gain may land in it by chance.
+        if self._level_fits(gain) and (is_exact or gain == 1 or not self.is_pooled):
             return Change(gain)
         return Change(gain, self.found.level - gain * self._typical("level"))
 

@@ -26,6 +26,7 @@ def compare_quantiles(
     then, now = np.array(quantiles)[::polarity], sample.quantiles(INTENSITY_QUANTILES)[::polarity]
     is_whole = all(value == round(value) for value in quantiles[1:-1])
     trained, found = _profile(then, float(is_whole)), _profile(now, local.step)
+    has_tail = abs(trained.skew) > 0.6
     peak = sample.quantiles([0.5 + 0.499 * polarity], objects=polarity) if local.contrast else None
     found = replace(
         found,
@@ -46,10 +47,15 @@ def compare_quantiles(
         stop = 5 if local.noise > 0.6 * found.noise else 8
         if np.abs(errors[1:stop]).max() < _MAX_SHAPE_ERROR + min(rounding, _MAX_SHAPE_ERROR):
             return Comparison(found, [trained])
-    low, high = sorted([then[0], then[7]])
+    # Where objects make a long tail, no background reaches into it.
+    low, high = sorted([then[0], then[6 if has_tail else 7]])
     # An image may be cleaner than the pool that it is part of, but hardly noisier.
     is_noisier = local.noise > 1.5 * trained.noise
     pooled = replace(trained, low=low, high=high, noise=trained.noise * is_noisier)
+    if local.contrast:
+        # The pool's extreme quantile counts its empty tiles too, so ours must be less extreme.
+        (height,) = sample.quantiles([0.5 + 0.497 * polarity], objects=polarity)
+        found = replace(found, contrast=_contrast(height, found))
     return Comparison(found, [pooled], is_pooled=True)
 
 

@@ -172,3 +172,17 @@ def test_padding_is_certain_background_whatever_its_value(tmp_path):
     np.testing.assert_array_equal(read(out), model.predict_proba(padded))
     assert (read(out, "labels/segmentation/0")[padded == 0] == 1).all()
     assert (read(out)[0][padded == 0] == 1).all()
+
+
+@pytest.mark.parametrize("recorded", ["profiles", "quantiles"])
+def test_nuclei_from_another_microscope_are_segmented(data, recorded):
+    def middle(name):
+        image, labels = (sd.open_image(data / f"bbbc050/{name}{s}.tif") for s in ("", "_labels"))
+        return image.values[15:35], labels.values[15:35] > 0
+
+    (image, labels), (other, truth) = middle("train/Emb01_t351"), middle("test/Emb1_t351")
+    model = sd.train(image, labels, per_slice=True, **QUICK)
+    if recorded == "quantiles":
+        quantiles = tuple(np.quantile(image, INTENSITY_QUANTILES).tolist())
+        model = replace(model, profiles=None, intensities=(quantiles,))
+    assert sd.evaluate(model.predict_proba(other), truth).f1 > 0.75
