@@ -16,6 +16,7 @@ from sepdask.io.readers.zarr.label_images import declares_labels, label_groups
 from sepdask.io.readers.zarr.reader import ZarrReader
 
 _BOX_VOXELS, _MAX_DECODED, _BOXES = 2**18, 2**26, 4
+_SPARSE_BOX_VOXELS = 2**12
 _MAX_INSPECTED = 2**20  # voxels of a box
 _MIN_GREY_LEVELS = 12  # fewer may be the classes of a speckled segmentation
 
@@ -29,8 +30,8 @@ def refuse_intensities(
         return
     if not {"is_probability", "from_probabilities"} & set(image.stored.provenance or ()):
         box, tries = _sample_size(image)
-        if isinstance(image.stored.pixels, ZarrReader):  # whose files show where to look
-            tries = min(tries, 2 * _BOXES)
+        if is_sparse and isinstance(image.stored.pixels, ZarrReader):  # read little but its files
+            box = grouped_chunks([image], _SPARSE_BOX_VOXELS)
         sampled = islice(sample_boxes(image, box, tries=tries, is_sparse=is_sparse), _BOXES)
         if not _looks_like_intensities([_fullest_rows(found.data[0]) for found in sampled]):
             return
