@@ -27,19 +27,20 @@ def standard_names(declared: Sequence[object], shape: Shape) -> list[str | None]
     """
     words = ["" if name in (None, "?") else str(name).lower() for name in declared]
     names = [None if may_be_depth(word) else axis_letter(word) or word for word in words]
+    has_plane = bool({"y", "x"} & set(names))  # then a row or a column could be either
+    synonyms = {"t": _SYNONYMS["t"]} if has_plane else _SYNONYMS
     for i, name in enumerate(names):
         if name is None or axis_letter(name) or shape[i] == 1:
             continue
-        meant = (key for key, words in _SYNONYMS.items() if re.fullmatch(f"({words})s?", name))
+        meant = (key for key, words in synonyms.items() if re.fullmatch(f"({words})s?", name))
         letter = "c" if is_channel_like(name) else next(meant, None)
         if letter in names and letter and shape[names.index(letter)] == 1:
             names[names.index(letter)] = "single"
         if letter and letter not in names:
             names[i] = letter
-    if any(names):  # the last axes that have no letter are y and x, unless others are
+    if any(names) and not has_plane:  # the last axes that have no letter are y and x
         others = [i for i, name in enumerate(names) if not axis_letter(name)]
-        lacking = [] if {"y", "x"} & set(map(axis_letter, words)) else ["x", "y"]
-        for i, letter in zip(others[::-1], (a for a in lacking if a not in names), strict=False):
+        for i, letter in zip(others[::-1], [a for a in "xy" if a not in names], strict=False):
             names[i] = letter
     unnamed = [i for i, name in enumerate(names) if name is None and shape[i] > 1]
     if len(unnamed) == 1 and any(names) and "z" not in names:

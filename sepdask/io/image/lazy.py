@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from dask.base import tokenize
@@ -32,7 +32,7 @@ def to_xarray(source: Image) -> xr.DataArray:
         _Sliceable(source),
         chunks=tuple(chunk[axis] for axis in source.axes),
         name=f"open-image-{tokenize(source.fingerprint())}",
-        fancy=False,
+        fancy=True,  # without which dask reads a whole chunk for any slice of it
         meta=np.empty((0,) * len(source.axes), source.dtype),
     )
     array = xr.DataArray(data, dims=tuple(source.axes), coords=_coordinates(source))
@@ -90,7 +90,13 @@ class _Sliceable:
         self.ndim = len(self.shape)
         self.dtype = source.dtype
 
-    def __getitem__(self, key: tuple[slice | int, ...]) -> np.ndarray:
+    def __getitem__(self, key: tuple[Any, ...]) -> np.ndarray:
+        if any(np.ndim(k) for k in key):  # lists of indices, taken from the whole of their axes
+            values = self[tuple(slice(None) if np.ndim(k) else k for k in key)]
+            kept = [k for k in key if np.ndim(k) or isinstance(k, slice)]
+            for axis, k in enumerate(kept):
+                values = values.take(k, axis) if np.ndim(k) else values
+            return values
         key = (*key, *[slice(None)] * (self.ndim - len(key)))
         picks = [range(size)[k] for k, size in zip(key, self.shape, strict=True)]
         spans = [range(p, p + 1) if isinstance(p, int) else p for p in picks]

@@ -79,11 +79,13 @@ def test_a_command_converts_them_and_notices_a_change(tmp_path, run):
     assert (status, "changed" in complaint) == (2, True)
 
 
-def test_a_job_file_takes_each_specimen_as_one_image(tmp_path, run):
+@pytest.mark.parametrize("pattern", ["brains/*", "brains/*/{Ex_488,Ex_561}"])
+def test_a_job_file_takes_each_specimen_as_one_image(tmp_path, run, pattern):
     for n, brain in enumerate(("left", "right")):
         write(tmp_path / "brains" / brain, "{c}/{z}.tif", ("Ex_488", "Ex_561"), VALUES + n)
     (tmp_path / "job.toml").write_text(
-        'version = 1\ninputs = ["brains/*"]\n[[steps]]\nrun = "convert"\nout = "out/{name}.zarr"\n'
+        f'version = 1\ninputs = ["{pattern}"]\n[[steps]]\nrun = "convert"\n'
+        'out = "out/{name}.zarr"\n'
     )
     assert run("run", tmp_path / "job.toml")[0] == 0
     np.testing.assert_array_equal(sd.open_image(tmp_path / "out/right.zarr"), VALUES + 1)

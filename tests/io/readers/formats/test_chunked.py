@@ -125,7 +125,7 @@ def test_a_region_of_n5_reads_only_its_blocks(tmp_path, monkeypatch):
     folder, read, original = write_n5(tmp_path / "a", values, 32, "raw"), [], Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or original(path))
     box = Region((40, 0, 60), (50, 9, 70))
-    np.testing.assert_array_equal(as_image(folder).read(box)[0], values[box.slices])
+    np.testing.assert_array_equal(sd.open_image(folder)[box.slices], values[box.slices])
     assert [path for path in read if path.name.isdigit()] == [folder / "1/0/1", folder / "2/0/1"]
 
 

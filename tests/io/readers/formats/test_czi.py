@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import sepdask as sd
-from sepdask.geometry import Region
 from sepdask.io.image.opening import as_image
 from sepdask.io.readers.locations import list_images
 
@@ -72,7 +71,7 @@ def test_a_region_reads_only_its_tiles(tmp_path):
         pytest.skip("this system does not count the bytes that a process reads")
     values = np.arange(64, dtype="u2").reshape(1, 1, -1, 1, 1) + np.zeros((256, 256), "u2")
     path = write(tmp_path / "a.czi", [values])
-    as_image(path)  # which imports what it needs
+    sd.open_image(path)[0, :8, :8].load()  # which imports what it needs
     before = counters().read_chars
-    assert as_image(path).read(Region((30, 0, 0), (32, 8, 8)))[0, :, 0, 0].tolist() == [30, 31]
+    assert sd.open_image(path)[30:32, :8, :8].values[:, 0, 0].tolist() == [30, 31]
     assert values[0, 0, 0].nbytes <= counters().read_chars - before < values.nbytes / 10

@@ -127,8 +127,8 @@ def test_a_region_reads_only_its_frames(tmp_path, monkeypatch):
     values = np.arange(200, dtype="u2").reshape(1, 1, -1, 1, 1, 1) + np.zeros((128, 128), "u2")
     read, original = [], nd2.ND2File.read_frame
     monkeypatch.setattr(nd2.ND2File, "read_frame", lambda f, n: read.append(n) or original(f, n))
-    box = as_image(write(tmp_path / "a.nd2", values)).read(Region((70, 0, 0), (73, 8, 8)))
-    assert box[0, :, 0, 0].tolist() == read == [70, 71, 72]
+    box = sd.open_image(write(tmp_path / "a.nd2", values))[70:73, :8, :8].values
+    assert box[:, 0, 0].tolist() == read == [70, 71, 72]
 
 
 def test_from_a_web_server(tmp_path, web, check):
