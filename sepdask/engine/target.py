@@ -190,7 +190,7 @@ def keep_doubts(folder: OutputFolder) -> tuple[str, ...]:
     root = on_output(folder, lambda: read_root(folder))
     if root is None:
         return tuple(current_doubts())
-    stored = on_output(folder, lambda: read_doubts(folder, root.attributes))
+    stored = on_output(folder, lambda: read_doubts(folder))
     new = set(current_doubts()).difference(stored)
     if new and root.attributes["complete"]:
         with suppress(OSError):  # a finished output may be read-only

@@ -64,7 +64,7 @@ def output_content(
         "title": PurePath(str(folder)).name,
         "headlines": {f"voxels along {', '.join(result.spatial_axes)}": _box(result.spatial_shape)},
         "finished": finished,
-        "doubts": sorted({*read_doubts(folder, own), *(run.doubts if run else ())}),
+        "doubts": sorted({*read_doubts(folder), *(run.doubts if run else ())}),
         "legend": legend,
         "fractions": {},
         "overview": [],

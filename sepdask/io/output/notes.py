@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sepdask.io.output.folder import OutputFolder
-from sepdask.io.output.formats import FORMATS
+from sepdask.io.output.formats import FORMATS, attributes_at
 
 NOTES = ("doubts", "tables")
 DOUBTS_FOLDER = "sepdask/doubts"
@@ -48,7 +48,8 @@ def doubt_files(folder: OutputFolder) -> dict[str, str]:
     return found
 
 
-def read_doubts(folder: OutputFolder, attributes: Mapping[str, Any]) -> list[str]:
-    """Return all the doubts of an output, given its root's ``sepdask`` attributes."""
+def read_doubts(folder: OutputFolder) -> list[str]:
+    """Return all the doubts of an output."""
+    attributes = attributes_at("", folder.read_json).get("sepdask", {})
     pending = () if attributes.get("complete") else doubt_files(folder).values()
     return merged_notes(attributes, {"doubts": pending}).get("doubts", [])

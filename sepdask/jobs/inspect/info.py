@@ -134,7 +134,7 @@ def _output(
         "finished": inventory.finished and all_recorded,
         "marked_finished": inventory.finished,
         "stages": stages,
-        "doubts": read_doubts(folder, own),
+        "doubts": read_doubts(folder),
         **_image(path, axes, ours=True),
         **{name: own[name] for name in ("classes", "background", "noise") if name in own},
         **{name: own[name] for name in ("job", "version", "libraries") if name in own},

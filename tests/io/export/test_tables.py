@@ -89,3 +89,10 @@ def test_a_full_disk_names_the_table_and_keeps_the_old_one(objects, monkeypatch)
     assert rows("a.csv") == 3
     objects(FIVE, table="a.csv")
     assert rows("a.csv") == 5
+
+
+def test_a_doubt_about_the_finished_result_is_kept_and_shown(objects, run):
+    with pytest.warns(sd.SepdaskWarning):
+        [doubt] = objects(THREE, label=1, min_size=9).doubts
+    assert f"Doubt:      {doubt}" in run("info", "out")[1]
+    assert doubt in sd.write_report("out", "report.html").read_text()
