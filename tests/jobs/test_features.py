@@ -60,8 +60,12 @@ def test_a_model_checks_channel_names_and_spacing(tmp_path, make_model):
     tifffile.imwrite(image, IMAGE, metadata={"axes": "CZYX", "Channel": {"Name": ["b", "a"]}})
     with pytest.raises(sd.InputError, match="--channel"):
         sd.write_features(image, model, out)
-    with pytest.warns(sd.SepdaskWarning, match="voxels of 3 x 3 x 3"):
+    with pytest.raises(sd.InputError, match="voxels of 3 x 3 x 3"):
         sd.write_features(image, model, out, channel=["a", "b"], voxel_size=(3, 3, 3))
+    with pytest.warns(sd.SepdaskWarning, match="voxels of 3 x 3 x 3"):
+        sd.write_features(
+            image, model, out, channel=["a", "b"], voxel_size=(3, 3, 3), renormalise=False
+        )
     expected = responses((IMAGE[1] - 50.0) * 0.03, model.features.banks[0])
     np.testing.assert_allclose(zarr.open(out)["0"][:4], expected, atol=1e-4)
 

@@ -47,7 +47,7 @@ def choose_blocks(
         grid = Grid(source.spatial_shape, _block_shape(source, patch))
         planes = source.n_frames * len(channels)
         boxes = random_boxes(grid, MAX_BLOCKS, n_frames=planes, seed=rng)
-        if len(grid) > MAX_BLOCKS and _seems_empty(source, channels, patch):
+        if len(grid) > MAX_BLOCKS and _seem_empty(source, channels, boxes[:_PROBES], patch):
             occupied = occupied_boxes(source, grid.cell, MAX_BLOCKS)
             count = len(channels)
             boxes = [(t * count + c, box) for t, box in occupied for c in range(count)] or boxes
@@ -57,14 +57,19 @@ def choose_blocks(
     return [block for _, block in sorted(turns, key=lambda pair: pair[0])[:MAX_BLOCKS]]
 
 
-def _seems_empty(image: Image, channels: Sequence[int], box: Shape) -> bool:
-    """Whether some random boxes are all constant, so that random blocks would miss the specimen."""
-    boxes = random_boxes(Grid(image.spatial_shape, box), _PROBES, n_frames=image.n_frames)
+def _seem_empty(
+    image: Image, channels: Sequence[int], blocks: Sequence[tuple[int, Region]], patch: Shape
+) -> bool:
+    """Whether the first patch of each block is constant, so that a specimen would be missed."""
     try:
-        read = (image.read(region, channels=channels, frame=frame) for frame, region in boxes)
-        return all(is_constant(channel) for data in read for channel in data)
+        for plane, block in blocks:
+            frame, channel = divmod(plane, len(channels))
+            corner = Grid(block.shape, patch)[0].shifted(block.start)
+            if not is_constant(image.read(corner, channels=[channels[channel]], frame=frame)):
+                return False
     except UnreadableError:  # which matters only if a block that is chosen holds it
         return False
+    return True
 
 
 def _block_shape(source: Image, patch: Shape) -> Shape:

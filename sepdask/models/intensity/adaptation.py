@@ -163,10 +163,10 @@ def _problem(
 ) -> str | None:
     """Why no gain and offset can make the image like the training images, with the remedy."""
     if len(compared) == len(model.channels) > 1 and (order := better_order([*compared.values()])):
-        meant = ",".join(str(model.channels[c]) for c in order)
+        listed = ",".join(str(model.channels[c]) for c in order)
         return (
             "seems to have its channels in another order than the training images. Give the "
-            f"image's channel for each of the model's (channel=, --channel {meant})."
+            f"image's channel for each of the model's (channel=, --channel {listed})."
         )
     for c, comparison in compared.items():
         if comparison.is_inverted():

@@ -26,14 +26,15 @@ def better_order(comparisons: Sequence[Comparison]) -> list[int] | None:
         return None
     from scipy.optimize import linear_sum_assignment  # slow to import
 
-    pairings = [(i, *linear_sum_assignment(cost)) for i, cost in enumerate(costs)]
-    image, rows, columns = min(pairings, key=lambda pairing: costs[pairing].sum())
+    rows, orders = np.arange(len(found)), [linear_sum_assignment(cost)[1] for cost in costs]
+    image = int(np.argmin([cost[rows, o].sum() for cost, o in zip(costs, orders, strict=True)]))
+    columns = orders[image]
     detail = gaps[image, ..., -1]
     looks_swapped = detail.trace() - detail[rows, columns].sum() > _MIN_COST / 2
     if not looks_swapped and all(comparison.is_close_match() for comparison in comparisons):
         return None
     is_better = costs[image, rows, columns].sum() < _MAX_SHARE_LEFT * as_given
-    return columns.tolist() if is_better else None
+    return list(map(int, columns)) if is_better else None
 
 
 def _traits(channels: Sequence[Profile], is_pooled: bool) -> np.ndarray:

@@ -182,15 +182,15 @@ class Comparison:
     def _spread_gain(self) -> float:
         """The gain that noise and contrast show, such that an empty field stays empty."""
         found, measures = self.found, self._measures
+        is_clear = found.contrast > _MIN_CLEAR_CONTRAST * max(found.noise, found.step)
         if measures == ["contrast"]:
             gain = self._ratio("contrast")
-            is_clear = found.contrast > _MIN_CLEAR_CONTRAST * max(found.noise, found.step)
             return gain if gain > 1 or is_clear else 1.0
         if len(measures) < 2:
             return self._ratio("noise") if measures else 1.0
         noise, contrast = self._ratio("noise"), self._ratio("contrast")
         gain = contrast if self.is_pooled else math.sqrt(noise * contrast)
-        return max(gain, noise / _MAX_NOISE_AMPLIFIED)
+        return gain if is_clear else max(gain, noise / _MAX_NOISE_AMPLIFIED)
 
     def _with_offset(self, gain: float, *, is_exact: bool = False) -> Change:
         # A pool's range of levels is so wide that an inexact gain may land in it by chance.

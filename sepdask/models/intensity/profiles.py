@@ -23,6 +23,7 @@ N_BOXES = {2: 64, 3: 32}
 MAX_TRIES = 512
 
 _TILE, _MIN_TILE_VOXELS, _MAX_FINE_TILES = 64, 256, 96
+_MIN_TEXTURE_TILES = 48  # in fewer, chance outweighs the faint asymmetry of a texture
 _EXTREME_RANK = 12  # past the nine smoothed voxels that one hot pixel reaches
 _SIGNIFICANT = 5.5  # standard deviations of the smoothed noise
 _MAX_VALUE = 1e15  # larger ones mark missing data, or would overflow when squared
@@ -148,6 +149,8 @@ class ChannelSample:
         """``polarity`` is 1 if objects are taken to be brighter than the background, or -1."""
         levels, heights, noise, has_objects = self._tile_statistics(polarity)
         low, level, high = np.quantile(levels, [0.1, 0.5, 0.9])
+        # Structures on the other side, such as dark objects among bright ones, move the level.
+        low, high = min(low, self.median), max(high, self.median)
         darkest, middle, brightest = self._extreme(-1), self._at(0.5), self._extreme(1)
         spans = brightest - darkest
         shows = spans > 1.5 * self._threshold(noise)
@@ -161,7 +164,7 @@ class ChannelSample:
             math.sqrt(max(noise**2 - self.step**2 / 12, 0)) if is_resolved else 0,
             _weighted_median(heights[has_objects], heights[has_objects]),
             self.step,
-            _weighted_median(skews, spans[shows]),
+            _weighted_median(skews, spans[shows]) * _trust(len(skews)),
             *self._fine_structure(np.flatnonzero(shows)[:_MAX_FINE_TILES]),
             *self._asymmetries(np.flatnonzero(shows)[:_MAX_FINE_TILES]),
         )
@@ -179,11 +182,15 @@ class ChannelSample:
         fine = values[:, inner, inner] - around / 4
         power = np.nanmean(fine * fine, axis=(1, 2)) + 1e-60
         skews = np.nanmean(fine * fine * fine, axis=(1, 2)) / power**1.5
-        return np.median(skews), np.median(np.sqrt(power) / np.nanstd(values, axis=(1, 2)))
+        return np.median(skews) * _trust(len(skews)), np.median(
+            np.sqrt(power) / np.nanstd(values, axis=(1, 2))
+        )
 
     def _asymmetries(self, tiles: np.ndarray) -> tuple[float, float]:
         """The noise skew and the islands, which tell bright from dark in a dense texture."""
         tiles = tiles[self._counts[tiles] > 0.9 * _TILE**2]
+        if len(tiles) < _MIN_TEXTURE_TILES:
+            return 0.0, 0.0
         planes = self._smooth, self._raw
         smooth, raw = (a[tiles].reshape(-1, _TILE, _TILE)[:, :-2, :-2] for a in planes)
         bright = smooth > self._at(0.5)[tiles, None, None]
@@ -232,6 +239,11 @@ def _tiles(planes: np.ndarray) -> np.ndarray:
     whole = np.full((n, rows * _TILE, columns * _TILE), np.nan, np.float32)
     whole[:, : planes.shape[1], : planes.shape[2]] = planes
     return whole.reshape(n, rows, _TILE, columns, _TILE).swapaxes(2, 3).reshape(-1, _TILE**2)
+
+
+def _trust(n_tiles: int) -> float:
+    """A factor that shrinks a skew from few tiles, where it may be chance."""
+    return n_tiles / (n_tiles + 1)
 
 
 def _weighted_median(values: np.ndarray, weights: np.ndarray) -> float:

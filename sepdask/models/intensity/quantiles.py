@@ -52,10 +52,6 @@ def compare_quantiles(
     # An image may be cleaner than the pool that it is part of, but hardly noisier.
     is_noisier = local.noise > 1.5 * trained.noise
     pooled = replace(trained, low=low, high=high, noise=trained.noise * is_noisier)
-    if local.contrast:
-        # The pool's extreme quantile counts its empty tiles too, so ours must be less extreme.
-        (height,) = sample.quantiles([0.5 + 0.497 * polarity], objects=polarity)
-        found = replace(found, contrast=_contrast(height, found))
     return Comparison(found, [pooled], is_pooled=True)
 
 

@@ -174,6 +174,19 @@ def test_padding_is_certain_background_whatever_its_value(tmp_path):
     assert (read(out)[0][padded == 0] == 1).all()
 
 
+@pytest.mark.parametrize("side", [48, 96])
+def test_small_fields_of_bright_and_dark_objects_match_one_another(side):
+    def field(seed):
+        rng = np.random.default_rng(seed)
+        smooth = ndimage.gaussian_filter(rng.normal(size=(side, side)), 3)
+        sign = np.sign(smooth) * (np.abs(smooth) > 1.2 * smooth.std())
+        return rng.normal(1000 + 100 * sign, 40).round(), (sign % 3).astype("u1")
+
+    for first in range(3):
+        model = sd.train(*field(first), zero="background", **QUICK)
+        assert {change(model, field(seed)[0]) for seed in range(3, 30)} == {Change()}
+
+
 @pytest.mark.parametrize("recorded", ["profiles", "quantiles"])
 def test_nuclei_from_another_microscope_are_segmented(data, recorded):
     def middle(name):

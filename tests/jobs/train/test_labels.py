@@ -109,11 +109,13 @@ def test_only_chunks_near_the_labels_of_a_vast_image_are_read(tmp_path, monkeypa
     if kind == "trace":
         options |= {"labels": [tmp_path / "strokes.zarr", tmp_path / "t.swc"]}
     reads, read = [], ZarrReader.read
-    monkeypatch.setattr(ZarrReader, "read", lambda s, r: reads.append(r) or read(s, r))
+    monkeypatch.setattr(ZarrReader, "read", lambda s, r: reads.append((s.dtype, r)) or read(s, r))
     bank = {"filters": 2, "size": 5} if kind == "crops" else {"bank": BANK}
     model = sd.train(tmp_path / "image.zarr", **options, **bank, **QUICK)
     assert 0 < len(reads) < 30
-    assert all(corner - 3 <= min(r.start) and max(r.stop) <= corner + 131 for r in reads)
+    of_image = [region for dtype, region in reads if dtype == image.dtype]
+    assert of_image
+    assert all(corner - 3 <= min(r.start) and max(r.stop) <= corner + 131 for r in of_image)
     if kind != "trace":
         assert f1_score(truth.ravel(), model.predict_proba(image)[1].ravel() > 0.5) > 0.7
 
