@@ -17,6 +17,7 @@ from sepdask.models.intensity.profiles import Profile
 # Factors by which a measure may lie outside the training images' range, and still match.
 _TOLERANCE = {"noise": 1.12, "contrast": 1.2}
 _AGREEMENT = math.log(1.2)  # between two estimates of one gain
+_MIN_GAIN = math.log(1.08)
 _GROSS = 3.0  # a factor at which one measure is enough
 _MAX_NOISE_AMPLIFIED = 2.0
 _MIN_CLEAR_CONTRAST = 30  # in units of the noise, for objects that cannot be mere specks
@@ -54,7 +55,8 @@ class Comparison:
         gain = self._step_ratio() if misfits or self.is_pooled else None
         if gain and self._excess(gain) <= self._excess(1.0):
             return self._with_offset(gain, is_exact=True)
-        if (gain := self.pure_gain()) and self.misfits(gain) <= misfits - 2:
+        gain = self.pure_gain() or 1.0
+        if abs(math.log(gain)) > _MIN_GAIN and self.misfits(gain) <= misfits - 2:
             return Change(gain)
         if not self._overlaps(1.0):
             return self._with_offset(self._gain_beside_offset())
