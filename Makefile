@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TEST_WORKERS ?= 2
+# Tests start many processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 SERVICE_TESTS ?= tests/services
 # A little of everything that goes through another library.
 QUICK_TESTS := tests/cli/test_commands.py tests/cluster/test_executor.py tests/io/readers \

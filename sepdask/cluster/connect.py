@@ -29,7 +29,7 @@ _DEFAULT_WORKER_MEMORY = 2 * 2**30
 
 @contextmanager
 def connect(
-    client: Client | Capacity | None = None,
+    client: Client | None = None,
     *,
     workers: int | None = None,
     scheduler: str | None = None,

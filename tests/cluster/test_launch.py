@@ -3,6 +3,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from importlib.util import find_spec
 from itertools import pairwise
@@ -134,7 +135,7 @@ def test_scripts_ask_for_the_resources_and_quote_paths(
 @pytest.mark.parametrize(
     ("kind", "accepted", "listing"),
     [
-        ("slurm", "You have 9 hours left\nSubmitted batch job 417", "417 Priority"),
+        ("slurm", "You have 9 hours left\nSubmitted batch job 417", "417 PENDING Priority"),
         ("pbs", "417.head01", "head01:\nJob ID  Username\n------\n417.head01 me  99 Q"),
         ("lsf", "Job <417> is submitted to queue <q2>.", "JOBID USER STAT\n417 me PEND q2"),
         ("sge", 'Your job 417 ("w") has been submitted', "job-ID prior\n---\n   417 0.55 w qw"),
@@ -163,13 +164,14 @@ PBS_LINE = "417.head01  me  H  sepdask-w*  --  1  4  12gb 01:00 {}   -- "
     [
         (
             "slurm",
-            "417 {}",
+            "417 PENDING {}",
             ["JobHeldAdmin", "launch failed requeued held", "PartitionTimeLimit", "InvalidQOS"],
             ["None", "Resources", "QOSMaxJobsPerUserLimit", "ReqNodeNotAvail, Reserved"],
         ),
-        ("pbs", PBS_LINE, ["H"], ["Q", "R", "W"]),
+        ("slurm", "417 {} None", ["COMPLETING"], ["RUNNING", "CONFIGURING"]),
+        ("pbs", PBS_LINE, ["H", "E"], ["Q", "R", "W"]),
         ("lsf", "417  me  {}  long  head01  worker  Dec 29 13:00", ["PSUSP"], ["PEND", "RUN"]),
-        ("sge", SGE_LINE, ["Eqw", "hqw", "EhRqw"], ["qw", "r", "Rq"]),
+        ("sge", SGE_LINE, ["Eqw", "hqw", "EhRqw", "dr"], ["qw", "r", "Rq"]),
     ],
 )
 def test_queues_tell_stuck_jobs_from_waiting_ones(
@@ -205,6 +207,19 @@ def test_the_driver_waits_out_the_queue_and_outages_but_not_dying_jobs(monkeypat
         while not closed:
             time.sleep(0.01)
     assert len(submitted) == 6
+
+
+def test_the_driver_gives_up_on_a_batch_system_that_never_answers(monkeypatch):
+    for name in ("_TICK_SECONDS", "_SHORTEST_PAUSE", "_UNLISTED_SECONDS"):
+        monkeypatch.setattr(batch_jobs, name, 0.001)
+    cancelled, closed = [], threading.Event()
+    queue = SimpleNamespace(submit=lambda _: "7", listed=lambda: None, cancel=cancelled.extend)
+    cluster = SimpleNamespace(scheduler=SimpleNamespace(aliases={}))
+    client = SimpleNamespace(cluster=cluster, close=closed.set)
+    running = batch_jobs.BatchJobs(client, queue, str, 1, 3600).running()
+    with pytest.raises(JobError, match="has not listed its jobs"), running:
+        closed.wait(30)
+    assert cancelled == ["7"]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ _ROUNDS = 3
 _REFUSAL_SECONDS = 1800.0
 # Some sites hold every new job for a moment, and an administrator may release one.
 _STUCK_SECONDS = 300.0
+_UNLISTED_SECONDS = 4 * 3600.0
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class BatchJobs:
         self._jobs: dict[str, _Job] = {}
         self._ending = threading.Event()
         self._failures = 0
+        self._informed = time.monotonic()  # when a job's fate was last known
         self._refused_since: float | None = None
         self._error: Exception | None = None
 
@@ -98,13 +100,20 @@ class BatchJobs:
         workers = list(self._client.cluster.scheduler.aliases)
         names = {str(worker).partition("-")[0] for worker in workers} & self._jobs.keys()
         for job in map(self._jobs.__getitem__, names):
-            job.seen = time.monotonic()
+            job.seen = self._informed = time.monotonic()
             job.joined = job.joined or job.seen
         return names
 
     def _replace_ended(self, serving: set[str]) -> None:
         if (listed := self._queue.listed()) is None:
+            if time.monotonic() - self._informed > _UNLISTED_SECONDS:
+                raise JobError(
+                    f"For {_UNLISTED_SECONDS / 3600:.0f} hours no worker has been running, and the "
+                    "batch system has not listed its jobs. Check that it works, and run the job "
+                    "again."
+                )
             return
+        self._informed = time.monotonic()
         for name, job in list(self._jobs.items()):
             state = None if name in serving else listed.get(job.number)
             job.stuck_since = (job.stuck_since or time.monotonic()) if state else None

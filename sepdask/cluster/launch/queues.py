@@ -19,7 +19,7 @@ _LOG_LINES = 8
 
 @dataclass(frozen=True)
 class System:
-    """A batch system's commands. ``stuck`` matches the state of a job that will not start."""
+    """A batch system's commands. ``stuck`` matches the state of a job that waits in vain."""
 
     submit: str
     cancel: str
@@ -34,20 +34,22 @@ class System:
         return self.submit, self.cancel, self.listing[0]
 
 
-# SLURM lists the reason for which a job waits. The limits here are those of a single job.
+# Held, never able to start, or never ending, as on a node that hangs. SLURM lists a job's state
+# and then why it waits. The limits here are those on a single job, which no wait can meet.
 _SLURM_STUCK = (
-    r"JobHeld\w+|.*\bheld\b.*|BadConstraints|DependencyNeverSatisfied|Invalid\w+|\w+NotAllowed"
-    r"|Partition(Config|NodeLimit|TimeLimit)|(QOS|Assoc)Max\w+PerJob\w*|QOSMin\w+|MaxMemPerLimit"
+    r"^\S+ (?:[A-Z_]+ )?(COMPLETING|(?:JobHeld\w+|.*\bheld\b.*|BadConstraints|Invalid\w+"
+    r"|DependencyNeverSatisfied|\w+NotAllowed|Partition(?:Config|NodeLimit|TimeLimit)"
+    r"|(?:QOS|Assoc)Max\w+PerJob\w*|QOSMin\w+|MaxMemPerLimit)$)"
 )
-_SQUEUE = ("squeue", "--all", "-h", "-o", "%i %r")
+_SQUEUE = ("squeue", "--all", "-h", "-o", "%i %T %r")
 SYSTEMS = {
-    "slurm": System("sbatch", "scancel", _SQUEUE, "account", (), rf"^\S+ ({_SLURM_STUCK})$"),
-    "pbs": System("qsub", "qdel", ("qstat",), "account", ("-V", "-j oe"), r"\s(H)\s+\S+$"),
+    "slurm": System("sbatch", "scancel", _SQUEUE, "account", (), _SLURM_STUCK),
+    "pbs": System("qsub", "qdel", ("qstat",), "account", ("-V", "-j oe"), r"\s([EH])\s+\S+$"),
     "lsf": System(
         "bsub", "bkill", ("bjobs",), "project", ("-o lsf-%J.out",), r"\s(PSUSP|UNKWN|ZOMBI)\s"
     ),
     "sge": System(
-        "qsub", "qdel", ("qstat",), "project", ("-V", "-S /bin/bash"), r"\s([Eh]+R?q?w?)\s+\d+[/-]"
+        "qsub", "qdel", ("qstat",), "project", ("-V", "-S /bin/bash"), r"\s([Ehd][a-zR]*)\s+\d+[/-]"
     ),
 }
 
