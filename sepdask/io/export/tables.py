@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError
-from sepdask.io.export.files import ExportFile
+from sepdask.io.export.files import ExportFile, export_destination
 from sepdask.io.output.folder import OutputFolder
-from sepdask.storage.local import file_destination
 
 Batch = Mapping[str, np.ndarray]
 
@@ -39,10 +38,11 @@ class TableFile(ExportFile):
         inputs: Iterable[object],
         *,
         overwrite: bool,
+        role: str = "table",
     ) -> "TableFile":
         """Return the table at ``place``, or refuse that before any work. Writes nothing."""
-        path = file_destination(place, "table", (".csv", ".parquet"), [output.location, *inputs])
-        table = cls(path, "table", output, columns)
+        path = export_destination(place, role, (".csv", ".parquet"), [output.location, *inputs])
+        table = cls(path, role, output, columns)
         if table._is_parquet and importlib.util.find_spec("pyarrow") is None:
             raise InputError("A Parquet table needs pyarrow: pip install 'sepdask[parquet]'")
         attributes = table._attributes()
@@ -56,16 +56,15 @@ class TableFile(ExportFile):
     def write(self, batches: Iterable[Batch]) -> None:
         with self.writing() as draft:
             (self._write_parquet if self._is_parquet else self._write_csv)(draft, batches)
-            if self.keeps_backup and not self._loses_nothing_to(draft):
-                names = (
-                    self.path.with_stem(f"{self.path.stem}.old{n}") for n in itertools.count(1)
-                )
+            path = self.path
+            if self.keeps_backup and isinstance(path, Path) and not self._loses_nothing_to(draft):
+                names = (path.with_stem(f"{path.stem}.old{n}") for n in itertools.count(1))
                 with suppress(FileNotFoundError):
-                    self.path.rename(next(name for name in names if not name.exists()))
+                    path.rename(next(name for name in names if not name.exists()))
 
     @property
     def _is_parquet(self) -> bool:
-        return self.path.suffix.lower() == ".parquet"
+        return self.path.name.lower().endswith(".parquet")
 
     @property
     def _header(self) -> list[str]:
@@ -73,6 +72,8 @@ class TableFile(ExportFile):
 
     def _stored_columns(self) -> list[str]:
         """Return the columns of the file that is there, if this table has them all."""
+        if not isinstance(self.path, Path):  # the first release wrote only local tables
+            return []
         with suppress(OSError, ValueError, csv.Error, StopIteration):
             if self._is_parquet:
                 from pyarrow.parquet import read_schema
@@ -86,8 +87,8 @@ class TableFile(ExportFile):
 
     def _loses_nothing_to(self, draft: Path) -> bool:
         """Whether ``draft`` has the rows of the file that is there, perhaps with more columns."""
-        if not (names := self._stored_columns()):
-            return False
+        if not (isinstance(self.path, Path) and (names := self._stored_columns())):
+            return super()._loses_nothing_to(draft) if self.path.exists() else False
         with suppress(ValueError, csv.Error):
             old, new = self._rows(self.path, names), self._rows(draft, names)
             return all(a == b for a, b in itertools.zip_longest(old, new))

@@ -28,7 +28,7 @@ class ObjectsReport(JobReport):
     """``objects`` is their number, over all frames. It and ``table`` are None after a part."""
 
     objects: int | None = None
-    table: Path | None = None
+    table: Path | str | None = None
 
     def description(self) -> dict[str, str]:
         found = {} if self.objects is None else {"objects": f"{self.objects:,}"}
@@ -71,15 +71,16 @@ def prepare(spec: LabelObjects) -> PreparedJob[ObjectsReport]:
     def finish(report: JobReport) -> ObjectsReport:
         if not report.complete:
             return ObjectsReport(**vars(report))
-        with stoppable(file.path if file else folder, lambda: False):
+        with stoppable(file.location if file else folder, lambda: False):
             pieces, merged = (Packs.of(folder, f"objects_{name}") for name in ("pieces", "merge"))
             firsts = (merged.of_frame(frame)[0] for frame in range(source.n_frames))
             count = sum(int(found["count"][0]) for found in merged.each(firsts))
             if file is not None:
-                file.write(rows.batches(pieces, merged, file.path.parent))
+                with file.scratch() as scratch:
+                    file.write(rows.batches(pieces, merged, scratch))
         if not count:
             selection.warn_of_absent_label()
-        return ObjectsReport(**vars(report), objects=count, table=file.path if file else None)
+        return ObjectsReport(**vars(report), objects=count, table=file.location if file else None)
 
     job = Job(fingerprint, stages.work, stages.build, (source, light))
     return out.prepare_with(job, source, finish)
