@@ -1,4 +1,4 @@
-"""PSNR on real fluorescence images (FMD and W2S) against the means of many frames, by default.
+"""PSNR on real fluorescence images (FMD and W2S) against the means of many frames.
 
 Each W2S image was stretched to 8 bits on its own, so a result is fitted to the clean image by a
 gain and an offset before it is scored. The Gaussian blur gets the best width for each set.
@@ -42,16 +42,11 @@ def best_blur(name):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="also score other settings")
-    others = {'`dtype="float32"`': {"dtype": "float32"}, "`refine=False`": {"refine": False}}
-    others = others if parser.parse_args().all else {}
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| PSNR, dB | FMD | W2S |\n|---|---|---|")
     show("noisy", partial(mean_psnr, method=np.asarray))
     show("Gaussian blur", best_blur)
     scores = show("`denoise`", partial(mean_psnr, method=sd.denoise))
-    for label, options in others.items():
-        show(label, partial(mean_psnr, method=partial(sd.denoise, **options)))
     if short := [name for name, target in TARGETS.items() if scores[name] < target]:
         sys.exit(f"Short of the target on {' and '.join(short)}: {TARGETS}")
 

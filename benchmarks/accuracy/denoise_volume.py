@@ -115,9 +115,9 @@ def compare(cache):
         for label, settings, strides in ("default", {}, (1, 2, 3)), ("quick", QUICK, (2,)):
             atoms, seconds = timed(partial(learn, noisy, **settings))
             run = partial(sd.denoise, noisy, sigma=sigma, dictionary=atoms, workers=1)
-            for stride in strides:
-                name = f"sepdask, {label} learning, stride {stride}"
-                ours.append(row(name, partial(run, stride=stride), seconds))
+            for refine, stride in itertools.product((False, True), strides):
+                name = f"sepdask, {label} learning, stride {stride}, refine={refine}"
+                ours.append(row(name, partial(run, stride=stride, refine=refine), seconds))
     best = np.max(peers, axis=0)
     ahead = np.array([r for r in ours if r[0] > best[0] and r[1] > best[1]])
     if not len(ahead):

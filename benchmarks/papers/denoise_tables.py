@@ -2,6 +2,7 @@
 
 Each dictionary is learned from the noisy image, with the papers' exact updates. The noise is
 neither rounded nor clipped. "times" is the cost of the separable filters beside the dense atoms.
+Those use the papers' method alone. "defaults" gives `denoise` nothing but the noisy image.
 """
 
 import argparse
@@ -55,6 +56,7 @@ MAX_BELOW, MAX_EXTRA_LOSS = 0.15, 0.05
 # The dictionary paper states its 10,000 patches; the filter paper follows Elad and Aharon.
 PATCHES_1, PATCHES_4 = 10_000, 62_001
 ITERATIONS = 20
+as_in_the_papers = partial(sd.denoise, refine=False)
 
 
 def pair(name, sigma):
@@ -103,7 +105,7 @@ def table_1(cache):
             cells = []
             for method, column in COLUMNS.items():
                 dictionary = learned(cache, name, sigma, method, PATCHES_1)
-                result = sd.denoise(noisy, sigma=sigma, dictionary=dictionary).clip(0, 255)
+                result = as_in_the_papers(noisy, sigma=sigma, dictionary=dictionary).clip(0, 255)
                 psnr = sd.psnr(result, clean)
                 cells.append(f"{psnr:.2f} / {sd.ssim(result, clean):.3f} ({paper[column]})")
                 if (below := psnrs[column] - psnr) > MAX_BELOW:
@@ -118,7 +120,7 @@ def table_4(cache):
 
     def score(name, dictionary):
         clean, noisy = pairs[name]
-        return sd.psnr(sd.denoise(noisy, sigma=20, dictionary=dictionary).clip(0, 255), clean)
+        return sd.psnr(as_in_the_papers(noisy, sigma=20, dictionary=dictionary).clip(0, 255), clean)
 
     def show(label, ours, paper):
         cells = (f"{a:.2f} ({b:.2f})" if b else "–" for a, b in zip(ours, paper, strict=True))
@@ -148,12 +150,25 @@ def table_4(cache):
     return misses
 
 
+def defaults(cache):
+    header("image", "σ", "`denoise`", "the paper's K-SVD")
+    misses = []
+    for name, by_sigma in TABLE_1.items():
+        for sigma in 5, 20, 60:
+            (clean, noisy), paper = pair(name, sigma), by_sigma[sigma][0][0]
+            psnr = sd.psnr(sd.denoise(noisy).clip(0, 255), clean)
+            row(name, sigma, f"{psnr:.2f}", f"{paper:.2f}")
+            if paper - psnr > MAX_BELOW:
+                misses.append(f"{name}, σ {sigma}: {paper - psnr:.2f} dB below")
+    return misses
+
+
 def times(cache):
     noisy = pair("barbara", 20)[1]
     dense = learned(cache, "barbara", 20, "ksvd", PATCHES_4)
     banks = {f"SEP-TD({k})": separable(cache, "barbara", dense, "td", k) for k in (25, 36, 49, 64)}
     runs = {
-        label: partial(sd.denoise, noisy, sigma=20, dictionary=atoms, workers=1)
+        label: partial(as_in_the_papers, noisy, sigma=20, dictionary=atoms, workers=1)
         for label, atoms in ({"K-SVD(256)": dense} | banks).items()
     }
     seconds = {label: found.min() for label, found in times_in_turn(runs, 5).items()}
@@ -169,7 +184,7 @@ def times(cache):
 
 
 def main():
-    parts = {"1": table_1, "4": table_4, "times": times}
+    parts = {"1": table_1, "4": table_4, "defaults": defaults, "times": times}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--cache", type=Path, help="a folder that keeps dictionaries and banks")
