@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 from scipy import fft, optimize, special
@@ -26,8 +28,11 @@ _LEVELS, _MIN_AT_A_LEVEL = 12, 8
 _MIN_RISE = 1.2  # of the variance, from the darkest level to the brightest, for photon noise
 _OUTLIER = 0.15  # in the logarithm of the variance
 # Bands, by the sum of a coefficient's two frequencies as a share of the highest.
-_LOWEST, _MIDDLE, _HIGH, _HIGHEST = 0.15, 0.4, 0.55, 0.7
-_MAX_WHITE_SLOPE = 1.7  # of the power, from just above _MIDDLE to above _HIGHEST
+_BANDS = (0, 0.15, 0.3, 0.4, 0.55, 0.7, 1)
+_LOWEST, _HIGH = _BANDS[1], _BANDS[4]
+# Ratios of the power in one band to that in the next.
+_MAX_WHITE_SLOPE, _MAX_USABLE_SLOPE = 1.4, 3  # between the two highest bands
+_MAX_CORRELATED_SLOPE = 2  # between the second band and the third
 _ROUNDING = 1e-14  # relative to the values
 _MAX_VALUE = 1e100  # larger values mark missing data, and their squares could overflow
 
@@ -70,7 +75,10 @@ class NoiseSample:
         if kept.sum() < _MIN_PLAIN:  # at very low counts, every photon is a spike
             kept = ~is_cut_off & (is_cut_off.sum() < 0.8 * len(means))
         means, power, at_floor = means[kept], power[kept], at_floor[kept]
-        is_correlated = _is_correlated(power, frequency)
+        kind = _kind_of_noise(means[~at_floor], power[~at_floor], frequency)
+        if kind == "hidden":
+            means, power, at_floor = means[:0], power[:0], at_floor[:0]
+        is_correlated = kind == "correlated"
         low, high = (_LOWEST, _HIGH) if is_correlated else (_HIGH, 1)
         structure, noise = _band(power, frequency, 0, low), _band(power, frequency, low, high)
         count = np.count_nonzero((frequency > low) & (frequency <= high))
@@ -166,7 +174,11 @@ def _measure(
     has_edge = _band(power, frequency, 0, _HIGH) > 3 * _band(power, frequency, _HIGH, 1)
     has_spike = np.maximum(most - means, means - least) ** 2 > power[:, 1:].sum(axis=1) / 2
     at_floor = np.isin(least, clipped)
-    is_cut_off = np.isin(most, clipped) | (at_floor & has_edge)
+    # A specimen fades into a clipped background, while padding leaves a gap in the values.
+    above = squares > least[:, None, None]
+    gap = squares.min(axis=(1, 2), where=above, initial=np.inf) - least
+    has_gap = gap > (squares.mean(axis=(1, 2), where=above) - least) / 2
+    is_cut_off = np.isin(most, clipped) | (at_floor & has_edge & has_gap)
     return means, power, np.stack([is_cut_off, has_spike, at_floor], axis=1)
 
 
@@ -177,13 +189,25 @@ def _piled_up(values: np.ndarray) -> np.ndarray:
     return distinct[(counts >= 2 * _SIDE) & (counts > 3 * neighbours)]
 
 
-def _is_correlated(power: np.ndarray, frequency: np.ndarray) -> bool:
-    """Whether even the plainest squares have no floor of white noise, as after interpolation."""
+def _kind_of_noise(
+    means: np.ndarray, power: np.ndarray, frequency: np.ndarray
+) -> Literal["white", "correlated", "hidden"]:
+    """Judge the noise by the spectrum of the plainest squares.
+
+    White noise is a level floor at the high frequencies. Interpolated noise is level at the low
+    ones, and fainter than the specimen. With neither, noise cannot be told from texture.
+    """
     if len(frequency) < _SIDE**2 or len(power) < _MANY:
-        return False
+        return "white"
     plain = power[_plainest(_band(power, frequency, 0, _LOWEST))]
-    middle, highest = _band(plain, frequency, _MIDDLE, _HIGH), _band(plain, frequency, _HIGHEST, 1)
-    return bool(np.median(middle) > _MAX_WHITE_SLOPE * np.median(highest))
+    _, low, middle, _, high, highest = (
+        np.median(_band(plain, frequency, *limits)) for limits in pairwise(_BANDS)
+    )
+    if high <= _MAX_WHITE_SLOPE * highest:
+        return "white"
+    if low < _MAX_CORRELATED_SLOPE * middle and means.var() * len(frequency) > 10 * low:
+        return "correlated"
+    return "white" if high < _MAX_USABLE_SLOPE * highest else "hidden"
 
 
 def _plainest(structure: np.ndarray) -> np.ndarray:

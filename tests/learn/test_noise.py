@@ -87,6 +87,19 @@ def test_a_background_clipped_at_zero_does_not_hide_or_inflate_the_noise(backgro
     assert best_model(image).sigma_at(250) == pytest.approx(20, rel=0.25)
 
 
+def test_thin_fibres_on_a_background_of_zeros():
+    fibres = 60 * np.exp(-(((X + Y // 3) % 50 - 25) ** 2) / 4)
+    found = best_model(3 * np.random.default_rng(1).poisson(fibres))
+    assert found.sigma_at(60) == pytest.approx(180**0.5, rel=0.35)
+
+
+@pytest.mark.parametrize(("width", "found"), [(0.8, 0), (1.2, 0), (2, 0.05)])
+def test_fine_texture_is_never_taken_for_noise(width, found):
+    texture = ndimage.gaussian_filter(np.random.default_rng(1).normal(size=X.shape), width)
+    image = texture / texture.std() + 0.05 * noise(X.shape)
+    assert best_model(image).sigma_at(0) == pytest.approx(found, rel=0.15)
+
+
 def test_very_low_counts():
     found = best_model(np.random.default_rng(1).poisson(PHOTONS / 300))
     assert found.sigma_at(1) == pytest.approx(1, rel=0.1)

@@ -27,10 +27,11 @@ def choose_noise(
         return GaussianNoise(0.0)
     found = sample.best_model()
     if found == GaussianNoise(0):
-        reason = "is clipped, masked, or without noise" if sample.varies else "is constant"
+        reason = "is clipped, masked or smooth" if sample.varies else "is constant"
         raise InputError(
             f"The noise in {where} cannot be estimated, as all that was sampled {reason}. Give "
-            f"{give}, or a mask of the specimen. A sigma of 0 leaves a channel as it is."
+            f"{give}, or a mask of the specimen. If the image was enlarged or "
+            "filtered, denoise the original. A sigma of 0 leaves a channel as it is."
         )
     if sample.is_correlated:
         _warn(
