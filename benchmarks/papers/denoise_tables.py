@@ -2,7 +2,7 @@
 
 Each dictionary is learned from the noisy image, with the papers' exact updates. The noise is
 neither rounded nor clipped. "times" is the cost of the separable filters beside the dense atoms.
-Those use the papers' method alone. "defaults" gives `denoise` nothing but the noisy image.
+Those use the papers' method alone. "defaults" gives `denoise` sigma, or only the image.
 """
 
 import argparse
@@ -151,13 +151,14 @@ def table_4(cache):
 
 
 def defaults(cache):
-    header("image", "σ", "`denoise`", "the paper's K-SVD")
+    header("image", "σ", "σ given", "σ estimated", "the paper's K-SVD")
     misses = []
     for name, by_sigma in TABLE_1.items():
         for sigma in 5, 20, 60:
             (clean, noisy), paper = pair(name, sigma), by_sigma[sigma][0][0]
-            psnr = sd.psnr(sd.denoise(noisy).clip(0, 255), clean)
-            row(name, sigma, f"{psnr:.2f}", f"{paper:.2f}")
+            results = (sd.denoise(noisy, sigma=given).clip(0, 255) for given in (sigma, None))
+            psnr, blind = (sd.psnr(result, clean) for result in results)
+            row(name, sigma, f"{psnr:.2f}", f"{blind:.2f}", f"{paper:.2f}")
             if paper - psnr > MAX_BELOW:
                 misses.append(f"{name}, σ {sigma}: {paper - psnr:.2f} dB below")
     return misses

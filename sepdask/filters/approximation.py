@@ -61,7 +61,7 @@ def approximate(
             return SeparableBank(basis.factors, weights, error=error)
         at_rank = partial(_at_rank, filters, method, seed)
         if tolerance is not None:
-            least = _least_rank(filters, at_rank, tolerance)
+            least = _smallest_rank(filters, at_rank, tolerance)
             _warn_of_lost_filters(filters, least, tolerance)
             return least
         if rank is None:
@@ -71,7 +71,7 @@ def approximate(
 
 
 def with_unit_norms(bank: Bank) -> FilterBank:
-    """For a fit in which every filter counts alike, however faint."""
+    """Scale each filter to norm 1, so that faint ones count as much in a fit as strong ones."""
     filters = full_filters(bank)
     norms = np.sqrt(
         np.square(filters, dtype=float).sum(tuple(range(1, filters.ndim)), keepdims=True)
@@ -127,15 +127,17 @@ def _check_basis(basis: object, size: Shape) -> None:
         raise InputError(f"basis has filters of size {basis.size}, but needs the bank's, {size}.")
 
 
-def _always_enough(shape: Shape) -> int:
+def _sufficient_rank(shape: Shape) -> int:
+    """A rank at which any bank of this (J, *size) shape is matched exactly."""
     return math.prod(shape) // max(shape)
 
 
 def _default_rank(shape: Shape) -> int:
-    return min(25 if len(shape) <= 3 else 16, _always_enough(shape))
+    return min(25 if len(shape) <= 3 else 16, _sufficient_rank(shape))
 
 
 def _at_rank(filters: np.ndarray, method: str, seed: int, rank: int) -> SeparableBank:
+    """The best approximation found with ``rank`` separable filters, the strongest first."""
     rng = np.random.default_rng(seed)
     if filters.any():
         *_, factors = SEARCHES[method](filters / np.linalg.norm(filters), rank, rng)
@@ -155,7 +157,7 @@ def error_floors(filters: np.ndarray) -> np.ndarray:
     return np.sqrt(lost / (lost[0] or 1))
 
 
-def _least_rank(
+def _smallest_rank(
     filters: np.ndarray, at_rank: Callable[[int], SeparableBank], tolerance: object
 ) -> SeparableBank:
     """Double the rank until the error is within ``tolerance``, then bisect."""
@@ -164,7 +166,7 @@ def _least_rank(
             f"tolerance is {tolerance!r}, but must be a relative error of at least "
             f"{_MIN_TOLERANCE} and below 1. For 5%, give 0.05."
         )
-    allowed, most = float(tolerance), _always_enough(filters.shape)
+    allowed, most = float(tolerance), _sufficient_rank(filters.shape)
     too_few = max(int((error_floors(filters) > allowed).sum()) - 1, 0)
     best, earlier_error = at_rank(too_few + 1), math.inf
     while (error := best.error or 0.0) > allowed:

@@ -48,7 +48,7 @@ class FilterBank:
         return len(self.filters)
 
     def __repr__(self) -> str:
-        return f"<FilterBank: {len(self)} filters of {_times(self.size)}>"
+        return f"<FilterBank: {len(self)} filters of {_size_text(self.size)}>"
 
     def _repr_html_(self) -> str:
         return _card(self)
@@ -127,7 +127,7 @@ class SeparableBank:
     def __repr__(self) -> str:
         combined = "" if self.weights is None else f", combined into {len(self)}"
         error = "" if self.error is None else f", error {self.error:.1%}"
-        return f"<SeparableBank: {self.rank} filters of {_times(self.size)}{combined}{error}>"
+        return f"<SeparableBank: {self.rank} filters of {_size_text(self.size)}{combined}{error}>"
 
     def _repr_html_(self) -> str:
         return _card(self)
@@ -155,7 +155,7 @@ def one_slice_deep(bank: Bank) -> Bank:
 
 
 def first_filters(bank: Bank) -> np.ndarray:
-    """As many full filters as a picture shows. All of a separable bank's may not fit in memory."""
+    """The full filters that a picture shows. Expanding all of them might not fit in memory."""
     if isinstance(bank, FilterBank):
         return bank.filters[:MAX_SHOWN]
     if bank.weights is None:
@@ -168,11 +168,12 @@ def _card(bank: Bank) -> str:
     return card(repr(bank).strip("<>"), rows, coloured_mosaic(first_filters(bank)))
 
 
-def _times(size: Shape) -> str:
+def _size_text(size: Shape) -> str:
     return "×".join(map(str, size))
 
 
 def bank_to_archive(bank: Bank) -> Archive:
+    """The contents of the bank's file."""
     if isinstance(bank, FilterBank):
         return Archive("filter_bank", {"history": bank.history}, {"filters": bank.filters})
     arrays = {f"factor{axis}": factor for axis, factor in enumerate(bank.factors)}
@@ -184,6 +185,7 @@ def bank_to_archive(bank: Bank) -> Archive:
 
 
 def bank_from_archive(archive: Archive) -> Bank:
+    """The bank that a file holds."""
     meta, arrays = archive.meta, archive.arrays
     if archive.kind == "filter_bank":
         return FilterBank(arrays["filters"], history=meta["history"])

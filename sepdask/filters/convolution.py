@@ -77,6 +77,7 @@ def count_multiplications(bank: Bank, shape: Sequence[int], *, method: str = "di
 
 
 def direct_convolution(bank: Bank, mode: str, cval: float, threads: int) -> DirectConvolution:
+    """Check the options, and compile the bank for the kernel."""
     if not isinstance(cval, Real):
         raise InputError(f"cval is {cval!r}, but must be a number.")
     return DirectConvolution(
@@ -116,6 +117,7 @@ def program_for(banks: Sequence[Bank], layers: Sequence[Layer] = ()) -> Program:
 
 
 def filtered_axes_last(dims: Sequence[Any], shape: Sequence[int], ndim: int) -> list[int]:
+    """The order of axes that puts the ``ndim`` filtered ones last."""
     dims = [axis_letter(d) or d for d in dims]
     names = list("zyx"[-ndim:])
     if set(names) <= set(dims):

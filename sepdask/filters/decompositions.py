@@ -40,12 +40,12 @@ def tensor_decomposition(filters: np.ndarray, rank: int, rng: np.random.Generato
             _, factors = parafac(
                 core,
                 rank,
-                init=(np.ones(rank), _revived(factors, rng)),
+                init=(np.ones(rank), _restart_dead(factors, rng)),
                 n_iter_max=_SWEEPS_PER_RIDGE,
                 l2_reg=ridge / rank,
                 linesearch=True,
             )
-        pairs = zip(bases[1:], _revived(factors, copy.deepcopy(rng))[1:], strict=True)
+        pairs = zip(bases[1:], _restart_dead(factors, copy.deepcopy(rng))[1:], strict=True)
         yield [unit_rows((basis @ factor).T) for basis, factor in pairs]
 
 
@@ -55,7 +55,7 @@ def nuclear_norm_descent(filters: np.ndarray, rank: int, rng: np.random.Generato
     targets = filters.reshape(len(filters), -1)
     basis = unit_rows(rng.standard_normal((rank, targets.shape[1])))
     for shrinkage, ridge in zip(_SHRINKAGES, _WEIGHT_RIDGES, strict=True):
-        basis = previous = _without_idle(basis, filters)
+        basis = previous = _replace_idle(basis, filters)
         for _ in range(_STEPS_PER_SHRINKAGE):
             ahead = unit_rows(basis + _MOMENTUM * (basis - previous))
             weights = np.linalg.solve(ahead @ ahead.T + ridge * np.eye(rank), ahead @ targets.T)
@@ -67,6 +67,7 @@ def nuclear_norm_descent(filters: np.ndarray, rank: int, rng: np.random.Generato
 
 
 def unit_rows(matrix: np.ndarray) -> np.ndarray:
+    """Scale each row to norm 1."""
     return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
 
 
@@ -78,7 +79,7 @@ def _descent(basis: np.ndarray, weights: np.ndarray, targets: np.ndarray) -> np.
     return (weights @ targets - gram @ basis) / (coupling * usage**2)
 
 
-def _without_idle(basis: np.ndarray, filters: np.ndarray) -> np.ndarray:
+def _replace_idle(basis: np.ndarray, filters: np.ndarray) -> np.ndarray:
     """Swap the least useful filters for separable terms of the residual that explain more."""
     targets, basis = filters.reshape(len(filters), -1), basis.copy()
     for _ in range(len(basis) // 4 + 1):
@@ -105,7 +106,7 @@ def _compressed(tensor: np.ndarray, most: int) -> tuple[np.ndarray, list[np.ndar
         return multi_mode_dot(tensor, bases, transpose=True), bases
 
 
-def _revived(factors: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
+def _restart_dead(factors: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
     """Restart the components that the ridge has taken to zero, where they would stay."""
     dead = np.prod([np.linalg.norm(factor, axis=0) for factor in factors], axis=0) < _NEGLIGIBLE
     scale = len(dead) ** (-0.5 / len(factors))

@@ -1,4 +1,4 @@
-"""Banks from formulas. Their lengths are in the unit of the voxel size."""
+"""Gaussian, Gabor and oriented-flux banks. Lengths are in the unit of the voxel size."""
 
 import itertools
 import math
@@ -93,6 +93,7 @@ def flux_bank(
 
 
 def derivative_axes(ndim: int, order: int) -> list[tuple[int, ...]]:
+    """The axes of each partial derivative of this order, such as (0, 1) for yx."""
     return list(itertools.combinations_with_replacement(range(ndim), order))
 
 
@@ -155,6 +156,7 @@ def _ball(radius: float, reach: np.ndarray, spacing: np.ndarray) -> np.ndarray:
 
 
 def _directions(count: int, ndim: int) -> np.ndarray:
+    """Unit vectors spread evenly over a half circle or a hemisphere."""
     steps = np.arange(count)
     if ndim == 2:
         return np.column_stack([np.sin(np.pi * steps / count), np.cos(np.pi * steps / count)])

@@ -38,7 +38,7 @@ class FourierConvolution:
         region: Region,
         use: Callable[[Region, Iterator[np.ndarray]], None],
     ) -> None:
-        """Give ``use`` each tile, relative to ``region``, and its responses one by one."""
+        """Call ``use`` with each tile, relative to ``region``, and its responses one by one."""
         size, direct = self.filters.shape[1:], self.direct
         lengths = tuple(
             _transform_length(n, taps, _LONGEST[len(size)])
@@ -71,14 +71,14 @@ class FourierConvolution:
 
 
 def _transform_length(length: int, taps: int, longest: int) -> int:
-    """The quick length with which an axis is covered by the fewest transformed samples."""
+    """The fast FFT length that covers an axis with the fewest transformed samples."""
     most = max(longest, 2 * taps)
     quick = {scipy.fft.next_fast_len(n, real=True) for n in range(taps, most + 1)}
     return min(quick, key=lambda m: (m * -(-length // (m - taps + 1)), m))
 
 
 def _spectrum(values: np.ndarray, lengths: Shape) -> np.ndarray:
-    """Padded one axis at a time, so that no line of zeros is transformed."""
+    """The real FFT of ``values``, padded one axis at a time so as not to transform zeros."""
     spectrum = scipy.fft.rfft(values, lengths[-1])
     for axis in reversed(range(len(lengths) - 1)):
         spectrum = scipy.fft.fft(spectrum, lengths[axis], axis, overwrite_x=True)
@@ -86,7 +86,7 @@ def _spectrum(values: np.ndarray, lengths: Shape) -> np.ndarray:
 
 
 def _inverse(spectrum: np.ndarray, lengths: Shape, valid: list[slice]) -> np.ndarray:
-    """Cropped one axis at a time, so that no line is transformed only to be dropped."""
+    """The ``valid`` part of the inverse FFT, cropped one axis at a time to save work."""
     for axis, part in enumerate(valid[:-1]):
         spectrum = scipy.fft.ifft(spectrum, axis=axis, overwrite_x=True)
         spectrum = spectrum[(slice(None),) * axis + (part,)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _MAX_SWEEPS = 200
-_SETTLED = 1e-9
+_CONVERGED = 1e-9
 
 
 def shrink(filters: np.ndarray, amount: float) -> np.ndarray:
@@ -58,7 +58,7 @@ def _unfolded(filters: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _refined(filters: np.ndarray, factors: list[np.ndarray]) -> list[np.ndarray]:
-    """Alternating least squares, from factors of norm 1."""
+    """Improve rank-one ``factors`` of norm 1 by alternating least squares."""
     if len(factors) == 1:
         return [filters.copy()]
     unfoldings = [_unfolded(filters, axis) for axis in range(1, filters.ndim)]
@@ -70,6 +70,6 @@ def _refined(filters: np.ndarray, factors: list[np.ndarray]) -> list[np.ndarray]
             factor = (rows @ others.reshape(len(filters), -1, 1))[..., 0]
             scales = np.linalg.norm(factor, axis=1, keepdims=True)
             factors[axis] = np.divide(factor, scales, out=factors[axis].copy(), where=scales > 0)
-        if (scales - before <= _SETTLED * scales).all():
+        if (scales - before <= _CONVERGED * scales).all():
             break
     return [factors[0] * scales, *factors[1:]]

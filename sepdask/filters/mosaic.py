@@ -6,11 +6,11 @@ import numpy as np
 
 MAX_SHOWN = 128
 _BLUE_WHITE_RED = np.array([[0.02, 0.25, 0.55], [0.97, 0.97, 0.97], [0.65, 0.05, 0.15]])
-_BETWEEN = 0.33
+_GAP_GREY = 0.33
 
 
 def mosaic(filters: np.ndarray, reference: np.ndarray, *, aspect: float = 1) -> np.ndarray:
-    """A grid of filters, each over its reference's peak, with NaN between them.
+    """A grid of filters, each divided by its reference's peak, with NaN between them.
 
     It is about ``aspect`` times as wide as it is high.
     """
@@ -24,16 +24,17 @@ def mosaic(filters: np.ndarray, reference: np.ndarray, *, aspect: float = 1) -> 
 
 
 def coloured_mosaic(filters: np.ndarray) -> np.ndarray | None:
-    """(y, x, 3) in red and blue; None unless the filters have 1 to 3 axes."""
+    """The mosaic as an RGB image in red and blue, or None if the filters have over 3 axes."""
     if filters.ndim > 4:
         return None
     shown = filters[:, None] if filters.ndim == 2 else filters
     values = mosaic(shown, shown, aspect=5)
     colours = [np.interp(values, (-1, 0, 1), part) for part in _BLUE_WHITE_RED.T]
-    return np.where(np.isnan(values)[..., None], _BETWEEN, np.stack(colours, axis=-1))
+    return np.where(np.isnan(values)[..., None], _GAP_GREY, np.stack(colours, axis=-1))
 
 
 def _cell(taps: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """One filter's picture. A 3D filter is shown as three planes through its peak."""
     # Not through the middle, where an odd filter is zero.
     peak = np.unravel_index(np.abs(reference).argmax(), reference.shape)
     taps = taps / (abs(reference[peak]) or 1)

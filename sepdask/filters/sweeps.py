@@ -16,6 +16,8 @@ _CACHE_BYTES = 2**23  # a larger result would not stay in the caches anyway
 
 @dataclass(frozen=True)
 class DirectConvolution:
+    """Writes a bank's responses in a region of the data to ``out``."""
+
     program: Program
     mode: str
     constant: float
@@ -41,7 +43,7 @@ class DirectConvolution:
 
 
 def share(sweep: Callable[[Iterable[Region]], None], tiles: Grid, threads: int) -> None:
-    """Run ``sweep`` on each thread, all taking from one queue of ``tiles``."""
+    """Process ``tiles`` on threads: each calls ``sweep`` with one shared iterator of them."""
     waiting = iter(list(tiles))  # a list's iterator can be shared between threads
     if threads == 1:
         sweep(waiting)

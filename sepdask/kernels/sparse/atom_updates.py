@@ -9,7 +9,7 @@ import numpy as np
 from sepdask.kernels.codegen.jit import helper, kernel
 
 # Alternation ends when a pass moves a vector of norm 1 by less than this, squared.
-_SETTLED = 1e-5
+_CONVERGED = 1e-5
 _MAX_PASSES = 12
 _MAX_RALS_PASSES = 4
 # RALS's pull towards the last value, relative to the curvature of the error.
@@ -95,7 +95,7 @@ def update_atoms(
             for use in range(starts[j], starts[j + 1]):
                 values[use] = _dot(residuals[users[use]], atom)
                 _add(target, values[use], residuals[users[use]])
-            if moved < _SETTLED:
+            if moved < _CONVERGED:
                 break
         for use in range(starts[j], starts[j + 1]):
             _add(residuals[users[use]], -values[use], atom)
@@ -239,5 +239,5 @@ def update_kronecker(
                 moved += _refit_factor(
                     factors[axis, j], spread, axis, places, residuals, own, users, picks, values
                 )
-            if moved < _SETTLED:
+            if moved < _CONVERGED:
                 break

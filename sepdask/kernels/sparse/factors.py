@@ -56,11 +56,13 @@ class Factors(NamedTuple):
 
 
 def three_factors(factors: Sequence[np.ndarray], rank_one: bool) -> list[np.ndarray]:
+    """The factors, after as many leading ones of length 1 as make three."""
     ones = np.ones((len(factors[0]) if rank_one else 1, 1), np.float32)
     return [ones] * (3 - len(factors)) + list(factors)
 
 
 def transposed(factor: np.ndarray) -> np.ndarray:
+    """A factor's transpose, in padded rows."""
     columns = padded_rows(factor.shape[1], len(factor))
     columns[:, : len(factor)] = factor.T
     return columns
@@ -136,7 +138,7 @@ def _best_rank_one(
 def _best_kronecker(
     factors: Factors, columns: tuple[Rows, ...], patch: int, space: tuple[Rows, ...]
 ) -> int:
-    """Contracts one axis at a time.
+    """The best atom of a Kronecker dictionary, found by contracting one axis at a time.
 
     No product of a line with a unit vector exceeds the line's norm, so most lines are skipped.
     """

@@ -1,4 +1,4 @@
-"""Where atoms come from: an overcomplete DCT at first, and badly coded patches later."""
+"""A dictionary's initial atoms (an overcomplete DCT), and the replacement of unused ones."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from sepdask.models.denoising.dictionaries import AnyDictionary
 # By the number of axes: the default side of a patch, and the factors for each voxel of a side.
 _SIDE = {2: 8, 3: 5}
 _REDUNDANCY = {2: 2.0, 3: 1.4}
-_TWINS = 0.99
+_DUPLICATE_COSINE = 0.99
 _MAX_COMPARED = 4096
 
 
 def default_size(shapes: Sequence[Shape]) -> Shape:
-    """A patch that fits in every one of the images."""
+    """The default patch size, cut to fit in every one of the images."""
     return tuple(min(_SIDE[len(shapes[0])], *extents) for extents in zip(*shapes, strict=True))
 
 
@@ -33,7 +33,7 @@ def count_atoms(method: str, size: Shape, n_atoms: int | None) -> int:
 
 
 def _counts(method: str, size: Shape, n_atoms: int | None) -> Shape:
-    """The cosines on each axis."""
+    """The number of cosines on each axis."""
     if n_atoms is None:
         return _spread(size, _REDUNDANCY[len(size)])
     if method == "kronecker":
@@ -77,7 +77,7 @@ def first_dictionary(method: str, size: Shape, n_atoms: int | None) -> AnyDictio
 
 
 def replace_idle(method: str, factors: Factors, usage: np.ndarray, spares: np.ndarray) -> Factors:
-    """Put the patches ``spares``, while they last, in place of unused and duplicated atoms.
+    """Replace unused and duplicated atoms by the patches ``spares``, as far as those go.
 
     ``usage`` is a count for each atom. In a Kronecker dictionary it is factors that are replaced.
     """
@@ -100,8 +100,8 @@ def _idle(factors: Factors, usage: np.ndarray) -> np.ndarray:
     """The rows that are unused, or nearly equal to one that is used more."""
     busy = np.argsort(-usage, kind="stable")[:_MAX_COMPARED]
     cosines = math.prod(np.einsum("ip,jp->ij", f[busy], f[busy]) for f in factors)
-    twins = busy[np.tril(np.abs(cosines) > _TWINS, -1).any(axis=1)]
-    return np.union1d(np.flatnonzero(usage == 0), twins)
+    duplicates = busy[np.tril(np.abs(cosines) > _DUPLICATE_COSINE, -1).any(axis=1)]
+    return np.union1d(np.flatnonzero(usage == 0), duplicates)
 
 
 def _main_direction(patch: np.ndarray, axis: int) -> np.ndarray:

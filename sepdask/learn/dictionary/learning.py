@@ -14,7 +14,7 @@ from sepdask.geometry import Shape
 from sepdask.io.image.image import Image
 from sepdask.learn.dictionary.atoms import default_size, first_dictionary, replace_idle
 from sepdask.learn.dictionary.partitions import Coding, ExactRounds, SummedRounds
-from sepdask.learn.dictionary.samples import Transform, Wanted, sample_partitions
+from sepdask.learn.dictionary.samples import PatchCriteria, Transform, sample_partitions
 from sepdask.learn.dictionary.updates import assemble
 from sepdask.models.denoising.dictionaries import AnyDictionary
 
@@ -48,7 +48,7 @@ def fit_dictionary(
     transform: Transform | None = None,
     progress: bool = False,
 ) -> AnyDictionary:
-    """Learn from checked sources, with one mask or None for each; with no client, right here.
+    """Learn a dictionary from images, each with a mask or None. Without a client, run here.
 
     ``transform`` is applied to each value first, and ``sigma`` is the noise after it. If no patch
     rises above the noise, the result is the overcomplete DCT, with an empty history.
@@ -64,7 +64,7 @@ def fit_dictionary(
         sources,
         masks,
         channels=channels,
-        wanted=Wanted(size, sigma or 0.0, error, transform),
+        criteria=PatchCriteria(size, sigma or 0.0, error, transform),
         count=n_patches or min(_PATCHES, _SAMPLE_VOXELS // voxels),
         rng=np.random.default_rng(seed),
     )
@@ -93,13 +93,13 @@ def refine(
     method, size = dictionary.method, dictionary.size
     with progress_bar("Learning atoms", iterations, show=progress) as advance:
         for iteration in range(1, iterations + 1):
-            factors, survey = rounds.improve(Coding(dictionary, coding.sparsity, coding.error))
+            factors, stats = rounds.improve(Coding(dictionary, coding.sparsity, coding.error))
             if coding.error:
-                history.append(survey.usage.sum() / survey.n_patches)
+                history.append(stats.usage.sum() / stats.n_patches)
             else:
-                history.append(math.sqrt(survey.squared_error / survey.n_patches / math.prod(size)))
+                history.append(math.sqrt(stats.squared_error / stats.n_patches / math.prod(size)))
             if iteration < iterations:  # a new atom needs an update to shed its patch's noise
-                factors = replace_idle(method, factors, survey.usage, survey.spares)
+                factors = replace_idle(method, factors, stats.usage, stats.spares)
             dictionary = assemble(method, size, factors, history)
             advance(1)
     return dictionary

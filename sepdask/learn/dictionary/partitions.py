@@ -25,7 +25,7 @@ class Coding:
 
 
 @dataclass(frozen=True)
-class Survey:
+class CodingStats:
     """How well some patches were coded. ``spares`` are candidate atoms, by falling ``needs``."""
 
     n_patches: int
@@ -34,10 +34,10 @@ class Survey:
     spares: np.ndarray
     needs: np.ndarray
 
-    def __add__(self, other: Survey) -> Survey:
+    def __add__(self, other: CodingStats) -> CodingStats:
         needs = np.concatenate([self.needs, other.needs])
         kept = np.argsort(-needs, kind="stable")[:_SPARES]
-        return Survey(
+        return CodingStats(
             self.n_patches + other.n_patches,
             self.squared_error + other.squared_error,
             self.usage + other.usage,
@@ -52,9 +52,9 @@ class SummedRounds:
     def __init__(self, partitions: Partitions) -> None:
         self._partitions = partitions
 
-    def improve(self, coding: Coding) -> tuple[Factors, Survey]:
-        products, survey = self._partitions.sum(_summarise, coding=coding)
-        return summed_update(coding.dictionary, products), survey
+    def improve(self, coding: Coding) -> tuple[Factors, CodingStats]:
+        products, stats = self._partitions.sum(_summarise, coding=coding)
+        return summed_update(coding.dictionary, products), stats
 
 
 class ExactRounds:
@@ -64,7 +64,7 @@ class ExactRounds:
         self._partitions = partitions
         self._patches = partitions.take([range(len(partitions))]).apply(np.concatenate)
 
-    def improve(self, coding: Coding) -> tuple[Factors, Survey]:
+    def improve(self, coding: Coding) -> tuple[Factors, CodingStats]:
         inputs = self._patches + self._partitions.apply(_code, coding=coding)
         return inputs.take([range(len(inputs))]).map(_sweep, coding=coding)[0]
 
@@ -73,15 +73,15 @@ def _code(patches: np.ndarray, coding: Coding) -> Codes:
     return coding.dictionary.code(patches, sparsity=coding.sparsity, error=coding.error)
 
 
-def _summarise(patches: np.ndarray, coding: Coding) -> tuple[Products, Survey]:
+def _summarise(patches: np.ndarray, coding: Coding) -> tuple[Products, CodingStats]:
     patches = np.require(patches, requirements=["C", "A", "W"])
     codes = _code(patches, coding)
     residuals = patches - coding.dictionary.decode(codes)
     products = Products.of(patches, codes, len(coding.dictionary))
-    return products, _survey(coding, patches, codes, residuals)
+    return products, _coding_stats(coding, patches, codes, residuals)
 
 
-def _sweep(inputs: list[Any], coding: Coding) -> tuple[Factors, Survey]:
+def _sweep(inputs: list[Any], coding: Coding) -> tuple[Factors, CodingStats]:
     patches, *parts = inputs
     lengths = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
     codes = Codes(
@@ -90,12 +90,14 @@ def _sweep(inputs: list[Any], coding: Coding) -> tuple[Factors, Survey]:
         np.concatenate([part.values for part in parts]),
     )
     residuals = patches - coding.dictionary.decode(codes)
-    survey = _survey(coding, patches, codes, residuals)
+    stats = _coding_stats(coding, patches, codes, residuals)
     flat = residuals.reshape(len(patches), -1).astype(float)
-    return exact_update(coding.dictionary, codes, flat)[0], survey
+    return exact_update(coding.dictionary, codes, flat)[0], stats
 
 
-def _survey(coding: Coding, patches: np.ndarray, codes: Codes, residuals: np.ndarray) -> Survey:
+def _coding_stats(
+    coding: Coding, patches: np.ndarray, codes: Codes, residuals: np.ndarray
+) -> CodingStats:
     flat = residuals.reshape(len(patches), -1)
     errors = np.einsum("ip,ip->i", flat, flat, dtype=float)
     if coding.error:
@@ -106,4 +108,4 @@ def _survey(coding: Coding, patches: np.ndarray, codes: Codes, residuals: np.nda
     neediest = np.argsort(-needs, kind="stable")[:_SPARES]
     neediest = neediest[needs[neediest] > 0]
     usage = np.bincount(codes.indices, minlength=len(coding.dictionary))
-    return Survey(len(patches), float(errors.sum()), usage, spares[neediest], needs[neediest])
+    return CodingStats(len(patches), float(errors.sum()), usage, spares[neediest], needs[neediest])

@@ -31,8 +31,8 @@ _MIN_ENERGY = 1e-30
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """Patches of ``size`` whose energy about their mean exceeds ``error``: others get no code."""
+class PatchCriteria:
+    """Selects the patches of ``size`` whose energy about their mean exceeds ``error``."""
 
     size: Shape
     sigma: float
@@ -46,37 +46,37 @@ def sample_partitions(
     masks: Sequence[Image | None],
     *,
     channels: Sequence[int],
-    wanted: Wanted,
+    criteria: PatchCriteria,
     count: int,
     rng: np.random.Generator,
 ) -> Partitions:
-    """Up to ``count`` distinct patches less their means, as arrays spread over the workers.
+    """Sample up to ``count`` patches less their means, as arrays spread over the workers.
 
     Patches that noise alone could have made are taken only if clear ones are too few, and
     further blocks are read only while they are.
     """
-    blocks = choose_blocks(sources, channels, wanted.size, rng)
+    blocks = choose_blocks(sources, channels, criteria.size, rng)
     quota = math.ceil(count * min(_CANDIDATES_PER_PATCH / min(len(blocks), _BLOCKS_PER_ROUND), 1))
     used = sorted({block.image for block in blocks})
     images = Partitions.scatter(client, [MaskedImage(sources[i], masks[i]) for i in used])
-    harvests = Partitions(client, [])
-    found = np.zeros((0, 2), int)  # clear and faint patches in each harvest
-    while len(harvests) < len(blocks) and found[:, 0].sum() < count:
-        batch = blocks[len(harvests) :][:_BLOCKS_PER_ROUND]
+    samples = Partitions(client, [])
+    found = np.zeros((0, 2), int)  # clear and faint patches in each sample
+    while len(samples) < len(blocks) and found[:, 0].sum() < count:
+        batch = blocks[len(samples) :][:_BLOCKS_PER_ROUND]
         faint = min(quota, max(count - found.sum(), 0))
         seeds = [int(rng.integers(2**63)) for _ in batch]
         new = images.take(used.index(block.image) for block in batch).apply(
-            _harvest, batch, seeds, spread=True, wanted=wanted, quotas=(quota, faint)
+            _sample_block, batch, seeds, spread=True, criteria=criteria, quotas=(quota, faint)
         )
-        harvests += new
+        samples += new
         found = np.vstack([found, new.map(_count)])
 
     taken = np.zeros_like(found)
     for kind in range(2):
         number = min(count - taken.sum(), found[:, kind].sum())
         taken[:, kind] = rng.multivariate_hypergeometric(found[:, kind], number)
-    runs = _share_out(taken, _count_partitions(int(taken.sum()), math.prod(wanted.size)))
-    needed = harvests.take([harvest for harvest, _, _ in run] for run in runs)
+    runs = _split_evenly(taken, _count_partitions(int(taken.sum()), math.prod(criteria.size)))
+    needed = samples.take([sample for sample, _, _ in run] for run in runs)
     return needed.apply(_collect, runs, spread=True)
 
 
@@ -85,8 +85,8 @@ def _count_partitions(patches: int, voxels: int) -> int:
     return min(few * math.ceil(patches * voxels / (_MIN_PARTITIONS * _PARTITION_VOXELS)), patches)
 
 
-def _share_out(taken: np.ndarray, partitions: int) -> list[list[tuple[int, int, slice]]]:
-    """For each of some equal partitions, the (harvest, kind, rows) that make it up."""
+def _split_evenly(taken: np.ndarray, partitions: int) -> list[list[tuple[int, int, slice]]]:
+    """For each of some equal partitions, the (sample, kind, rows) that make it up."""
     stops = np.cumsum(taken)
     starts = stops - taken.ravel()
     runs = []
@@ -98,19 +98,23 @@ def _share_out(taken: np.ndarray, partitions: int) -> list[list[tuple[int, int, 
     return runs
 
 
-def _count(harvest: list[np.ndarray]) -> list[int]:
-    return [len(patches) for patches in harvest]
+def _count(sample: list[np.ndarray]) -> list[int]:
+    return [len(patches) for patches in sample]
 
 
-def _collect(harvests: list[list[np.ndarray]], run: list[tuple[int, int, slice]]) -> np.ndarray:
-    return np.concatenate([h[kind][rows] for (_, kind, rows), h in zip(run, harvests, strict=True)])
+def _collect(samples: list[list[np.ndarray]], run: list[tuple[int, int, slice]]) -> np.ndarray:
+    return np.concatenate([h[kind][rows] for (_, kind, rows), h in zip(run, samples, strict=True)])
 
 
-def _harvest(
-    image: MaskedImage, block: SampledBlock, seed: int, wanted: Wanted, quotas: tuple[int, int]
+def _sample_block(
+    image: MaskedImage,
+    block: SampledBlock,
+    seed: int,
+    criteria: PatchCriteria,
+    quotas: tuple[int, int],
 ) -> list[np.ndarray]:
     """Random patches that start in one block: the clear ones, and the faint ones."""
-    size, voxels = wanted.size, math.prod(wanted.size)
+    size, voxels = criteria.size, math.prod(criteria.size)
     stop = np.minimum(np.add(block.region.stop, size) - 1, image.source.spatial_shape)
     region = Region(block.region.start, tuple(stop.tolist()))
     nothing = [np.empty((0, *size), np.float32)] * 2
@@ -123,8 +127,8 @@ def _harvest(
     if is_constant(data):
         return nothing
     data = data.astype(float)
-    if wanted.transform is not None:
-        data = np.array(wanted.transform(data), float)
+    if criteria.transform is not None:
+        data = np.array(criteria.transform(data), float)
     usable = usable & (np.abs(data) < 1e15)  # larger ones mark missing data, or would overflow
     if not usable.any():
         return nothing
@@ -133,20 +137,20 @@ def _harvest(
 
     squares = _window_sums(np.square(data), size)
     energy = squares - np.square(_window_sums(data, size)) / voxels
-    coded = energy > np.maximum(max(wanted.error, _MIN_ENERGY), 1e-13 * squares)
+    coded = energy > np.maximum(max(criteria.error, _MIN_ENERGY), 1e-13 * squares)
     if not usable.all():
         coded &= ~_window_sums(~usable, size)
-    clear = coded & (energy > wanted.sigma**2 * (voxels + _CLEAR * math.sqrt(2 * voxels)))
+    clear = coded & (energy > criteria.sigma**2 * (voxels + _CLEAR * math.sqrt(2 * voxels)))
 
     rng, windows = np.random.default_rng(seed), sliding_window_view(data, size)
-    harvest: list[np.ndarray] = []
+    sample: list[np.ndarray] = []
     for kind, quota in zip((clear, coded & ~clear), quotas, strict=True):
         places = np.flatnonzero(kind)
-        room = min(quota, len(places), quotas[0] - sum(map(len, harvest)))
+        room = min(quota, len(places), quotas[0] - sum(map(len, sample)))
         patches = windows[np.unravel_index(rng.choice(places, room, replace=False), kind.shape)]
         patches -= patches.mean(axis=tuple(range(1, patches.ndim)), keepdims=True)
-        harvest.append(patches.astype(np.float32, order="C"))
-    return harvest
+        sample.append(patches.astype(np.float32, order="C"))
+    return sample
 
 
 def _window_sums(values: np.ndarray, size: Shape) -> np.ndarray:

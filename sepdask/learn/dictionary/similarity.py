@@ -19,7 +19,7 @@ def dictionary_similarity(a: AnyDictionary | ArrayLike, b: AnyDictionary | Array
     any order, sign and scale. An atom that is left without one counts as 0. Each argument is a
     dictionary, or an array of atoms along its first axis.
     """
-    first, second = (_counted(name, value) for name, value in (("a", a), ("b", b)))
+    first, second = (_checked(name, value) for name, value in (("a", a), ("b", b)))
     if len(first) * len(second) > _MAX_PAIRS:
         raise InputError(
             f"a and b have {len(first)} and {len(second)} atoms, which make more than "
@@ -36,8 +36,8 @@ def dictionary_similarity(a: AnyDictionary | ArrayLike, b: AnyDictionary | Array
     return min(float(matched.sum()) / len(ours), 1.0)
 
 
-def _counted(name: str, value: AnyDictionary | ArrayLike) -> AnyDictionary | np.ndarray:
-    """Something with a length. A structured dictionary is not yet expanded: it may be huge."""
+def _checked(name: str, value: AnyDictionary | ArrayLike) -> AnyDictionary | np.ndarray:
+    """Check an argument. A structured dictionary is not yet expanded, as it may be huge."""
     if isinstance(value, AnyDictionary):
         return value
     try:

@@ -32,14 +32,14 @@ _SWEEPS = 3
 
 
 def factors_of(dictionary: AnyDictionary) -> Factors:
-    """Copies, in float64."""
+    """Copies of the dictionary's factors, in float64."""
     if isinstance(dictionary, Dictionary):
         return [dictionary.atoms.reshape(len(dictionary), -1).astype(float)]
     return [factor.astype(float) for factor in dictionary.factors]
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
-    """Rows of norm 1. One of zeros becomes constant."""
+    """Scale each row to norm 1. A row of zeros becomes constant."""
     rows = np.where(rows.any(axis=1, keepdims=True), rows, 1.0)
     return rows / np.sqrt(np.square(rows).sum(axis=1, keepdims=True))
 
@@ -47,6 +47,7 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
 def assemble(
     method: str, size: Shape, factors: Factors, history: Sequence[float] = ()
 ) -> AnyDictionary:
+    """The dictionary of this ``method`` with these factors."""
     units = [unit_rows(factor) for factor in factors]
     if method == "ksvd":
         return Dictionary(units[0].reshape(-1, *size), history=history)
@@ -56,7 +57,7 @@ def assemble(
 def exact_update(
     dictionary: AnyDictionary, codes: Codes, residuals: np.ndarray
 ) -> tuple[Factors, np.ndarray]:
-    """The paper's sweep: new factors, and new ``codes.values``.
+    """Refit each atom with its coefficients. Returns new factors and new ``codes.values``.
 
     ``residuals`` are flat and float64, and are brought up to date.
     """
@@ -81,7 +82,7 @@ def exact_update(
 
 @dataclass(frozen=True)
 class Products:
-    """XᵀX and XᵀY for the codes X of patches Y: all that least squares needs to know of them."""
+    """XᵀX and XᵀY for the codes X of patches Y, which are enough for least squares."""
 
     gram: np.ndarray
     cross: np.ndarray
@@ -117,7 +118,7 @@ def _fit_axis(factors: Factors, axis: int, gram: np.ndarray, cross: np.ndarray) 
     counts, size = zip(*(factor.shape for factor in factors), strict=True)
 
     def split(matrix: np.ndarray, columns: Shape) -> np.ndarray:
-        """As (this axis, the others) for both rows and columns."""
+        """Split both rows and columns into (this axis, the others)."""
         tensor = np.moveaxis(
             matrix.reshape(*counts, *columns), (axis, len(size) + axis), (0, len(size))
         )
@@ -130,18 +131,19 @@ def _fit_axis(factors: Factors, axis: int, gram: np.ndarray, cross: np.ndarray) 
 
 
 def _group(keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where each key starts, among the positions of ``keys`` in order."""
+    """Sort by key. Returns where each key's run starts, and the sorted positions."""
     starts = np.concatenate([[0], np.cumsum(np.bincount(keys, minlength=count))])
     # NumPy sorts 16-bit keys by radix, which is far quicker.
     return starts, np.argsort(keys.astype(np.min_scalar_type(count)), kind="stable")
 
 
 def _places(factors: Factors) -> np.ndarray:
+    """For each axis, the position along it of each element of a flat patch."""
     return np.indices([factor.shape[1] for factor in factors]).reshape(len(factors), -1)
 
 
 def _pack(factors: Factors) -> np.ndarray:
-    """One array for the kernels, padded with zeros. Norms become 1 in float64 too."""
+    """Stack the factors into one zero-padded array for the kernels, with rows of norm 1."""
     packed = np.zeros((len(factors), *np.max([factor.shape for factor in factors], axis=0)))
     for room, factor in zip(packed, factors, strict=True):
         room[: len(factor), : factor.shape[1]] = unit_rows(factor)

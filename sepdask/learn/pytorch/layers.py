@@ -1,4 +1,4 @@
-"""Separable stand-ins for PyTorch's convolution layers, made only of its own modules."""
+"""Separable replacements for PyTorch's convolution layers, made only of its own modules."""
 
 import copy
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Convolution = Any  # a Conv2d or a Conv3d
 
 
 def chosen_layers(network: Any, rank: int | Mapping[str, int]) -> dict[Convolution, int]:
-    """The layers to replace, with their ranks. One that has several names is there once."""
+    """The layers to replace, with their ranks. A layer with several names appears once."""
     if not isinstance(network, nn.Module):
         raise InputError(f"network is a {type(network).__name__}, but must be a torch.nn.Module.")
     modules = network.named_modules(remove_duplicate=False)
@@ -42,11 +42,12 @@ def chosen_layers(network: Any, rank: int | Mapping[str, int]) -> dict[Convoluti
 
 
 def layer_kind(layer: Convolution) -> Any:
+    """The plain PyTorch class of a layer."""
     return nn.Conv2d if isinstance(layer, nn.Conv2d) else nn.Conv3d
 
 
 def _check_plain(name: str, layer: Convolution) -> None:
-    """Refuse a layer that may do more than convolve, since its stand-in would not."""
+    """Refuse a layer that may do more than convolve, since its replacement would not."""
     methods = ("forward", "_conv_forward")
     if any(
         getattr(getattr(layer, m), "__func__", None) is not getattr(layer_kind(layer), m)

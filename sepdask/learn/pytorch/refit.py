@@ -15,12 +15,13 @@ from torch import nn
 from sepdask.errors import InputError
 from sepdask.learn.pytorch.layers import Convolution, layer_kind, with_replacements
 
-# Of the inputs' variance. It holds the filters to the original ones where examples say nothing.
+# Relative to the inputs' variance. It keeps the original filters where examples say nothing.
 _RIDGE = 1e-4
 _STEPS = 1000
 
 
 def example_batches(examples: Any) -> list[torch.Tensor]:
+    """Check the user's examples, and return them as a list of batches."""
     is_many = isinstance(examples, Iterable) and not isinstance(examples, torch.Tensor)
     batches = list(examples) if is_many else [examples]
     usable = (isinstance(b, torch.Tensor) and b.numel() and b.isfinite().all() for b in batches)
@@ -134,7 +135,7 @@ def _fit(stages: nn.Sequential, moments: _Moments) -> None:
 
     def loss() -> torch.Tensor:
         optimiser.zero_grad()
-        filters = _written_out(values, moments.layer)
+        filters = _full_filters(values, moments.layer)
         error = ((filters @ xx - 2 * yx) * filters).sum() / scale
         error.backward()
         return error.detach()
@@ -144,11 +145,11 @@ def _fit(stages: nn.Sequential, moments: _Moments) -> None:
         for stage, fitted in zip(stages, values, strict=True):
             stage.weight.copy_(fitted)
         if stages.mix.bias is not None:
-            stages.mix.bias.copy_((y_mean - _written_out(values, moments.layer) @ x_mean).ravel())
+            stages.mix.bias.copy_((y_mean - _full_filters(values, moments.layer) @ x_mean).ravel())
 
 
-def _written_out(weights: list[torch.Tensor], layer: Convolution) -> torch.Tensor:
-    """The stages' weights as whole filters: (groups, outputs, inputs × taps), within a group."""
+def _full_filters(weights: list[torch.Tensor], layer: Convolution) -> torch.Tensor:
+    """The stages' full filters, as (groups, outputs, inputs × taps) within a group."""
     *factors, mix = weights
     groups, inputs = layer.groups, layer.in_channels // layer.groups
     basis = math.prod(factors[1:], start=factors[0]).flatten(1).unflatten(0, (groups, inputs, -1))

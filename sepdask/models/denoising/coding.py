@@ -77,8 +77,8 @@ class Coder:
     def code(
         self, patches: ArrayLike, *, sparsity: int | None = None, error: float | None = None
     ) -> Codes:
-        """As ``Dictionary.code``."""
-        limit, error = self._stops(sparsity, error)
+        """The sparse codes of ``patches``; see ``Dictionary.code``."""
+        limit, error = self._stopping_rule(sparsity, error)
         rows = self._rows(patches)
         starts = np.zeros(len(rows) + 1, np.int64)
         indices, values = [np.empty(0, np.int64)], [np.empty(0, np.float32)]
@@ -103,7 +103,7 @@ class Coder:
         ``correlations`` (n, N) are the patches' products with the atoms, if the caller has them.
         A dictionary that is too large for a Gram matrix has no use for them.
         """
-        limit, error = self._stops(sparsity, error)
+        limit, error = self._stopping_rule(sparsity, error)
         rows, given = self._rows(patches), _ABSENT
         if correlations is not None:
             products = np.ascontiguousarray(correlations, np.float32)
@@ -169,7 +169,7 @@ class Coder:
         with np.errstate(over="ignore"):
             return np.ascontiguousarray(array, np.float32).reshape(-1, math.prod(self.size))
 
-    def _stops(self, sparsity: int | None, error: float | None) -> tuple[int, float]:
+    def _stopping_rule(self, sparsity: int | None, error: float | None) -> tuple[int, float]:
         if sparsity is None and error is None:
             raise InputError("Give sparsity, error or both: they say when the pursuit stops.")
         if error is not None and not (isinstance(error, Real) and error >= 0):

@@ -82,7 +82,7 @@ class _Dictionary(ABC):
 
     @abstractmethod
     def coder(self) -> Coder:
-        """What ``code`` prepares at each call, to keep for many."""
+        """A coder for this dictionary, to reuse. ``code`` makes a new one at each call."""
 
     @abstractmethod
     def to_archive(self) -> Archive: ...
@@ -175,7 +175,7 @@ class _FactoredDictionary(_Dictionary):
     @staticmethod
     @abstractmethod
     def _extend(atoms: np.ndarray, factor: np.ndarray) -> np.ndarray:
-        """Flat atoms with one more axis."""
+        """Multiply flat ``atoms`` by the next axis's ``factor``."""
 
 
 class RankOneDictionary(_FactoredDictionary):
@@ -234,7 +234,7 @@ def dictionary_from_archive(archive: Archive) -> AnyDictionary:
 
 
 def _normalised(name: str, array: np.ndarray) -> np.ndarray:
-    """Rows that have norm 1 already keep their bits, so that a saved dictionary loads as it was."""
+    """Scale rows to norm 1. Those already so keep their bits, so that loading changes nothing."""
     rows = array.reshape(len(array), -1)
     squares = np.zeros(len(rows))
     for column in rows.T:  # in a fixed order, and without a float64 copy of it all
@@ -250,7 +250,7 @@ def _normalised(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def _checked_arrays(codes: Codes, n_atoms: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The kernel trusts these as addresses."""
+    """The arrays of ``codes``, checked because the kernel uses them as addresses."""
     if not isinstance(codes, Codes):
         raise InputError(f"codes is a {type(codes).__name__}. Give what code returned.")
     starts, indices = (np.ascontiguousarray(a, np.int64) for a in (codes.starts, codes.indices))

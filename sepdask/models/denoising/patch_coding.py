@@ -135,11 +135,12 @@ class FilteringCoder(PatchCoder):
 
 
 def patch_coder(atoms: Atoms) -> PatchCoder:
+    """The coder for a dictionary, or for a separable bank that approximates one."""
     return FilteringCoder(atoms) if isinstance(atoms, SeparableBank) else PatchCoder(atoms)
 
 
 def _combined(factors: tuple[np.ndarray, ...], weights: np.ndarray) -> np.ndarray:
-    """As ``SeparableBank.reconstruct``, but without BLAS, whose bits depend on the CPU."""
+    """The bank's full filters, computed without BLAS, whose bits depend on the CPU."""
     atoms = np.zeros((len(weights), *(factor.shape[1] for factor in factors)))
     for k, column in enumerate(weights.T):
         atoms += reduce(np.multiply.outer, [factor[k] for factor in factors], column)

@@ -96,7 +96,7 @@ def _multiscale(
     missing = better / np.float32(root) - so_far / np.float32(math.prod(factors))
     missing[np.isnan(missing)] = 0
     for axis in np.flatnonzero(np.equal(factors, 2)):
-        missing = _upsampled(missing, axis)
+        missing = _upsampled(missing, int(axis))
     return change[region.relative_to(wanted).slices] + missing[region.relative_to(covered).slices]
 
 

@@ -1,4 +1,4 @@
-"""Pursuit at the vector widths of other CPUs, each in a process of its own."""
+"""Pursuit and denoising at the vector widths of other CPUs, each in a process of its own."""
 
 import hashlib
 import os
@@ -26,6 +26,8 @@ def digest():
             direct = dictionary.coder().approximate(patches, error=2)
             for array in *vars(codes).values(), dictionary.decode(codes), direct:
                 result.update(array.tobytes())
+    atoms = sd.KroneckerDictionary([[[1, 1], [1, -1]]] * 2)
+    result.update(sd.denoise(rng.random((40, 37)), sigma=0.2, dictionary=atoms).tobytes())
     return result.hexdigest()
 
 
