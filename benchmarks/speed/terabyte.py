@@ -37,6 +37,7 @@ def jobs():
         "`deep`": (segmenting(with_deep_classifier(mlp)), (2, 4, 4)),
         "`forest`": (segmenting(with_bank(classifier="forest")), (2, 2, 4)),
         "`denoise`": (lambda image, out: denoise(image, out=out), (2, 2, 4)),
+        "`denoise`, `refine=False`": (lambda i, out: denoise(i, out=out, refine=False), (2, 2, 4)),
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from distributed import Client
@@ -13,13 +14,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from sepdask.cluster.executor import Partitions
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import Image, read_mask
+from sepdask.io.image.sampling import sample_boxes
 from sepdask.kernels.constant import is_constant
-from sepdask.learn.sampling.blocks import MaskedImage, SampledBlock, choose_blocks
+from sepdask.learn.sampling.blocks import MAX_BLOCKS, MaskedImage, SampledBlock, choose_blocks
 
 Transform = Callable[[np.ndarray], np.ndarray]
 
 _BLOCKS_PER_ROUND = 16
 _CANDIDATES_PER_PATCH = 4
+_SEARCH_BOXES = {2: (512, 512), 3: (64, 64, 64)}
 # Partitions follow from the sample alone, so that the result does not depend on the cluster.
 _PARTITION_VOXELS = 2**21
 _MIN_PARTITION = 2048
@@ -70,6 +73,8 @@ def sample_partitions(
         )
         samples += new
         found = np.vstack([found, new.map(_count)])
+        if len(samples) == len(blocks) == MAX_BLOCKS and not found.any():
+            blocks += _search_for_specimen(sources[used[0]], masks[used[0]], used[0], channels)
 
     taken = np.zeros_like(found)
     for kind in range(2):
@@ -78,6 +83,16 @@ def sample_partitions(
     runs = _split_evenly(taken, _count_partitions(int(taken.sum()), math.prod(criteria.size)))
     needed = samples.take([sample for sample, _, _ in run] for run in runs)
     return needed.apply(_collect, runs, spread=True)
+
+
+def _search_for_specimen(
+    source: Image, mask: Image | None, number: int, channels: Sequence[int]
+) -> list[SampledBlock]:
+    """Blocks that are not empty, in an image so sparse that random ones all were."""
+    shape = _SEARCH_BOXES[len(source.spatial_shape)]
+    boxes = sample_boxes(source, shape, mask=mask, channels=channels, tries=MAX_BLOCKS)
+    found = islice(boxes, _BLOCKS_PER_ROUND)
+    return [SampledBlock(number, box.frame, c, box.region) for box in found for c in channels]
 
 
 def _count_partitions(patches: int, voxels: int) -> int:

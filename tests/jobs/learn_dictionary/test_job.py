@@ -8,7 +8,7 @@ import sepdask as sd
 from sepdask.cluster.connect import connect
 from sepdask.io.image.opening import as_sources
 from sepdask.learn.dictionary.learning import METHODS, fit_dictionary
-from sepdask.learn.dictionary.samples import Wanted, sample_partitions
+from sepdask.learn.dictionary.samples import PatchCriteria, sample_partitions
 
 QUICK = {"n_patches": 4500, "iterations": 3}
 
@@ -29,11 +29,11 @@ def fit(image, client=None, **options):
 
 def sample(image, count, sigma=0.0, mask=None, size=(3, 3)):
     masks = [None] if mask is None else as_sources(mask, axes=None, level=None)
-    wanted = Wanted(size, sigma, np.prod(size) * (1.15 * sigma) ** 2, None)
+    wanted = PatchCriteria(size, sigma, np.prod(size) * (1.15 * sigma) ** 2, None)
     sources, rng = as_sources(image, axes=None, level=None), np.random.default_rng(0)
     return np.concatenate(
         sample_partitions(
-            None, sources, masks, channels=[0], wanted=wanted, count=count, rng=rng
+            None, sources, masks, channels=[0], criteria=wanted, count=count, rng=rng
         ).gather()
     )
 
@@ -100,6 +100,12 @@ def test_patches_above_the_noise_are_found_in_an_empty_image():
     image = np.random.default_rng(0).normal(0, 1, (600, 600))
     image[100:130, 200:230] += texture((30, 30))
     assert (sample(image, 500, sigma=1.0, size=(8, 8)).std(axis=(1, 2)) > 3).mean() > 0.7
+
+
+def test_a_small_specimen_in_a_huge_store_is_found(tmp_path):
+    field = zarr.create_array(tmp_path / "a", shape=(2**20, 2**20), chunks=(2048, 2048), dtype="f4")
+    field[9000:9050, 9000:9050] = texture((50, 50))
+    assert sd.learn_dictionary(tmp_path / "a", sparsity=2, size=4, iterations=1).history
 
 
 def test_a_transform_comes_first():
