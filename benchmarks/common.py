@@ -12,10 +12,10 @@ import numpy as np
 
 from sepdask import Model, SeparableBank
 from sepdask.kernels.codegen.jit import LANES
-from sepdask.kernels.network.stack_program import Stack
-from sepdask.learn.network.design import DESIGNS, starting_numbers
-from sepdask.models.classifiers.deep import unpack
+from sepdask.learn.network.design import PRESETS
+from sepdask.learn.network.initialisation import random_parameters
 from sepdask.models.classifiers.dense import DenseClassifier
+from sepdask.models.classifiers.network import NetworkClassifier, bank_taps
 from sepdask.models.features import Features, Normalisation
 
 
@@ -66,12 +66,15 @@ def random_bank(size, rank, seed=0):
     return SeparableBank([rng.standard_normal((rank, n)) / np.sqrt(n) for n in size])
 
 
-def with_deep_classifier(model):
-    """The default stack, with random numbers, on the model's bank."""
-    bank, rng = model.features.banks[0], np.random.default_rng(2)
-    shapes = DESIGNS[bank.ndim].shapes(bank.size, (1,) * bank.ndim, len(model.output_classes))
-    stack, entry = Stack(len(model.channels), len(bank), shapes), np.eye(len(model.features) + 1)
-    _, classifier = unpack(stack, starting_numbers(stack, model.features, entry, rng))
+def with_network(model, preset="multiscale", spacing=None):
+    """The model with a preset's network on its bank. The parameters are random."""
+    banks, rng = model.features.banks, np.random.default_rng(2)
+    first, ndim = (len(banks), len(banks[0]), banks[0].size), banks[0].ndim
+    network = PRESETS[preset, ndim].architecture(
+        first, len(model.output_classes), spacing or (1,) * ndim, (512,) * ndim, None
+    )
+    parameters = random_parameters(network, bank_taps(banks), np.eye(len(model.features) + 1), rng)
+    _, classifier = NetworkClassifier.from_parameters(network, parameters, preset)
     return replace(model, classifier=classifier)
 
 

@@ -1,5 +1,6 @@
 """The public data sets, with their usual splits. docs/results/README.md gives their credits."""
 
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,57 @@ def diadem(part):
     folder = data_folder() / "diadem_op"
     numbers = {"training": (1, 6, 9), "test": (4,)}[part]
     return Split(*([folder / f"OP_{n}{kind}.tif" for n in numbers] for kind in ("", "_mask")))
+
+
+def _labelled(folder, names):
+    """The images NAME.tif, with their NAME_labels.tif."""
+    folder = data_folder() / folder
+    return Split(*([folder / f"{name}{kind}.tif" for name in names] for kind in ("", "_labels")))
+
+
+def _whole_folder(name, part):
+    folder = Path(name, {"training": "train", "test": "test"}[part])
+    files = sorted((data_folder() / folder).glob("*_labels.tif"))
+    return _labelled(folder, [file.stem.removesuffix("_labels") for file in files])
+
+
+def lucchi(part):
+    return _labelled("lucchi_pp", [{"training": "train", "test": "test"}[part]])
+
+
+def vesselnn(part):
+    names = {
+        "training": [
+            "burgess2014_bbbDisruption",
+            "burgess2014_lowerRes_hiSNR",
+            "burgess2014_noisySparseVessels",
+            "poon2015_BBB_Leakage",
+            "poon2015_BBB_noLeakage",
+            "poon2015_plaqueVessels",
+        ],
+        "test": [
+            "burgess2014_tgMouse",
+            "santos2015_lowContrastVessels",
+            "santos2015_mixedSizelowContrastVessels",
+        ],
+    }
+    return _labelled("vesselnn", names[part])
+
+
+def delivr(part):
+    return _labelled("delivr_cfos", {"training": (695, 753, 969), "test": (1008, 1147)}[part])
+
+
+# Each gives the Split of "training" or "test". Any label but 0 is foreground.
+REAL_SETS = {
+    "lucchi": lucchi,
+    "vesselnn": vesselnn,
+    "delivr": delivr,
+    "bbbc050": partial(_whole_folder, "bbbc050"),
+    "dsb2018": partial(_whole_folder, "dsb2018"),
+    "drive": drive,
+    "op": diadem,
+}
 
 
 def learned_bank(name, cache=None):

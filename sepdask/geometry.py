@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.random import Generator
 
 Shape = tuple[int, ...]
@@ -30,6 +31,13 @@ class Region:
     @classmethod
     def whole(cls, shape: Sequence[int]) -> Region:
         return cls((0,) * len(shape), tuple(shape))
+
+    @classmethod
+    def around(cls, wanted: np.ndarray) -> Region:
+        """The bounding box of the true elements of ``wanted``, of which there must be one."""
+        axes = range(wanted.ndim)
+        hits = [wanted.any(axis=tuple(a for a in axes if a != axis)).nonzero()[0] for axis in axes]
+        return cls(tuple(int(h[0]) for h in hits), tuple(int(h[-1]) + 1 for h in hits))
 
     @property
     def shape(self) -> Shape:

@@ -20,7 +20,8 @@ class Stencil:
     ``fill(data, region, out)`` takes ``data`` (C, *spatial) and writes ``out``, which is float32
     (n_outputs, *region.shape). It continues ``data`` past its edges by itself, so dask only has
     to supply the neighbours, and SciPy's modes that dask lacks work too. Any ``arguments``
-    are passed to it first. With a dask array, they may be delayed.
+    are passed to it first. With a dask array, they may be delayed. If ``is_located``, it also
+    gets ``origin=``, the index in the whole array of the first voxel of ``data``.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Stencil:
     halo: Shape
     n_outputs: int
     periodic: bool = False
+    is_located: bool = False
 
     def __call__(self, array: Any, *arguments: Any, out: np.ndarray | None = None) -> Any:
         """Map (C, *batch, *spatial) to (n_outputs, *batch, *spatial), lazily for dask."""
@@ -47,23 +49,28 @@ class Stencil:
         )
 
     def _on_region(
-        self, data: np.ndarray, region: Region, out: np.ndarray | None, arguments: Sequence[Any]
+        self,
+        data: np.ndarray,
+        region: Region,
+        out: np.ndarray | None,
+        arguments: Sequence[Any],
+        origin: Shape | None = None,
     ) -> np.ndarray:
         batch = data.shape[1 : -len(self.halo)]
         if out is None:
             out = np.empty((self.n_outputs, *batch, *region.shape), np.float32)
+        located = {"origin": origin or (0,) * len(self.halo)} if self.is_located else {}
         if region.size:
             for index in np.ndindex(batch):
-                self.fill(*arguments, data[:, *index], region, out[:, *index])
+                self.fill(*arguments, data[:, *index], region, out[:, *index], **located)
         return out
 
     def _on_block(
         self, data: np.ndarray, box: Region, region: Region, *arguments: Any
     ) -> np.ndarray:
         inner, ndim = region.relative_to(box), len(self.halo)
-        return self._on_region(
-            data, Region(inner.start[-ndim:], inner.stop[-ndim:]), None, arguments
-        )
+        inner = Region(inner.start[-ndim:], inner.stop[-ndim:])
+        return self._on_region(data, inner, None, arguments, box.start[-ndim:])
 
 
 def map_located(

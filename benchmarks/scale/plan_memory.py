@@ -15,7 +15,7 @@ import psutil
 import zarr
 
 import sepdask as sd
-from benchmarks.common import hardware, random_model, with_deep_classifier
+from benchmarks.common import hardware, random_model, with_network
 from benchmarks.speed.memory import peak_mib
 from benchmarks.volumes import LZ4
 from sepdask.cluster.connect import connect
@@ -65,8 +65,8 @@ CASES = {
         (256, 512, 512),
         (256, 256, 256),
     ),
-    "2D deep": (segmenting(lambda: with_deep_classifier(dense(FLAT))), (4096, 4096), (512, 512)),
-    "3D deep": (segmenting(lambda: with_deep_classifier(dense(CUBE))), (256,) * 3, (64, 64, 64)),
+    "2D deep": (segmenting(lambda: with_network(dense(FLAT), "deep")), (4096, 4096), (512, 512)),
+    "3D deep": (segmenting(lambda: with_network(dense(CUBE), "deep")), (256,) * 3, (64, 64, 64)),
     "2D forest": (segmenting(lambda: forest(FLAT)), (1024, 1024), (512, 512)),
     "3D forest": (segmenting(lambda: forest(CUBE)), (64, 128, 128), (64, 64, 64)),
     "2D denoising": (denoising((8, 8)), (1024, 2048), (512, 512)),

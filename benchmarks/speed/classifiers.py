@@ -36,9 +36,7 @@ def main():
     cases = {"drive": on_drive, "diadem": on_diadem}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", choices=cases)
-    parser.add_argument(
-        "models", nargs="+", help="as saved by `benchmarks.accuracy.defaults --save`"
-    )
+    parser.add_argument("models", nargs="+", help="as saved by `benchmarks.accuracy.real --save`")
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     image, peer = cases[options.data]()

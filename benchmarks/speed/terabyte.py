@@ -14,7 +14,7 @@ import zarr
 from dask.system import CPU_COUNT
 
 import sepdask as sd
-from benchmarks.common import hardware, spread, with_deep_classifier
+from benchmarks.common import hardware, spread, with_network
 from benchmarks.volumes import LZ4, SHARDED, vessels
 
 TERABYTE_VOXELS = 10**12 / 2
@@ -28,13 +28,13 @@ def segmenting(model):
 def jobs():
     """Each with the repeats of the pattern that keep it busy for ten seconds or more."""
     image, mask = vessels((64, 128, 128), seed=0)
-    mlp = sd.train(image, mask)
+    mlp = sd.train(image, mask, classifier="mlp")
     with_bank = partial(sd.train, image, mask, bank=mlp)
     denoise = partial(sd.denoise, dictionary=sd.learn_dictionary(image), overwrite=True)
     return {
         "`logistic`": (segmenting(with_bank(classifier="logistic")), (4, 8, 8)),
         "`mlp`": (segmenting(mlp), (4, 8, 8)),
-        "`deep`": (segmenting(with_deep_classifier(mlp)), (2, 4, 4)),
+        "`deep`": (segmenting(with_network(mlp, "deep")), (2, 4, 4)),
         "`forest`": (segmenting(with_bank(classifier="forest")), (2, 2, 4)),
         "`denoise`": (lambda image, out: denoise(image, out=out), (2, 2, 4)),
         "`denoise`, `refine=False`": (lambda i, out: denoise(i, out=out, refine=False), (2, 2, 4)),

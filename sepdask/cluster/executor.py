@@ -16,7 +16,7 @@ import time
 import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -123,12 +123,6 @@ def map_unordered(
     """`Executor.map_unordered`, with an executor that lasts for this call."""
     with Executor(client, *shared) as executor:
         yield from executor.map_unordered(function, items)
-
-
-@contextmanager
-def mapper(client: Client, function: Callable[..., Any], *shared: Any) -> Generator[Any]:
-    with Executor(client, *shared) as executor:
-        yield functools.partial(executor.map_unordered, function)
 
 
 class Partitions:

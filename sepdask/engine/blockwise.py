@@ -79,7 +79,8 @@ class TaskRunner:
             written_bytes=sum(n * dtype.itemsize for n, dtype in self._results()),
         )
         others = sum(image.n_channels * image.dtype.itemsize for image in task.other_images)
-        work = task.memory(replace(work, read_bytes=work.read_bytes + others))
+        results = work.written_bytes * task.computes_whole_blocks
+        work = task.memory(replace(work, read_bytes=work.read_bytes + others + results))
         return self.written.share_of(work)
 
     def build(
@@ -98,11 +99,17 @@ class TaskRunner:
         return pyramid.stages(Stage(name, tuple(arrays), work, self.compute), rules), groups
 
     def compute(self, block: Block) -> Iterator[Sequence[np.ndarray]]:
-        """Read once around the shards that touch the mask, and compute them one at a time."""
+        """Read once around the shards that touch the mask, and yield their results in turn."""
         block = self.written.in_image(block)
         piece, wanted = self._read(block)
+        results = None
+        if piece is not None and self.task.computes_whole_blocks:
+            whole = Block(block.frame, wanted).region
+            results = self.results_of(replace(piece, region=whole))
         for number, shard in block.shards.items():
-            if piece is not None and number in wanted:
+            if results is not None and number in wanted:
+                yield [result[:, *shard.relative_to(whole).slices] for result in results]
+            elif piece is not None and number in wanted:
                 yield self.results_of(replace(piece, region=shard))
             else:
                 yield [np.broadcast_to(t.type(0), (n, *shard.shape)) for n, t in self._results()]

@@ -126,6 +126,11 @@ class BlockTask(ABC):
         """Each channel's background, if zero padding is to be treated as the image's edge is."""
         return None
 
+    @property
+    def computes_whole_blocks(self) -> bool:
+        """Whether a piece is a whole block and not a shard, because work in the halo is costly."""
+        return False
+
     def fingerprint(self) -> dict[str, Any]:
         """JSON for all that decides the result, besides the image, the mask and the region.
 

@@ -22,7 +22,7 @@ from sepdask.storage.local import atomic_write, file_destination, format_suffix,
 from sepdask.storage.locations import Location, Url, locate
 from sepdask.storage.retries import StoreError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read
 MAX_BYTES = 4 * 2**30
 MAX_META_BYTES = 16 * 2**20
 
@@ -35,11 +35,15 @@ class LimitError(InputError):
 
 @dataclass(frozen=True)
 class Archive:
-    """What a file holds: the ``kind`` of value, its JSON fields and its arrays."""
+    """What a file holds: the ``kind`` of value, its JSON fields and its arrays.
+
+    ``version`` is the oldest format that has this kind, so that older readers still open the rest.
+    """
 
     kind: str
     meta: Mapping[str, Any]
     arrays: Mapping[str, np.ndarray]
+    version: int = 1
 
     @classmethod
     def of_parts(cls, kind: str, meta: Mapping[str, Any], parts: Mapping[str, Archive]) -> Archive:
@@ -48,7 +52,7 @@ class Archive:
         for name, part in parts.items():
             fields[name] = {"kind": part.kind, **part.meta}
             arrays.update({f"{name}/{key}": array for key, array in part.arrays.items()})
-        return cls(kind, fields, arrays)
+        return cls(kind, fields, arrays, max((part.version for part in parts.values()), default=1))
 
     def part(self, name: str) -> Archive:
         fields, prefix = dict(self.meta[name]), f"{name}/"
@@ -57,7 +61,7 @@ class Archive:
 
     def to_bytes(self) -> bytes:
         """The file's bytes, which depend on nothing but the content."""
-        header = {"format": "sepdask", "version": FORMAT_VERSION, "kind": self.kind, **self.meta}
+        header = {"format": "sepdask", "version": self.version, "kind": self.kind, **self.meta}
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as file:
             file.writestr(_member("meta.json"), json.dumps(header, indent=1, sort_keys=True))

@@ -181,7 +181,9 @@ def predict(
     data, is_padding = read_filled(adaptation.padding(model.halo), read, outer, image.spatial_shape)
     inner, adapted = region.relative_to(outer), model.adapted(adaptation)
     try:
-        labels = adapted.classify(data, inner, probabilities="none", keep=keep)[1]
+        labels = adapted.classify(data, inner, probabilities="none", keep=keep, origin=outer.start)[
+            1
+        ]
     except NotFiniteError as error:
         frame = place.frame if image.n_frames > 1 else None
         raise error.within(image.name, outer.start, frame) from None

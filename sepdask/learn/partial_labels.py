@@ -15,9 +15,10 @@ from threadpoolctl import threadpool_limits
 
 from sepdask.errors import InputError
 from sepdask.filters.designed import gaussian_bank
+from sepdask.geometry import Region
 from sepdask.learn.classifiers.networks import Network, fit_perceptron, log_probabilities
 from sepdask.learn.sampling.labels import LabelBlock
-from sepdask.learn.sampling.readers import FeatureReader, bounding_box
+from sepdask.learn.sampling.readers import FeatureReader
 from sepdask.learn.sampling.sampler import Sampler, block_chances
 from sepdask.learn.sampling.samples import Samples
 from sepdask.models.features import Features
@@ -127,7 +128,7 @@ def _draw(place: LabelBlock, reader: FeatureReader, plan: _Plan) -> tuple[Sample
     rng = np.random.default_rng([plan.seed, place.example, place.frame, place.number])
     is_edge = maximum_filter(targets == 1, 2 * _EDGE + 1) & (targets == 0)
     drawn = (rng.random(targets.shape, np.float32) < chances) & ~is_edge
-    box = bounding_box(targets >= 0)
+    box = Region.around(targets >= 0)
     # With no halo, so that no more of the image is read than training reads.
     with reader.around(place, box, (0,) * targets.ndim) as (data, region):
         data = np.nan_to_num(data, posinf=0, neginf=0) if data.dtype.kind == "f" else data

@@ -6,7 +6,7 @@ edge. So such a tile's voxels all have the result of one sample of its value.
 
 import numpy as np
 
-from sepdask.geometry import Region
+from sepdask.geometry import Region, Shape
 from sepdask.kernels.constant import is_constant
 from sepdask.kernels.separable.program import tiles_of
 from sepdask.models.features import NotFiniteError
@@ -23,12 +23,15 @@ def classify_varying(
     probabilities: str,
     keep: np.ndarray | None,
     threshold: float | None = None,
+    origin: Shape | None = None,
 ) -> list[np.ndarray]:
     """As `Model.classify`: any probabilities, then labels, as (C, *region.shape). Do not write."""
 
-    def classify(data: np.ndarray, region: Region, keep: np.ndarray | None) -> list[np.ndarray]:
+    def classify(
+        data: np.ndarray, region: Region, keep: np.ndarray | None, origin: Shape | None
+    ) -> list[np.ndarray]:
         scores, labels = model.classify(
-            data, region, probabilities=probabilities, keep=keep, threshold=threshold
+            data, region, probabilities=probabilities, keep=keep, threshold=threshold, origin=origin
         )
         return [labels[None]] if scores is None else [scores, labels[None]]
 
@@ -43,7 +46,7 @@ def classify_varying(
         if (value := context[first].tobytes()) not in known:
             sample = np.tile(context[first], _SAMPLE[-len(tile.shape) :])
             try:
-                results = classify(sample, Region.whole(sample.shape[1:]), None)
+                results = classify(sample, Region.whole(sample.shape[1:]), None, None)
             except NotFiniteError:  # the long way finds its place, or that the mask excuses it
                 return None
             known[value] = [result[first] for result in results]
@@ -54,11 +57,11 @@ def classify_varying(
     tiles = (tile for tile in tiles_of(region.shape) if keep is None or keep[tile.slices].any())
     constant = [(tile, found) for tile in tiles if (found := answer(tile))]
     if not constant:
-        return classify(data, region, keep)
+        return classify(data, region, keep, origin)
     varying = np.ones(region.shape, bool) if keep is None else keep.copy()
     for tile, _ in constant:
         varying[tile.slices] = False
-    results = classify(data, region, varying)
+    results = classify(data, region, varying, origin)
     for tile, found in constant:
         where = True if keep is None else keep[tile.slices]
         for result, one in zip(results, found, strict=True):

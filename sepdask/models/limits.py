@@ -5,8 +5,8 @@ from sepdask.filters.banks import Bank, SeparableBank
 
 MAX_CLASSES = 100
 MAX_STORED_FILTERS, MAX_STORED_SIZE = 65_536, 1025
-MAX_STAGES, MAX_WIDTH, MAX_REACH = 64, 512, 128  # of a deep classifier
-MAX_SCRATCH = 4 * 2**30  # bytes that it needs for a tile
+MAX_STAGES, MAX_SCALES, MAX_WIDTH, MAX_REACH = 64, 8, 512, 512  # of a network
+MAX_SCRATCH = 4 * 2**30  # bytes that it may need while it runs
 
 
 def check_bank_limits(bank: Bank) -> Bank:

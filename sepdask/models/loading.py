@@ -8,17 +8,19 @@ from collections.abc import Callable
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, LimitError, StrPath, open_archive
 from sepdask.filters.banks import Bank, bank_from_archive
-from sepdask.models.classifiers.deep import DeepClassifier
 from sepdask.models.classifiers.dense import DenseClassifier
 from sepdask.models.classifiers.forest import ForestClassifier
+from sepdask.models.classifiers.network import NetworkClassifier
 from sepdask.models.denoising.dictionaries import AnyDictionary, dictionary_from_archive
 from sepdask.models.features import Features
+from sepdask.models.held_out_score import HeldOutScore
 from sepdask.models.intensity.profiles import TrainingProfiles
 from sepdask.models.limits import MAX_CLASSES, check_bank_limits
 from sepdask.models.model import Classifier, Model
 
 _CLASSIFIERS: dict[str, Callable[[Archive], Classifier]] = {
-    "deep": DeepClassifier.from_archive,
+    "deep": NetworkClassifier.from_archive,
+    "network": NetworkClassifier.from_archive,
     "dense": DenseClassifier.from_archive,
     "forest": ForestClassifier.from_archive,
 }
@@ -63,6 +65,7 @@ def _model(archive: Archive) -> Model:
         threshold=meta["threshold"],
         voxel_size=None if meta["voxel_size"] is None else tuple(meta["voxel_size"]),
         class_names={int(c): name for c, name in meta.get("class_names", {}).items()} or None,
+        held_out=HeldOutScore(**meta["held_out"]) if "held_out" in meta else None,
         doubts=tuple(meta.get("doubts", ())),
         channel_names=tuple(meta.get("channel_names", ())) or None,
         intensities=tuple(map(tuple, meta.get("intensities", ()))) or None,

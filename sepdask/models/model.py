@@ -20,10 +20,11 @@ from sepdask.geometry import Region, Shape
 from sepdask.kernels.classify.pointwise import decide, to_bytes
 from sepdask.kernels.padding import Padding
 from sepdask.kernels.separable.program import NUMERICS_VERSION
-from sepdask.models.classifiers.deep import DeepClassifier
 from sepdask.models.classifiers.estimator import EstimatorClassifier
+from sepdask.models.classifiers.network import NetworkClassifier
 from sepdask.models.decisions import Decision
 from sepdask.models.features import Features
+from sepdask.models.held_out_score import HeldOutScore
 from sepdask.models.inputs import ExpectedInput, channel_names_of, voxel_size_of
 from sepdask.models.intensity.adaptation import Adaptation, may_be_padded, refuse_unless_insisted
 from sepdask.models.intensity.arrays import adapt_to_array
@@ -60,7 +61,8 @@ class Model:
     """What ``sepdask.train`` returns and ``sepdask.load`` reads.
 
     Public: ``predict_proba``, ``save``, and the attributes ``axes``, ``channels``, ``voxel_size``,
-    ``classes``, ``class_names``, ``channel_names``, ``background``, ``threshold`` and ``doubts``.
+    ``classes``, ``class_names``, ``channel_names``, ``background``, ``threshold``, ``doubts`` and
+    ``held_out`` (a network's ``f1``, ``precision`` and ``recall`` on held-out labels, or None).
     A voxel is background unless the other classes together have a probability of at least
     ``threshold``; then it is the likeliest of those.
     """
@@ -79,6 +81,7 @@ class Model:
     # What earlier files hold instead: each channel's INTENSITY_QUANTILES over all of them.
     intensities: tuple[tuple[float, ...], ...] | None = None
     doubts: tuple[str, ...] = ()  # the warnings of its training
+    held_out: HeldOutScore | None = None
     # The least and the greatest voxel size in training, where those differ.
     voxel_size_range: tuple[tuple[float, ...], ...] | None = None
 
@@ -100,7 +103,7 @@ class Model:
         parts = (len(self.features.banks), self.classifier.n_inputs, self.classifier.n_outputs)
         if parts != (len(self.channels), len(self.features), len(self.output_classes)):
             raise InputError("the channels, banks, classifier and classes do not fit one another")
-        if isinstance(self.classifier, DeepClassifier):
+        if isinstance(self.classifier, NetworkClassifier):
             self.classifier.check(self.features)
         self._check_descriptions()
 
@@ -147,7 +150,7 @@ class Model:
             "axes": self.axes,
             "channels": f"{channels}, of {self.n_channels}",
             "voxel size": " × ".join(f"{v:.4g}" for v in size) if size else "unknown",
-        }
+        } | ({"on held-out labels": str(self.held_out)} if self.held_out else {})
 
     @property
     def axes(self) -> str:
@@ -159,14 +162,14 @@ class Model:
 
     @cached_property
     def halo(self) -> Shape:
-        if isinstance(self.classifier, DeepClassifier):
-            return self.classifier.stack(self.features).halo
+        if isinstance(self.classifier, NetworkClassifier):
+            return self.classifier.architecture(self.features).halo
         return self.features.halo
 
     def one_slice_deep(self) -> Model:
         """A 2D model as a 3D one, which takes each slice of a stack alone."""
         classifier = self.classifier
-        if isinstance(classifier, DeepClassifier):
+        if isinstance(classifier, NetworkClassifier):
             classifier = classifier.one_slice_deep()
         features = self.features.one_slice_deep()
         return replace(
@@ -218,7 +221,8 @@ class Model:
             data = data[list(self.channels)]
         margin = np.multiply(Padding(self.halo, ()).margin, may_be_padded(self))
         halo = tuple(np.add(self.halo, margin).tolist())
-        result = Stencil("predict_proba", self._fill, halo, len(self.classes))(data, adaptation)
+        stencil = Stencil("predict_proba", self._fill, halo, len(self.classes), is_located=True)
+        result = stencil(data, adaptation)
         result = result.transpose([0, *(ordered.index(axis) + 1 for axis in kept)])
         kept_dims = [dim for dim, axis in zip(dims, named, strict=False) if axis != "c"]
         return like(array, result, "class", self.classes, kept_dims)
@@ -268,6 +272,20 @@ class Model:
             archive = self.to_archive()
         return hashlib.sha256(archive.to_bytes() + b"%d" % NUMERICS_VERSION).hexdigest()
 
+    def sweep(
+        self, data: np.ndarray, region: Region, keep: np.ndarray | None, origin: Shape | None
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        """Yield tiles of ``region`` of ``data``, with the probabilities of ``output_classes``.
+
+        ``origin`` is the index in the image of the first voxel of ``data``, or None for 0. A
+        network needs it, because the cells that it pools start at the image's origin.
+        """
+        classifier = self.classifier
+        if not isinstance(classifier, NetworkClassifier):
+            return classifier.sweep(self.features, data, region, keep)
+        tiles = classifier.sweep(self.features, data, region, keep, origin)
+        return ((tile, values[: classifier.n_outputs]) for tile, values in tiles)
+
     def classify(
         self,
         data: np.ndarray,
@@ -276,10 +294,12 @@ class Model:
         probabilities: str,
         keep: np.ndarray | None = None,
         threshold: float | None = None,
+        origin: Shape | None = None,
     ) -> tuple[np.ndarray | None, np.ndarray]:
         """Probabilities of ``output_classes`` and labels for ``region`` of ``data`` (C, *spatial).
 
         ``probabilities`` is their dtype, or "none". Voxels outside ``keep`` get 0 in both.
+        ``origin`` is as for `sweep`.
         """
         values = np.array(self.classes, self.label_dtype)
         background = self.classes.index(self.background)
@@ -287,7 +307,7 @@ class Model:
         labels = np.zeros(region.shape, self.label_dtype)
         shape = (len(self.output_classes), *region.shape)
         stored = None if probabilities == "none" else np.zeros(shape, probabilities)
-        for tile, scores in self.classifier.sweep(self.features, data, region, keep):
+        for tile, scores in self.sweep(data, region, keep, origin):
             decided = np.empty(tile.shape, self.label_dtype)
             decide(scores.reshape(len(scores), -1), values, background, cut, decided.ravel())
             if probabilities == "uint8":
@@ -316,6 +336,7 @@ class Model:
             "class_names": {str(c): n for c, n in (self.class_names or {}).items()},
             "channel_names": self.channel_names,
             "doubts": self.doubts,
+            "held_out": self.held_out and asdict(self.held_out),
             "intensities": self.intensities,
             "profiles": self.profiles and asdict(self.profiles),
             "voxel_size_range": self.voxel_size_range,
@@ -325,16 +346,21 @@ class Model:
         return Archive.of_parts("model", meta, parts)
 
     def _fill(
-        self, adaptation: Adaptation, data: np.ndarray, region: Region, out: np.ndarray
+        self,
+        adaptation: Adaptation,
+        data: np.ndarray,
+        region: Region,
+        out: np.ndarray,
+        origin: Shape,
     ) -> None:
         background, model = self.classes.index(self.background), self.adapted(adaptation)
         is_padding = None
         if padding := adaptation.padding(self.halo):
             whole, box = data, region.grown(self.halo, data.shape[1:])
             data, is_padding = padding.read(lambda r: whole[:, *r.slices], box, whole.shape[1:])
-            region = region.relative_to(box)
+            region, origin = region.relative_to(box), box.shifted(origin).start
         keep = None if is_padding is None else ~is_padding[region.slices]
-        for tile, scores in model.classifier.sweep(model.features, data, region, keep):
+        for tile, scores in model.sweep(data, region, keep, origin):
             if len(self.classes) > 2:
                 out[:, *tile.slices] = scores
             else:

@@ -80,6 +80,8 @@ class Assessment:
         objects = [i for i, value in enumerate(model.classes) if value != model.background]
         scores = folds.Confusion(np.sum([p.counts for _, p in parts], axis=0)) if parts else None
         f1 = scores and scores.of_classes(objects).f1
+        if not parts and model.held_out:
+            f1 = model.held_out.f1
         headline = {} if f1 is None else {"F1 on held-out labels": f"{f1:.3f}"}
         inputs = {
             f"image {number}": f"{example.image.name}, labelled by "
@@ -108,6 +110,9 @@ class Assessment:
                 ("", folds.score(client, labelling, list(profiles), model, self._adaptations))
             ], method
         remedy = "labels that it was not trained on, and say so (held_out=True, --held-out)."
+        if model.held_out:
+            found = f"On labels that were held out during training it had {model.held_out}."
+            return [], f"{found} For more scores, give {remedy}"
         if model.classifier.name not in folds.REFITTED:
             return [], f"A {model.classifier.name} classifier is not refitted here. Give {remedy}"
         gap, slabs = folds.gap_for(model), folds.choose_slabs(labelling, profiles, model)

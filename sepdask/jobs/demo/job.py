@@ -1,4 +1,4 @@
-"""The whole job on synthetic vessels: learn, train, segment, score and draw."""
+"""The whole job on synthetic vessels: train, segment, score and draw."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ from sepdask.report.comparison import save_comparison
 
 _TRAINING_SHAPE, _TEST_SHAPE = (64, 96, 96), (128, 256, 256)
 _BLOCK = (64, 128, 128)
-_FILTERS, _SIZE, _RANK = 16, 9, 12
+_STEPS = 300  # fewer than the default, which these vessels do not need
 _MAX_WORKERS = 4  # more would spend longer starting than working
 
 _IMAGE, _TRUTH = "synthetic-vessels.zarr", "synthetic-truth.zarr"
@@ -55,10 +55,8 @@ def run_demo(
     for name, volume in ((_IMAGE, image), (_TRUTH, truth)):
         zarr.create_array(folder / name, data=volume, chunks=(64, 64, 64), dimension_names="zyx")
     with connect(workers=workers) as client:
-        say(f"Training on the first: {_FILTERS} learned filters, as {_RANK} separable ones")
-        model = train(
-            example, labels, filters=_FILTERS, size=_SIZE, rank=_RANK, client=client, progress=True
-        )
+        say("Training a multi-scale network of separable filters on the first")
+        model = train(example, labels, steps=_STEPS, client=client, progress=True)
         model.save(folder / _MODEL)
         say("Segmenting the second, zarr to zarr, on a local Dask cluster")
         with tempfile.TemporaryDirectory() as scratch:  # so that throughput leaves out compiling

@@ -23,7 +23,7 @@ from sepdask.io.output.state import holds_output
 from sepdask.jobs.segment.output import SegmentationTask
 from sepdask.jobs.segment.spec import Segment
 from sepdask.learn.adaptation import ImageAdapter, input_channels
-from sepdask.models.classifiers.deep import DeepClassifier
+from sepdask.models.classifiers.network import NetworkClassifier
 from sepdask.models.constant_tiles import classify_varying
 from sepdask.models.features import NotFiniteError
 from sepdask.models.intensity.adaptation import Adaptation
@@ -112,6 +112,10 @@ class SegmentTask(SegmentationTask):
     def padding_fill(self) -> tuple[float, ...] | None:
         return self.adaptation.fill if self.adaptation else None
 
+    @property
+    def computes_whole_blocks(self) -> bool:
+        return isinstance(self.model.classifier, NetworkClassifier)
+
     def fingerprint(self) -> dict[str, Any]:
         return self.settings
 
@@ -123,7 +127,7 @@ class SegmentTask(SegmentationTask):
 
     def memory(self, usual: MemoryModel) -> MemoryModel:
         scratch = usual.scratch_bytes
-        if isinstance(classifier := self.model.classifier, DeepClassifier):
+        if isinstance(classifier := self.model.classifier, NetworkClassifier):
             shape = self.image.spatial_shape[-len(self.model.axes) :]
             scratch += classifier.scratch_bytes(self.model.features, shape)
         read_bytes = usual.read_bytes + self.skip_nan * _NAN_BYTES
@@ -157,7 +161,7 @@ class SegmentTask(SegmentationTask):
             keep = None
         try:
             found = classify_varying(
-                self.model, piece.data, region, self.probabilities, keep, threshold
+                self.model, piece.data, region, self.probabilities, keep, threshold, piece.box.start
             )
         except NotFiniteError as error:
             place = (0,) * (piece.z is not None) + error.position

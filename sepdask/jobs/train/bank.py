@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,15 +15,15 @@ from sepdask.filters.convolution import check_bank
 from sepdask.geometry import Shape
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.learn.bank.learning import focused, learn_bank
-from sepdask.learn.network.design import BANK_SIZE, starting_bank
+from sepdask.learn.network.design import Preset
+from sepdask.learn.network.initialisation import starting_bank
 from sepdask.learn.sampling.blocks import Area
 from sepdask.learn.sampling.sampler import Sampler
-from sepdask.models.limits import MAX_REACH, MAX_WIDTH, check_bank_limits
-from sepdask.models.loading import load
+from sepdask.models.limits import MAX_WIDTH, check_bank_limits
 from sepdask.models.model import Model
 
 _DEFAULT_RANK = {2: 25, 3: 16}
-_DEEP_RANK = 16
+_MAX_NETWORK_TAPS = 128
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class BankChoice:
     size: Shape
     rank: int | None
     checkpoint: StrPath | None
-    deep: bool
+    is_for_network: bool
 
     @classmethod
     def of(
@@ -51,7 +50,7 @@ class BankChoice:
         rank: int | None,
         per_slice: bool,
         checkpoint: StrPath | None,
-        deep: bool,
+        preset: Preset | None,
     ) -> BankChoice:
         count, taps = inputs.bank_shape(
             "filters",
@@ -59,12 +58,15 @@ class BankChoice:
             size,
             per_slice=per_slice,
             checkpoint=checkpoint,
-            longest=BANK_SIZE if deep else None,
+            longest=preset.bank_size if preset else None,
         )
-        default = _DEEP_RANK if deep else _DEFAULT_RANK[len(taps)]
+        is_for_network = preset is not None
+        default = preset.n_filters if preset else _DEFAULT_RANK[len(taps)]
         if bank is None:
-            learned = None if deep and filters is None else count
-            choice = cls(inputs, (), learned, taps, rank or min(default, count), checkpoint, deep)
+            learned = None if preset and filters is None else count
+            choice = cls(
+                inputs, (), learned, taps, rank or min(default, count), checkpoint, is_for_network
+            )
         else:
             if any(value is not None for value in (filters, size, checkpoint)):
                 raise InputError(
@@ -72,11 +74,11 @@ class BankChoice:
                     "Give them or bank, not both."
                 )
             given = _given_banks(bank, len(taps), len(inputs.channels))
-            if deep and isinstance(given[0], FilterBank):
+            if preset and isinstance(given[0], FilterBank):
                 rank = rank or min(default, len(given[0]))
-            choice = cls(inputs, given, None, given[0].size, rank, None, deep)
-        if deep:
-            choice._check_deep_limits()
+            choice = cls(inputs, given, None, given[0].size, rank, None, is_for_network)
+        if preset:
+            choice._check_network_limits()
         return choice
 
     @property
@@ -90,7 +92,7 @@ class BankChoice:
             banks = tuple(self._separated(bank, seed) for bank in found)
         else:
             odd = tuple(n | 1 for n in self.size)
-            banks = (starting_bank(self.rank or _DEEP_RANK, odd),)
+            banks = (starting_bank(self.rank or 1, odd),)
         return banks * (len(self.inputs.channels) // len(banks))
 
     def _learn(self, sampler: Sampler, within: list[Area] | None, seed: int) -> Bank:
@@ -113,24 +115,23 @@ class BankChoice:
             bank = approximate(with_unit_norms(bank), rank=self.rank, seed=seed)
         if not isinstance(bank, SeparableBank):
             return bank
-        if self.deep:  # whose filters have a middle tap
+        if self.is_for_network:  # whose filters have a middle tap
             padding = ([(0, 0), (0, 1 - factor.shape[1] % 2)] for factor in bank.factors)
             return SeparableBank(list(map(np.pad, bank.factors, padding)))
         return bank.basis  # classifiers project or whiten, so combining first adds nothing
 
-    def _check_deep_limits(self) -> None:
+    def _check_network_limits(self) -> None:
         rank = self.rank or getattr(self.given[0], "rank", 0)
         count = rank * len(self.inputs.channels)
-        if count > MAX_WIDTH or max(self.size) > MAX_REACH:
+        if count > MAX_WIDTH or max(self.size) > _MAX_NETWORK_TAPS:
             raise LimitError(
-                f"A deep classifier starts from up to {MAX_WIDTH} filters over all channels, of "
-                f"up to {MAX_REACH} taps, but there would be {count} of size {self.size}. "
+                f"A network starts from up to {MAX_WIDTH} filters over all channels, of "
+                f"up to {_MAX_NETWORK_TAPS} taps, but there would be {count} of size {self.size}. "
                 "Choose fewer channels, a lower rank or a smaller size."
             )
 
 
-def _given_banks(given: Any, ndim: int, n_channels: int) -> tuple[Bank, ...]:
-    value: Any = load(given) if isinstance(given, str | os.PathLike) else given
+def _given_banks(value: Any, ndim: int, n_channels: int) -> tuple[Bank, ...]:
     banks = value.features.banks if isinstance(value, Model) else (value,)
     check_bank(bank := banks[0])
     if bank.ndim != ndim:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -22,14 +23,17 @@ from sepdask.jobs.train.labels import (
 )
 from sepdask.jobs.train.spec import Train
 from sepdask.learn.classifiers.fitting import check_classifier, fit_classifier
-from sepdask.learn.network.fitting import DeepOptions, fit_deep
+from sepdask.learn.network.design import PRESETS
+from sepdask.learn.network.fitting import NetworkOptions, fit_network
 from sepdask.learn.partial_labels import refuse_partial_labels
 from sepdask.learn.profiles import training_profiles
 from sepdask.learn.sampling.blocks import Area
 from sepdask.learn.sampling.label_index import LabelIndex, index_labels
 from sepdask.learn.sampling.labels import Labelling
 from sepdask.learn.sampling.sampler import Sampler
+from sepdask.models.classifiers.network import NetworkClassifier
 from sepdask.models.features import Features
+from sepdask.models.loading import load
 from sepdask.models.model import Model
 
 
@@ -44,14 +48,11 @@ def run(spec: Train) -> Model:
 
 
 def _train(spec: Train) -> Model:
-    check_classifier(spec.classifier)
+    bank = load(spec.bank) if isinstance(spec.bank, str | os.PathLike) else spec.bank
+    check_classifier(classifier := _chosen_classifier(spec, bank))
     check_names(spec.names)
     rank = None if spec.rank is None else whole_number("rank", spec.rank, maximum=MAX_FILTERS)
-    deep = _deep_options(
-        spec.classifier,
-        spec.samples,
-        DeepOptions(spec.steps, spec.minutes, spec.replicas, spec.augment, spec.checkpoint),
-    )
+    options = _network_options(spec, classifier)
     inputs = TrainingImages.open(spec.images, spec.masks, channel=spec.channel, **spec.reading)
     labelling = open_labels(
         inputs,
@@ -63,17 +64,17 @@ def _train(spec: Train) -> Model:
         axes=spec.axes,
         level=spec.level,
     )
+    ndim = 2 if spec.per_slice else len(inputs.sources[0].spatial_axes)
     choice = BankChoice.of(
         inputs,
-        spec.bank,
+        bank,
         filters=spec.filters,
         size=spec.size,
         rank=rank,
         per_slice=spec.per_slice,
-        checkpoint=None if deep else spec.checkpoint,
-        deep=deep is not None,
+        checkpoint=None if options else spec.checkpoint,
+        preset=PRESETS[classifier, ndim] if options else None,
     )
-    ndim = len(choice.size)
     spacing = _shared_voxel_size(inputs.voxel_sizes)
 
     read = [*inputs.sources, *inputs.masks, *label_sources(labelling)]
@@ -94,13 +95,14 @@ def _train(spec: Train) -> Model:
         if _may_be_partial(labelling, census) and background == 0:
             refuse_partial_labels(sampler, spec.seed)
         banks = choice.banks(sampler, _labelled_areas(labelling, census), spec.seed)
-        features = Features(sampler.normalisation(), banks)
-        if deep:
+        if options:
             lengths = spacing[-ndim:] if spacing and min(spacing) > 0 else (1.0,) * ndim
-            features, fitted = fit_deep(sampler, features, lengths, deep, spec.seed)
+            start = bank if _is_continued(spec, bank, classifier, len(channels)) else banks
+            features, fitted = fit_network(sampler, classifier, start, lengths, options, spec.seed)
         else:
+            features = Features(sampler.normalisation(), banks)
             applied = features.one_slice_deep() if choice.on_slices else features
-            fitted = fit_classifier(spec.classifier, sampler, applied, spec.samples, spec.seed)
+            fitted = fit_classifier(classifier, sampler, applied, spec.samples, spec.seed)
         profiles = training_profiles(sampler)
 
     return Model(
@@ -115,6 +117,7 @@ def _train(spec: Train) -> Model:
         class_names=named or None,
         channel_names=inputs.channel_names,
         profiles=profiles,
+        held_out=fitted.held_out,
         voxel_size_range=_voxel_size_range(inputs.voxel_sizes, ndim),
     )
 
@@ -141,18 +144,43 @@ def _labelled_areas(labelling: Labelling, census: LabelIndex) -> list[Area] | No
     return [(place.example, place.frame, labelling.region(place)) for place in places]
 
 
-def _deep_options(classifier: Any, samples: int | None, given: DeepOptions) -> DeepOptions | None:
-    if isinstance(classifier, str) and classifier == "deep":
-        if samples is not None:
+def _chosen_classifier(spec: Train, bank: Any) -> Any:
+    """The classifier that was asked for, or else the one that the other arguments call for."""
+    if spec.classifier is not None:
+        return spec.classifier
+    if any(value is not None for value in (spec.filters, spec.size, spec.rank, spec.samples)):
+        return "mlp"
+    if _is_multiscale(bank):
+        return bank.classifier.name
+    return "multiscale" if bank is None else "mlp"
+
+
+def _is_multiscale(model: Any) -> bool:
+    classifier = model.classifier if isinstance(model, Model) else None
+    return isinstance(classifier, NetworkClassifier) and bool(classifier.pooling)
+
+
+def _is_continued(spec: Train, bank: Any, classifier: str, n_channels: int) -> bool:
+    """Whether ``bank`` is a model whose whole network is to be trained further."""
+    if spec.rank is not None or not _is_multiscale(bank):
+        return False
+    return (bank.classifier.name, len(bank.channels)) == (classifier, n_channels)
+
+
+def _network_options(spec: Train, classifier: Any) -> NetworkOptions | None:
+    """None if the classifier is no network. Options for the other kind are refused."""
+    given = NetworkOptions(spec.steps, spec.minutes, spec.replicas, spec.augment, spec.checkpoint)
+    if isinstance(classifier, str) and (classifier, 2) in PRESETS:
+        if spec.samples is not None:
             raise InputError(
-                "samples is not for the deep classifier, which trains on whole patches. "
+                f"samples is not for the {classifier} classifier, which trains on whole patches. "
                 "Give steps or minutes to change how long it trains."
             )
         return given
-    if replace(given, checkpoint=None) != DeepOptions():
+    if replace(given, checkpoint=None) != NetworkOptions():
         raise InputError(
-            "steps, minutes, replicas and augment are for classifier='deep' (--classifier deep). "
-            "Choose that, or leave them out."
+            "steps, minutes, replicas and augment are for classifier='deep' or 'multiscale' "
+            "(--classifier). Choose one of those, or leave them out."
         )
     return None
 

@@ -48,16 +48,20 @@ class Train(JobSpec[Model], InputOptions, ClusterOptions):
     images: Annotated[Any, Option("PATH", place="input", is_repeated=True, flag="--image")]
     """The images."""
     labels: ImageInputs
-    """The labels of each image, or several for one: whole, a crop, an ilastik project or SWC."""
+    """The labels of each image, or several for one: a label image or a crop of one, an ilastik
+    project, Fiji ROIs, QuPath GeoJSON, a Labkit labeling or SWC."""
     _: KW_ONLY
     out: Annotated[StrPath | None, Option("MODEL", place="output", is_required_flag=True)] = None
     """The file to save the model in. It is checked before training starts."""
     masks: Masks = None
     """For each image, learn only where this is not zero."""
-    classifier: Annotated[Any, Option("mlp|logistic|forest|deep")] = "mlp"
-    """The kind of classifier. In Python, also a scikit-learn classifier, whose copy is fitted."""
+    classifier: Annotated[Any, Option("multiscale|deep|mlp|logistic|forest")] = None
+    """The kind of classifier: the small or the large network, or one on learned filters. By
+    default multiscale, or mlp if bank, filters, size, rank or samples is given. In Python, also a
+    scikit-learn classifier, whose copy is fitted."""
     bank: Annotated[Bank | Model | StrPath | None, Option("FILE", place="input")] = None
-    """A bank or a model, whose filters are reused. With rank, they are made separable first."""
+    """A bank or a model, whose filters are reused. With rank, they are made separable first.
+    A multi-scale network given here is trained further, which for strokes takes seconds."""
     filters: Annotated[int | None, Option("J")] = None
     """How many filters to learn. By default 121 in 2D and 49 in 3D."""
     size: Shape = None
@@ -65,15 +69,15 @@ class Train(JobSpec[Model], InputOptions, ClusterOptions):
     rank: Annotated[int | None, Option("K")] = None
     """How many separable filters replace the learned ones. By default 25 in 2D and 16 in 3D."""
     samples: Annotated[int | None, Option("N", minimum=1000)] = None
-    """About how many labelled voxels to fit to, shared evenly among the classes. Not for deep."""
+    """About how many labelled voxels to fit to, evenly from each class. Not for networks."""
     steps: Annotated[int | None, Option("N")] = None
-    """For deep: the length of training. By default it follows from the amount of labels."""
+    """For networks: the length of training. By default it follows from the amount of labels."""
     minutes: Annotated[float | None, Option("M")] = None
-    """For deep: end training after this long."""
+    """For networks: end training after this long."""
     replicas: Annotated[int | None, Option("N")] = None
-    """For deep: how many copies train at once. By default 2."""
+    """For networks: how many copies train at once. By default 2."""
     augment: bool = True
-    """For deep: mirror the patches, and vary their brightness."""
+    """For networks: mirror the patches, and vary their brightness and noise."""
     channel: Channels = None
     """The channels to use, by name or by index from 0. By default all."""
     zero: Zero = None
@@ -108,10 +112,18 @@ class Train(JobSpec[Model], InputOptions, ClusterOptions):
         fields = {"model": self.out} | {name: getattr(result, name) for name in shown}
         classes = list(result.classes)
         lines = [f"Saved {self.out}: classes {classes}, threshold {result.threshold:.3f}"]
+        if score := result.held_out:
+            fields["held_out"] = {
+                "f1": score.f1,
+                "precision": score.precision,
+                "recall": score.recall,
+            }
         if names := result.class_names:
             fields["class_names"] = {str(value): name for value, name in names.items()}
             listed = ", ".join(f"{value} is {name}" for value, name in names.items())
             lines.append(f"{listed}. The background is {result.background}.")
+        if score:
+            lines += filter(None, [f"On held-out labels: {score}", score.advice()])
         return Summary(fields, lines)
 
 

@@ -24,9 +24,10 @@ from sepdask.learn.whitening import Whitening
 from sepdask.models.classifiers.dense import DenseClassifier
 from sepdask.models.classifiers.forest import ForestClassifier
 from sepdask.models.features import Features
+from sepdask.models.held_out_score import HeldOutScore
 from sepdask.models.model import Classifier
 
-CLASSIFIERS = ("mlp", "logistic", "forest", "deep")
+CLASSIFIERS = ("multiscale", "deep", "mlp", "logistic", "forest")
 _HIDDEN = (32, 16)
 _FIRST_SAMPLES, _DENSE_SAMPLES = 100_000, 600_000
 _FIRST_STEPS, _PROJECTION_STEPS, _FINAL_STEPS = 3_000, 8_000, 30_000
@@ -36,11 +37,11 @@ _EPOCHS = 40
 
 @dataclass(frozen=True)
 class Fitted:
-    """A classifier, its threshold, and the precision of that on the training labels."""
+    """A classifier, its threshold, and its score on held-out labels if it has one."""
 
     classifier: Classifier
     threshold: float
-    precision: float
+    held_out: HeldOutScore | None = None
 
 
 def check_classifier(kind: Any) -> None:
@@ -55,7 +56,7 @@ def check_classifier(kind: Any) -> None:
 def fit_classifier(
     kind: Any, sampler: Sampler, features: Features, n_samples: int | None, seed: int
 ) -> Fitted:
-    """``kind`` is one of CLASSIFIERS but "deep", or a scikit-learn classifier."""
+    """``kind`` is "mlp", "logistic", "forest", or a scikit-learn classifier."""
     is_mlp = isinstance(kind, str) and kind == "mlp"
     if is_mlp and sampler.has_strokes():
         return _fitted_to_strokes(sampler, features, n_samples or STROKE_SAMPLES, seed)
@@ -69,16 +70,14 @@ def fit_classifier(
             classifier, scored = fitter.forest(n_samples)
         else:
             classifier, scored = fitter.estimator(kind, n_samples)
-    return Fitted(classifier, *best_threshold(scored))
+    return Fitted(classifier, best_threshold(scored))
 
 
 def _fitted_to_strokes(sampler: Sampler, features: Features, count: int, seed: int) -> Fitted:
     """The best threshold for the strokes would suit the painter's habits, not the image."""
     with threadpool_limits(1):
-        network, whitening, samples = fit_to_strokes(sampler, features, _HIDDEN, count, seed)
-        logs = log_probabilities(network.activations(whitening(samples.features))[-1])
-    precision = best_threshold(replace(samples, features=np.exp(logs.T)))[1]
-    return Fitted(_as_classifier(network, whitening, sampler.classes), 0.5, precision)
+        network, whitening = fit_to_strokes(sampler, features, _HIDDEN, count, seed)
+    return Fitted(_as_classifier(network, whitening, sampler.classes), 0.5)
 
 
 class _Fitter:
@@ -168,8 +167,8 @@ class _Fitter:
         return _as_classifier(network, self._whitening, self._sampler.classes)
 
 
-def best_threshold(scored: Samples) -> tuple[float, float]:
-    """The threshold with the best F1, and its precision. The features are class probabilities.
+def best_threshold(scored: Samples) -> float:
+    """The threshold with the best F1. The features are class probabilities.
 
     A foreground voxel is a hit if it passes the threshold and gets its own class.
     """
@@ -186,7 +185,7 @@ def best_threshold(scored: Samples) -> tuple[float, float]:
     # Well separated labels leave a wide plateau, of which the point nearest to 0.5 is the safest.
     plateau = np.flatnonzero(f1 >= f1.max() * (1 - 2e-4))
     best = plateau[np.abs(candidates[plateau] - 0.5).argmin()]
-    return float(candidates[best]), float(hits[best] / max(called[best], 1e-9))
+    return float(candidates[best])
 
 
 def _as_classifier(

@@ -27,8 +27,8 @@ _MAX_RECALL_LOST, _SHIFT_STEP = 0.08, 0.05
 
 def fit_to_strokes(
     sampler: Sampler, features: Features, hidden: tuple[int, ...], count: int, seed: int
-) -> tuple[Network, Whitening, Samples]:
-    """A network that favours the image's common classes as the strokes allow, and its samples."""
+) -> tuple[Network, Whitening]:
+    """A network that favours the image's common classes as the strokes allow, and its whitening."""
     n_classes, rng = len(sampler.classes), np.random.default_rng(seed)
     turned = _turned_samples(sampler, features, count)
     plain = turned[0]
@@ -51,7 +51,7 @@ def fit_to_strokes(
         painted = replace(turned[0], features=_logs(network, turned[0].features).T)
         shifts = respecting_strokes(np.log(shares), painted)
         network.layers()[-1][-1] += shifts[1:] - shifts[0]
-    return network, whitening, plain
+    return network, whitening
 
 
 def class_shares(likelihoods: np.ndarray) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Trains a stack of separable stages end to end, on the workers and without PyTorch."""
+"""Trains multi-scale separable networks end to end, on the workers and without PyTorch."""

@@ -1,115 +1,170 @@
-"""The default stacks, and the numbers from which their training starts."""
+"""The presets, and how a network, its patches and its training follow from the data."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from sepdask.filters.banks import SeparableBank
-from sepdask.geometry import Shape
-from sepdask.kernels.network.stack_program import Stack, StageShape
-from sepdask.learn.whitening import Whitening
-from sepdask.models.classifiers.deep import bank_taps
-from sepdask.models.features import Features
+from sepdask.geometry import Shape, round_up
+from sepdask.kernels.network.architecture import Architecture, StageShape
 
-BANK_SIZE = 13
-_SCALES = (0.12, 0.055, 0.25)  # Gaussians' standard deviations, as shares of the filters' length
-_ORDERS = (0, 2, 1, 3, 4, 5, 6)  # of derivatives, by how much they tell
-_WHITENING_FLOOR = 5e-2
-_BRANCH_GAIN = 0.3  # so that a new stack is near the identity, however deep
+_ALIKE = 1.5  # axes are pooled together while their spacings are within this factor
+_TOO_COARSE = 3.0  # and an axis is not filtered while it is this much coarser than the finest
+_MIN_SCALES, _USUAL_SCALES = 3, 4
+_SMALL_OBJECT, _LARGE_OBJECT = 2.0, 40.0  # mean chords, in voxels
+_MIN_CELLS = 2  # of the coarsest scale, along an axis that is pooled
+_MIN_PATCH_SIDE = 8
+_PATCH_DEPTH = 0.6  # as a share of its width, in the coarsest cells
+_MIN_STEPS = 120
 
 
 @dataclass(frozen=True)
-class Design:
-    """A residual stage of three taps and ``width`` channels for each of ``dilations``.
+class Preset:
+    """The sizes of a network and of its training. Tuples have an entry for each scale.
 
-    A step is taken on ``batch`` patches. The wide dilations come first, where the halo that
-    later stages need is paid for only once.
+    ``encoder`` and ``decoder`` count residual stages; the coarsest scale has ``bottom`` of them.
+    A step is taken on patches of about ``patch_voxels``, with ``step_voxels`` in all. Training
+    takes ``steps_per_root`` times the square root of the labelled voxels, up to ``max_steps``.
     """
 
-    width: int
-    dilations: tuple[int, ...]
-    patch: Shape
-    batch: int
-    rate: float
-    steps_per_root: float  # of the number of labelled voxels
-    most_steps: int
+    n_filters: int
+    bank_size: int
+    widths: tuple[int, ...]
+    encoder: tuple[int, ...]
+    decoder: tuple[int, ...]
+    bottom: int
+    patch_voxels: int
+    step_voxels: int
+    learning_rate: float
+    steps_per_root: float
+    max_steps: int
 
-    def shapes(self, taps: Shape, spacing: Sequence[float], n_outputs: int) -> list[StageShape]:
-        """Each stage reaches about as far along every axis, and skips those that are too coarse."""
-        shapes = [StageShape.undilated(self.width, taps)]
-        for dilation in self.dilations:
-            steps = [math.floor(dilation * min(spacing) / length + 0.5) for length in spacing]
-            lengths = tuple(3 if step else 1 for step in steps)
-            shapes.append(StageShape(self.width, lengths, tuple(max(n, 1) for n in steps), True))
-        return [*shapes, StageShape.undilated(n_outputs, (1,) * len(taps))]
+    def architecture(
+        self,
+        first: tuple[int, int, Shape],
+        n_outputs: int,
+        spacing: Sequence[float],
+        extent: Shape,
+        object_size: float | None,
+    ) -> Architecture:
+        """A network for images of up to ``extent``, whose bank is ``first``: (channels, filters
+        for each, size). ``object_size`` is the objects' mean chord in voxels, if it is known."""
+        pooling = _pooling(spacing, extent, min(_n_scales(object_size), len(self.widths)))
+        ones, lengths = (1,) * len(extent), np.array(spacing, float)
+        down: list[StageShape] = []
+        up: list[StageShape] = []
+        for scale, factors in enumerate([*pooling, None]):
+            width, is_fine = self.widths[scale], lengths < _TOO_COARSE * lengths.min()
+            taps = tuple(np.where(is_fine & np.greater(extent, 1), 3, 1).tolist())
+            residual = StageShape(width, taps, ones, True, scale)
+            down.append(StageShape(width, ones if scale else first[2], ones, False, scale))
+            down += [residual] * (self.encoder[scale] if factors else self.bottom)
+            last = StageShape((n_outputs, *self.widths)[scale], ones, ones, False, scale)
+            up = [residual] * (self.decoder[scale] if factors else 0) + [last, *up]
+            lengths *= factors or 1
+        return Architecture(*first[:2], (*down, *up), tuple(pooling))
+
+    def patches(self, network: Architecture, extent: Shape, n_labelled: float) -> tuple[Shape, int]:
+        """The shape of a patch, and the number of them in a step.
+
+        A patch has about as many of the coarsest cells along each axis, if ``extent`` allows.
+        """
+        cell = network.cell(len(network.pooling))
+        voxels = self.patch_voxels * 2 ** max(len(network.pooling) + 1 - _USUAL_SCALES, 0)
+        shape = [round_up(min(_MIN_PATCH_SIDE, n), c) for n, c in zip(extent, cell, strict=True)]
+        while math.prod(shape) < voxels:
+            # y and x grow together, so that a patch can be transposed.
+            plane = [axis for axis in (-2, -1) if shape[axis] < extent[axis]]
+            can_deepen = len(shape) == 3 and shape[0] < extent[0]
+            is_flat = shape[0] / cell[0] < _PATCH_DEPTH * max(shape[-2:]) / max(cell[-2:])
+            if not (axes := [0] if can_deepen and (is_flat or not plane) else plane):
+                break
+            for axis in axes:
+                shape[axis] += cell[axis]
+        count = min(self.step_voxels, n_labelled) / max(math.prod(shape), self.patch_voxels)
+        return tuple(shape), max(round(count), 1)
 
     def steps(self, n_labelled: float) -> int:
-        return int(np.clip(self.steps_per_root * math.sqrt(n_labelled), 300, self.most_steps))
+        steps = self.steps_per_root * math.sqrt(n_labelled)
+        return int(np.clip(steps, _MIN_STEPS, self.max_steps))
 
 
-DESIGNS = {
-    2: Design(32, (1, 2, 3, 1, 2, 3, 1, 1), (64, 64), 2, 1.2e-2, 8, 16_000),
-    3: Design(16, (4, 3, 2, 2, 1, 1), (24, 32, 32), 2, 1.5e-2, 0.5, 1200),
+PRESETS = {
+    ("multiscale", 2): Preset(
+        n_filters=12,
+        bank_size=9,
+        widths=(24, 32, 48, 48, 48, 48),
+        encoder=(1, 1, 1, 1, 1),
+        decoder=(2, 1, 1, 1, 1),
+        bottom=2,
+        patch_voxels=64**2,
+        step_voxels=3 * 64**2,
+        learning_rate=1e-2,
+        steps_per_root=3,
+        max_steps=6_000,
+    ),
+    ("multiscale", 3): Preset(
+        n_filters=8,
+        bank_size=5,
+        widths=(8, 16, 32, 64, 64),
+        encoder=(0, 1, 1, 1),
+        decoder=(1, 1, 1, 1),
+        bottom=2,
+        patch_voxels=32 * 48 * 48,
+        step_voxels=32 * 48 * 48,
+        learning_rate=6e-3,
+        steps_per_root=2.3,
+        max_steps=9_000,
+    ),
+    ("deep", 2): Preset(
+        n_filters=16,
+        bank_size=9,
+        widths=(32, 48, 64, 96, 96, 96),
+        encoder=(3, 2, 2, 2, 2),
+        decoder=(3, 2, 1, 1, 1),
+        bottom=2,
+        patch_voxels=64**2,
+        step_voxels=4 * 64**2,
+        learning_rate=8e-3,
+        steps_per_root=10,
+        max_steps=24_000,
+    ),
+    ("deep", 3): Preset(
+        n_filters=16,
+        bank_size=5,
+        widths=(16, 32, 64, 96, 96),
+        encoder=(1, 2, 2, 2),
+        decoder=(2, 2, 1, 1),
+        bottom=2,
+        patch_voxels=32 * 48 * 48,
+        step_voxels=32 * 48 * 48,
+        learning_rate=4e-3,
+        steps_per_root=6,
+        max_steps=24_000,
+    ),
 }
 
 
-def starting_bank(count: int, size: Shape) -> SeparableBank:
-    """Up to ``count`` Gaussian derivatives at three scales, the plainest first."""
-
-    def precedence(choice: tuple[int, Shape]) -> tuple[int, ...]:
-        scale, orders = choice
-        return max(sum(orders), 2), sum(map(bool, orders)), _ORDERS.index(max(orders)), scale
-
-    orders = itertools.product(*(range(min(n, len(_ORDERS))) for n in size))
-    choices = sorted(itertools.product(range(len(_SCALES)), orders), key=precedence)[:count]
-    return SeparableBank(
-        [
-            np.array([_derivative(n, _SCALES[scale] * n, own[axis]) for scale, own in choices])
-            for axis, n in enumerate(size)
-        ]
-    )
+def _n_scales(object_size: float | None) -> int:
+    """One more scale for each doubling of large objects, and one less for specks."""
+    if object_size is None:
+        return _USUAL_SCALES
+    if object_size < _SMALL_OBJECT:
+        return _MIN_SCALES
+    return _USUAL_SCALES + max(math.ceil(math.log2(object_size / _LARGE_OBJECT)), 0)
 
 
-def _derivative(length: int, sigma: float, order: int) -> np.ndarray:
-    """A Gaussian times an orthogonal polynomial, so that it sums to 0 exactly, however short."""
-    x = (np.arange(length) - length // 2) / max(sigma, 0.5)
-    root = np.exp(-(x**2) / 4)
-    basis, triangle = np.linalg.qr(root[:, None] * np.vander(x, order + 1, increasing=True))
-    taps = root * basis[:, -1] * np.sign(triangle[-1, -1])
-    return taps / np.abs(taps).sum()
-
-
-def entry_whitening(responses: np.ndarray) -> np.ndarray:
-    """Turns weights and biases for whitened ``responses`` into those for the responses."""
-    spreads = responses.std(axis=0, dtype=np.float64)
-    spreads = np.maximum(spreads, 1e-3 * spreads.max() + 1e-12)
-    whitening = Whitening.of(responses / spreads, floor=_WHITENING_FLOOR)
-    entry = np.eye(len(spreads) + 1)
-    entry[:-1, :-1] = whitening.matrix / spreads[:, None]
-    entry[-1, :-1] = -whitening.mean @ whitening.matrix
-    return entry.astype(np.float32)
-
-
-def starting_numbers(
-    stack: Stack, features: Features, entry: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    numbers = stack.zeros()
-    for k, shape in enumerate(stack.shapes):
-        inputs, mixing = stack.inputs(k), stack.mixing(numbers, k)[:, : shape.width]
-        weights = rng.standard_normal((len(inputs), shape.width)) / math.sqrt(len(inputs))
-        if k:
-            is_last = k == len(stack.shapes) - 1
-            mixing[inputs] = weights * (_BRANCH_GAIN if shape.residual or is_last else 1)
-            random = (rng.standard_normal((len(inputs), n)) for n in shape.taps)
-            factors = [f / np.linalg.norm(f, axis=1, keepdims=True) for f in random]
-            factors = [f if f.shape[1] > 1 else np.ones_like(f) for f in factors]
-        else:
-            mixing[[*inputs, -1]], factors = entry[:, :-1] @ weights, bank_taps(features)
-        for view, factor in zip(stack.factors(numbers, k), factors, strict=True):
-            view[:, inputs] = factor.T
-    return numbers
+def _pooling(spacing: Sequence[float], extent: Shape, n_scales: int) -> list[Shape]:
+    """Halve only the finer axes until voxels are about isotropic, and no axis that is too short."""
+    cell, pooling = np.ones(len(extent), int), []
+    for _ in range(n_scales - 1):
+        lengths = np.where(2 * _MIN_CELLS * cell <= extent, spacing * cell, np.inf)
+        if pooling and np.isinf(lengths).all():
+            break
+        factors = np.where(lengths < _ALIKE * lengths.min(), 2, 1)
+        pooling.append(tuple(factors.tolist()))
+        cell *= factors
+    return pooling

@@ -1,4 +1,4 @@
-"""From a bank and labels to a deep classifier and its threshold."""
+"""From labels to a trained network, its threshold and its score."""
 
 from __future__ import annotations
 
@@ -11,32 +11,41 @@ from numbers import Real
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from sepdask.errors import InputError, check_bool, whole_number
+from sepdask.cluster.executor import Executor
+from sepdask.errors import InputError, whole_number
 from sepdask.filters.archive import StrPath
-from sepdask.geometry import Shape
-from sepdask.kernels.network.stack_program import Stack
+from sepdask.filters.banks import Bank
+from sepdask.kernels.network.architecture import Architecture
 from sepdask.learn.checkpoint import checkpoint_path
-from sepdask.learn.classifiers.fitting import Fitted, best_threshold
-from sepdask.learn.network.design import DESIGNS, Design, entry_whitening, starting_numbers
-from sepdask.learn.network.optimiser import Optimiser
-from sepdask.learn.network.patches import Augmentation, Patches
-from sepdask.learn.network.pool import gather_pool
-from sepdask.learn.network.rounds import Schedule, trainer
-from sepdask.learn.network.state import DeepCheckpoint
+from sepdask.learn.classifiers.fitting import Fitted
+from sepdask.learn.network.augmentation import Augmentation, robust_normalisation
+from sepdask.learn.network.design import PRESETS, Preset
+from sepdask.learn.network.initialisation import bank_whitening, random_parameters
+from sepdask.learn.network.loss import Loss
+from sepdask.learn.network.patches import Patches
+from sepdask.learn.network.pool import Pool, gather_pool
+from sepdask.learn.network.rounds import NetworkCheckpoint, Schedule, Trainer
+from sepdask.learn.network.scoring import Counts
 from sepdask.learn.network.task import TrainingTask
 from sepdask.learn.sampling.sampler import Sampler
-from sepdask.models.classifiers.deep import bank_taps, unpack
-from sepdask.models.features import Features
+from sepdask.models.classifiers.network import NetworkClassifier, bank_taps
+from sepdask.models.features import Features, Normalisation
+from sepdask.models.held_out_score import HeldOutScore
+from sepdask.models.model import Model
 
 MAX_REPLICAS = 256
+
 _DEFAULT_REPLICAS = 2
-_WHITENING_SAMPLES = 20_000
+_MARGINS = {2: 32, 3: 16}  # of image around the labels
+_WHITENING_PATCHES, _WHITENING_SIDE = 12, {2: 40, 3: 12}
 _ALIKE = 1.1  # the most by which the spacings of y and x may differ, for them to be swapped
+_STROKE_WORTH = 30  # a painted voxel is trained on as long as this many of dense labels
+_RETRAINING_STEPS, _RETRAINING_RATE = 70, 0.4
 
 
 @dataclass(frozen=True)
-class DeepOptions:
-    """The arguments of `train` that only a deep classifier takes."""
+class NetworkOptions:
+    """The arguments of `train` that only a network takes."""
 
     steps: int | None = None
     minutes: float | None = None
@@ -46,95 +55,150 @@ class DeepOptions:
 
     def __post_init__(self) -> None:
         if self.steps is not None:
-            object.__setattr__(self, "steps", whole_number("steps", self.steps))
+            whole_number("steps", self.steps)
         if self.replicas is not None:
-            replicas = whole_number("replicas", self.replicas, maximum=MAX_REPLICAS)
-            object.__setattr__(self, "replicas", replicas)
+            whole_number("replicas", self.replicas, maximum=MAX_REPLICAS)
         is_number = isinstance(self.minutes, Real) and not isinstance(self.minutes, bool)
         if self.minutes is not None and not (is_number and 0 < self.minutes < math.inf):
             raise InputError(f"minutes is {self.minutes!r}, but must be a number above 0.")
-        object.__setattr__(self, "augment", check_bool("augment", self.augment))
         if self.checkpoint is not None:
             checkpoint_path(self.checkpoint)
 
 
-def fit_deep(
-    sampler: Sampler, features: Features, spacing: Sequence[float], options: DeepOptions, seed: int
+def fit_network(
+    sampler: Sampler,
+    name: str,
+    start: tuple[Bank, ...] | Model,
+    spacing: Sequence[float],
+    options: NetworkOptions,
+    seed: int,
 ) -> tuple[Features, Fitted]:
-    """Also returns the ``features`` as they were tuned. ``spacing`` is along their axes."""
-    bank, n_classes = features.banks[0], len(sampler.classes)
-    design = DESIGNS[bank.ndim]
-    shapes = design.shapes(bank.size, spacing, 1 if n_classes == 2 else n_classes)
-    stack = Stack(len(features.banks), len(bank), shapes)
-    lesson = prepare_lesson(sampler, features, stack, design, spacing, options.augment, seed)
+    """Train the preset ``name`` from a bank for each channel, or go on from a model's network.
+
+    ``spacing`` is along the network's axes. The features that are returned hold the tuned banks.
+    """
+    preset, rng = PRESETS[name, len(spacing)], np.random.default_rng(seed)
+    n_axes = len(sampler.reader.labelling.examples[0].image.spatial_axes)
+    margin = (0,) * (n_axes - len(spacing)) + (_MARGINS[len(spacing)],) * len(spacing)
+    pool, has_strokes = gather_pool(sampler, margin, rng), sampler.has_strokes()
+    steps = preset.steps(sampler.n_labelled * (_STROKE_WORTH if has_strokes else 1))
+    learning_rate = preset.learning_rate
+    if has_strokes:
+        preset = replace(preset, patch_voxels=preset.patch_voxels // 3)
+        if isinstance(start, Model):
+            steps, learning_rate = _RETRAINING_STEPS, _RETRAINING_RATE * learning_rate
+            preset = replace(preset, step_voxels=2 * preset.patch_voxels)
+    with threadpool_limits(1):
+        task, parameters = _prepare(sampler, pool, preset, start, spacing, options.augment, rng)
+    seconds, replicas = options.minutes and 60 * options.minutes, options.replicas
     schedule = Schedule(
-        options.steps or design.steps(sampler.n_labelled),
-        options.minutes and 60 * float(options.minutes),
-        design.rate,
-        options.replicas or _DEFAULT_REPLICAS,
-        seed,
+        options.steps or steps, seconds, learning_rate, replicas or _DEFAULT_REPLICAS, seed
     )
     checkpoint = None
     if options.checkpoint is not None:
-        checkpoint = DeepCheckpoint(options.checkpoint, _fingerprint(lesson, schedule, features))
+        checkpoint = NetworkCheckpoint(options.checkpoint, _fingerprint(task, schedule, start))
         checkpoint.load()  # which refuses another run's, before the workers get the pool
-    with trainer(sampler.client, lesson, schedule) as running:
-        numbers = running.train(checkpoint, "Training", show=sampler.show).kept.copy()
-        threshold, precision = best_threshold(running.scores(numbers))
-    if n_classes > 2:
-        last = stack.mixing(numbers, len(shapes) - 1)
+
+    with Executor(sampler.client, task) as executor:
+        # The best threshold for strokes would suit the painter's habits, not the image.
+        trainer = Trainer(executor, task, schedule, 0.5 if has_strokes else None)
+        state = trainer.train(parameters, checkpoint, show=sampler.show)
+        threshold = trainer.threshold
+        if threshold is None:
+            threshold = Counts(*np.sum(trainer.counts(state.parameters), axis=0)).best_threshold()
+
+    parameters = state.parameters.copy()
+    if (n_classes := len(sampler.classes)) > 2:  # a model's logits are in the classes' own order
+        last = task.network.mixing(parameters, len(task.network.stages) - 1)
         last[:, :n_classes] = last[:, np.argsort(sampler.classes)]
-    banks, classifier = unpack(stack, numbers)
-    # The best threshold for strokes would suit the painter's habits, not the image.
-    fitted = Fitted(classifier, 0.5 if sampler.has_strokes() else threshold, precision)
-    return replace(features, banks=banks), fitted
+    banks, classifier = NetworkClassifier.from_parameters(task.network, parameters, name)
+    fitted = Fitted(classifier, threshold, state.held_out and HeldOutScore(*state.held_out))
+    return Features(task.patches.normalisation, banks), fitted
 
 
-def prepare_lesson(
+def _prepare(
     sampler: Sampler,
-    features: Features,
-    stack: Stack,
-    design: Design,
+    pool: Pool,
+    preset: Preset,
+    start: tuple[Bank, ...] | Model,
     spacing: Sequence[float],
     augment: bool,
-    seed: int,
-) -> TrainingTask:
-    rng, n_classes = np.random.default_rng(seed), len(sampler.classes)
-    on_slices = len(sampler.reader.labelling.examples[0].image.spatial_axes) > len(stack.halo)
-    halo, cell = (0,) * on_slices + stack.halo, (1,) * on_slices + design.patch
-    pool = gather_pool(sampler, halo, cell, rng)
-    quotas = np.full(n_classes, _WHITENING_SAMPLES / n_classes)
-    drawn = sampler.draw(features.one_slice_deep() if on_slices else features, quotas, None)
-    with threadpool_limits(1):
-        entry = entry_whitening(drawn.features)
-        start = starting_numbers(stack, features, entry, rng)
+    rng: np.random.Generator,
+) -> tuple[TrainingTask, np.ndarray]:
+    """The task for the workers, and the parameters to start from."""
+    ndim, has_strokes = len(spacing), sampler.has_strokes()
+    totals, extent = pool.counts.sum(axis=0), pool.extent[-ndim:]
+    # Strokes say nothing of how common each class is, nor of how large objects are.
+    weights = totals.mean() / totals if has_strokes else np.ones(len(totals))
+    loss = Loss(weights.astype(np.float32), 0.0 if has_strokes else 1.0)
+    normalisation = robust_normalisation(pool)
+    if isinstance(start, Model):
+        network, parameters = _continued(start, sampler.classes, loss.n_logits)
+        banks = start.features.banks
+        normalisation = _kept_if_near(start.features.normalisation, normalisation)
+    else:
+        banks, size = start, None if has_strokes else pool.object_size
+        first = (len(banks), len(banks[0]), banks[0].size)
+        network = preset.architecture(first, loss.n_logits, spacing, extent, size)
 
-    largest = np.max([crop.targets.shape for crop in pool.crops], axis=0)
-    largest[-2:] = largest[-2:].max()
-    shape: Shape = tuple(np.minimum(cell, largest).tolist())
+    shape, batch = preset.patches(network, extent, math.inf if has_strokes else totals.sum())
+    shape = (1,) * (len(pool.extent) - ndim) + shape
+    if not isinstance(start, Model):  # which may have seen any of the labels
+        pool = pool.with_held_out_cells(shape, rng)
     augmentation = None
     if augment:
-        alike = max(spacing[-2:]) <= _ALIKE * min(spacing[-2:]) and halo[-2] == halo[-1]
-        augmentation = Augmentation(bool(alike), *sampler.backgrounds(features.normalisation))
-    counts = pool.class_counts
-    # Strokes say nothing of how common each class is.
-    weights = counts.mean() / counts if sampler.has_strokes() else np.ones(n_classes)
-    patches = Patches(pool, features.normalisation, shape, halo, augmentation)
-    return TrainingTask(patches, Optimiser(stack, entry, start), design.batch, weights)
+        is_alike = bool(max(spacing[-2:]) <= _ALIKE * min(spacing[-2:]))
+        augmentation = Augmentation.of(pool, normalisation, shape, transposes=is_alike, rng=rng)
+    share = 1 / len(totals) if has_strokes else 1 / 3
+    patches, taps = Patches(pool, normalisation, shape, share, augmentation), bank_taps(banks)
+
+    small = tuple(min(n, _WHITENING_SIDE[ndim]) for n in shape)
+    samples = replace(patches, shape=small, augmentation=None)
+    images = (samples.draw(rng, is_final=True)[0] for _ in range(_WHITENING_PATCHES))
+    whitening = bank_whitening(taps, (image.reshape(-1, *small[-ndim:]) for image in images))
+    if not isinstance(start, Model):
+        parameters = random_parameters(network, taps, whitening, rng)
+    return TrainingTask(network, whitening, patches, batch, loss), parameters
 
 
-def _fingerprint(lesson: TrainingTask, schedule: Schedule, features: Features) -> dict[str, object]:
+def _continued(
+    model: Model, classes: Sequence[int], n_logits: int
+) -> tuple[Architecture, np.ndarray]:
+    """A model's network with logits for ``classes``. Those of classes that it lacks start at 0."""
+    classifier = model.classifier
+    assert isinstance(classifier, NetworkClassifier)
+    last = classifier.stages[-1]
+    known = dict(zip(model.output_classes, np.vstack([last.weights, last.biases]).T, strict=False))
+    logits = np.transpose([known.get(c, np.zeros(len(last.weights) + 1)) for c in classes])
+    if n_logits == 1:
+        logits = logits[:, 1:] - logits[:, :1]
+    stages = (*classifier.stages[:-1], replace(last, weights=logits[:-1], biases=logits[-1]))
+    classifier = replace(classifier, stages=stages, extra_outputs=())
+    return classifier.architecture(model.features), classifier.parameters(model.features)
+
+
+def _kept_if_near(old: Normalisation, new: Normalisation) -> Normalisation:
+    """The normalisation that a network is used to, unless the images are clearly different."""
+    gains, shifts = np.abs(np.log2(new.scale / old.scale)), np.abs(new.offset - old.offset)
+    return old if (gains < 1).all() and (shifts * old.scale < 1).all() else new
+
+
+def _fingerprint(
+    task: TrainingTask, schedule: Schedule, start: tuple[Bank, ...] | Model
+) -> dict[str, object]:
     def digest(value: object) -> str:
         return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
-    # Rounded, as another CPU may compute a bank's last bits otherwise.
-    taps = [np.rint(1e3 * factor).astype(int).tolist() for factor in bank_taps(features)]
+    if isinstance(start, Model):
+        first = start.fingerprint()[:16]
+    else:  # rounded, as another CPU may compute a bank's last bits otherwise
+        first = digest([np.rint(1e3 * factor).astype(int).tolist() for factor in bank_taps(start)])
     return {
-        "the labelled data": lesson.patches.pool.digest(),
-        "the first bank": digest(taps),
-        "the stack": digest(list(map(tuple, lesson.optimiser.stack.shapes))),
+        "the labelled data": task.patches.pool.digest(),
+        "the first bank": first,
+        "the network": digest(task.network),
         "minutes": schedule.seconds and schedule.seconds / 60,
-        "augment": lesson.patches.augmentation is not None,
+        "augment": task.patches.augmentation is not None,
         "steps": schedule.steps,
         "replicas": schedule.replicas,
         "seed": schedule.seed,

@@ -1,93 +1,98 @@
-"""Steps on a stack's numbers: Adam for the taps, and for each mixing, Adam along the principal
-axes of its gradient (SOAP, by Vyas et al.), which needs far fewer steps."""
+"""Adam for the taps, and SOAP (Vyas et al.) for the mixings.
+
+SOAP is Adam along the principal axes of each matrix's gradient. It needs far fewer steps, and
+spares the network any normalisation layers.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from sepdask.kernels.network.stack_program import Stack
+from sepdask.kernels.network.architecture import Architecture
 
-OptimizerState = dict[str, np.ndarray]
+OptimiserState = dict[str, np.ndarray]
 
-_MOMENTUM, _SLOW = 0.9, 0.98
-_STEPS_BETWEEN_AXES = 10
+_MOMENTUM, _SECOND_MOMENTUM = 0.9, 0.98
+_FIRST_STEPS, _STEPS_BETWEEN_AXES = 5, 20
 _WEIGHT_DECAY = 1e-2
-_TINY = 1e-20  # a dead unit's averages would turn denormal
 _BANK_RATE = 0.3
+_MAX_NORM_RATIO, _NORM_MOMENTUM = 2.0, 0.95
+_TINY = 1e-20  # a dead unit's averages would turn denormal
 
 
-@dataclass(frozen=True)
+def new_state(network: Architecture) -> OptimiserState:
+    state = {name: np.zeros(network.size, np.float32) for name in ("mean", "square")}
+    state["norm"] = np.zeros(1, np.float32)
+    for k, stage in enumerate(network.stages):
+        for side, n in (("rows", network.n_inputs(k) + 1), ("columns", stage.width)):
+            state[f"{side}{k}"] = np.zeros((n, n), np.float32)
+            state[f"{side}_axes{k}"] = np.eye(n, dtype=np.float32)
+    return state
+
+
 class Optimiser:
-    """``entry`` whitens the bank's responses; ``start`` holds the first numbers."""
+    """Updates ``parameters`` and ``state`` in place.
 
-    stack: Stack
-    entry: np.ndarray
-    start: np.ndarray
+    The first mixing moves as if the bank's responses had been whitened by ``whitening``.
+    """
 
-    def new_memory(self) -> OptimizerState:
-        memory: OptimizerState = {
-            name: np.zeros(self.stack.size, np.float32) for name in ("mean", "square")
-        }
-        for k, shape in enumerate(self.stack.shapes):
-            for side, n in (("rows", len(self.stack.inputs(k)) + 1), ("columns", shape.width)):
-                memory[f"{side}{k}"] = np.zeros((n, n), np.float32)
-                memory[f"{side}_axes{k}"] = np.eye(n, dtype=np.float32)
-        return memory
-
-    def step(
+    def __init__(
         self,
-        numbers: np.ndarray,
-        gradient: np.ndarray,
-        memory: OptimizerState,
-        index: int,
-        rate: float,
+        network: Architecture,
+        whitening: np.ndarray,
+        parameters: np.ndarray,
+        state: OptimiserState,
     ) -> None:
-        """Changes ``numbers`` and ``memory``, and spoils ``gradient``. ``index`` starts at 0."""
-        stack, mean, square = self.stack, memory["mean"], memory["square"]
-        first, rows = stack.mixing(gradient, 0), [*stack.inputs(0), -1]
-        first[rows] = self.entry.T @ first[rows]
-        mean += (1 - _MOMENTUM) * (gradient + _TINY - mean)
+        self._whitening, self._parameters, self._state = whitening, parameters, state
+        self._gradient, self._change, self._decay = np.zeros((3, network.size), np.float32)
+        stages = range(len(network.stages))
+        self._gradients = [network.mixing(self._gradient, k) for k in stages]
+        self._changes = [network.mixing(self._change, k) for k in stages]
+        for k in stages:
+            network.mixing(self._decay, k)[:-1] = _WEIGHT_DECAY
+        taps, changes = (network.factors(a, 0).values() for a in (parameters, self._change))
+        rates = (_BANK_RATE * np.sqrt(np.square(own).mean(axis=1, keepdims=True)) for own in taps)
+        self._bank = list(zip(changes, rates, strict=True))
 
-        # Each mixing is turned onto its axes, so that one Adam serves all the numbers.
-        change, places = mean.copy(), []
-        for k, shape in enumerate(stack.shapes):
-            place = (np.append(stack.inputs(k), -1), slice(shape.width))
-            left, right = _axes(stack.mixing(gradient, k)[place], memory, k, index)
-            for values in (stack.mixing(gradient, k), stack.mixing(change, k)):
-                values[place] = left.T @ values[place] @ right
-            places.append((place, left, right))
-        square += (1 - _SLOW) * (gradient**2 + _TINY - square)
-        change /= np.sqrt(square / (1 - _SLOW ** (index + 1))) + 1e-9
+    def step(self, gradient: np.ndarray, index: int, learning_rate: float) -> None:
+        """Take step number ``index``, which counts from 0."""
+        mean, square, change = self._state["mean"], self._state["square"], self._change
+        self._gradient[...] = gradient
+        self._gradients[0][...] = self._whitening.T @ self._gradients[0]
+        self._clip()
+        mean += (1 - _MOMENTUM) * (self._gradient + _TINY - mean)
+        change[...] = mean
 
-        for k, (place, left, right) in enumerate(places):
-            turned, weights = (
-                left @ stack.mixing(change, k)[place] @ right.T,
-                stack.mixing(numbers, k),
-            )
-            decay = _WEIGHT_DECAY * weights[place]
-            weights[place] -= rate * (decay + (turned if k else self.entry @ turned))
-            self._move_taps(numbers, change, k, rate)
+        # Each mixing is rotated onto its axes, so that one Adam serves all the parameters.
+        axes = [self._principal_axes(k, index) for k in range(len(self._changes))]
+        for (left, right), *matrices in zip(axes, self._gradients, self._changes, strict=True):
+            for matrix in matrices:
+                np.dot(left.T @ matrix, right, out=matrix)
+        square += (1 - _SECOND_MOMENTUM) * (np.square(self._gradient) + _TINY - square)
+        change /= np.sqrt(square / (1 - _SECOND_MOMENTUM ** (index + 1))) + 1e-9
+        for (left, right), matrix in zip(axes, self._changes, strict=True):
+            np.dot(left @ matrix, right.T, out=matrix)
 
-    def _move_taps(self, numbers: np.ndarray, change: np.ndarray, k: int, rate: float) -> None:
-        views = (self.stack.factors(values, k) for values in (numbers, change, self.start))
-        for taps, direction, start in zip(*views, strict=True):
-            if len(taps) == 1:
-                continue
-            if k == 0:
-                # Filters keep their sums, or the background's level would swamp the fine detail.
-                direction -= direction.mean(axis=0)
-                direction *= _BANK_RATE * np.sqrt(np.square(start).mean(axis=0))
-            taps -= rate * direction * start.any(axis=0)
+        self._changes[0][...] = self._whitening @ self._changes[0]
+        for taps, rate in self._bank:
+            # The filters keep their sums, or the background's level would swamp fine detail.
+            taps -= taps.mean(axis=1, keepdims=True)
+            taps *= rate
+        self._parameters -= np.float32(learning_rate) * (change + self._decay * self._parameters)
 
+    def _clip(self) -> None:
+        """Shorten a gradient that is much longer than the recent ones."""
+        usual, norm = self._state["norm"], float(np.linalg.norm(self._gradient))
+        if usual[0] and norm > (limit := _MAX_NORM_RATIO * float(usual[0])):
+            self._gradient *= limit / norm
+            norm = limit
+        usual += (1 - _NORM_MOMENTUM if usual[0] else 1) * (norm - usual)
 
-def _axes(
-    gradient: np.ndarray, memory: OptimizerState, k: int, index: int
-) -> tuple[np.ndarray, np.ndarray]:
-    for side, matrix in (("rows", gradient), ("columns", gradient.T)):
-        moment = memory[f"{side}{k}"]
-        moment += (1 - _SLOW) * (matrix @ matrix.T + _TINY - moment)
-        if index % _STEPS_BETWEEN_AXES == 0 or index < _STEPS_BETWEEN_AXES:
-            memory[f"{side}_axes{k}"] = np.linalg.eigh(moment.astype(float))[1].astype(np.float32)
-    return memory[f"rows_axes{k}"], memory[f"columns_axes{k}"]
+    def _principal_axes(self, stage: int, index: int) -> list[np.ndarray]:
+        gradient, state = self._gradients[stage], self._state
+        for side, matrix in (("rows", gradient), ("columns", gradient.T)):
+            moment = state[f"{side}{stage}"]
+            moment += (1 - _SECOND_MOMENTUM) * (matrix @ matrix.T + _TINY - moment)
+            if index < _FIRST_STEPS or index % _STEPS_BETWEEN_AXES == 0:
+                state[f"{side}_axes{stage}"][...] = np.linalg.eigh(moment)[1]
+        return [state[f"rows_axes{stage}"], state[f"columns_axes{stage}"]]

@@ -1,4 +1,4 @@
-"""Draws patches from a pool, and varies them as other images of the same kind would."""
+"""Draws patches from a pool, around labelled voxels."""
 
 from __future__ import annotations
 
@@ -9,88 +9,65 @@ import numpy as np
 
 from sepdask.geometry import Region, Shape
 from sepdask.kernels.separable.load_rows import read_box
-from sepdask.learn.network.pool import Pool
+from sepdask.learn.network.augmentation import Augmentation
+from sepdask.learn.network.pool import UNLABELLED, Pool, held_out
 from sepdask.models.features import Normalisation
-
-_BACKGROUND_SHARE = 1 / 3
-_GAIN, _CHANNEL_GAIN, _MIN_OFFSET = 0.12, 0.04, 0.05  # standard deviations
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    """Mirrors on every axis, and changes contrast and brightness around the background's level.
-
-    Only y and x are ever swapped, and only if ``transposes``: depth is blurred differently.
-    """
-
-    transposes: bool
-    levels: np.ndarray  # for each channel
-    spreads: np.ndarray  # of those levels, from image to image
-
-    def apply(
-        self, image: np.ndarray, targets: np.ndarray, turn: bool, rng: np.random.Generator
-    ) -> np.ndarray:
-        """Changes ``image`` (C, *spatial) in place, and returns its targets."""
-        mirrors = [
-            slice(None, None, -1 if turn and f else 1) for f in rng.integers(2, size=targets.ndim)
-        ]
-        turned, targets = image[:, *mirrors], targets[*mirrors]
-        if turn and self.transposes and rng.random() < 0.5:
-            turned, targets = turned.swapaxes(-1, -2), targets.swapaxes(-1, -2)
-        # Often weak, so that classes which differ only in brightness can still be told apart.
-        strength = 1.7 * rng.random()
-        gains = np.exp(strength * rng.normal(rng.normal(0, _GAIN), _CHANNEL_GAIN, len(image)))
-        shifts = strength * rng.normal(0, self.spreads + _MIN_OFFSET) + (1 - gains) * self.levels
-        column = (-1, *[1] * targets.ndim)
-        varied = turned * gains.astype(np.float32).reshape(column)
-        np.add(varied, shifts.astype(np.float32).reshape(column), out=image)
-        return targets
 
 
 @dataclass(frozen=True)
 class Patches:
-    """Of ``shape``, with their ``halo``. Both have the images' axes, also for a 2D stack."""
+    """Patches of ``shape``, which has the images' axes even if the network is 2D.
+
+    ``background_share`` of them lie around a background voxel, and other classes share the rest.
+    """
 
     pool: Pool
     normalisation: Normalisation
     shape: Shape
-    halo: Shape
+    background_share: float
     augmentation: Augmentation | None
 
-    def draw(self, image: np.ndarray, turn: bool, rng: np.random.Generator) -> np.ndarray:
-        """Fill ``image`` with a patch around a labelled voxel, and return its targets."""
-        choice = np.searchsorted(self._cumulative_chances, rng.random(), side="right")
-        index, wanted = divmod(int(choice), len(self.pool.cells[0].counts))
-        cell = self.pool.cells[index]
-        known = self.pool.crops[cell.crop].targets
-        candidates = np.flatnonzero(known[cell.region.slices] == wanted)
-        anchor = np.add(
-            np.unravel_index(rng.choice(candidates), cell.region.shape), cell.region.start
-        )
-        last = np.maximum(np.subtract(known.shape, self.shape), 0)
-        start = np.clip(anchor - rng.integers(self.shape), 0, last).tolist()
-        region = Region.whole(self.shape).shifted(start)
-        targets, inside = np.full(self.shape, -1, np.int8), known[region.slices]
-        targets[Region.whole(inside.shape).slices] = inside
-        filled = self.fill(image, cell.crop, region)
-        return self.augmentation.apply(filled, targets, turn, rng) if self.augmentation else targets
+    def draw(self, rng: np.random.Generator, *, is_final: bool) -> tuple[np.ndarray, np.ndarray]:
+        """A normalised patch (C, *shape), and its targets.
 
-    def fill(self, image: np.ndarray, crop: int, region: Region) -> np.ndarray:
-        """Write a region of a crop and its halo to ``image``; return that with the crop's axes."""
-        data, box, _ = self.pool.crops[crop]
-        context = region.shifted(box.start).padded(self.halo)
-        image = image.reshape(len(data), *context.shape)
-        read_box(data, context, self.normalisation.scaling, image)
-        return image
+        The final steps see held-out labels too, and see the images unmirrored, because optics and
+        labels are never quite symmetric.
+        """
+        anchors, shape = self.pool.anchors, np.array(self.shape)
+        index = np.searchsorted(self._cumulative_chances, rng.random(), side="right")
+        data, box, known, *_ = self.pool.crops[anchors.crops[index]]
+        # A patch stays within the labels if they can fill it, and else within the image.
+        is_filled = shape <= box.shape
+        low = np.where(is_filled, box.start, 0)
+        high = np.maximum(np.where(is_filled, box.stop, data.shape[1:]) - shape, 0)
+        start = np.clip(anchors.positions[index] - rng.integers(shape), low, high)
+        region = Region.whole(self.shape).shifted(start.tolist())
+        image = np.empty((len(data), *self.shape), np.float32)
+        read_box(data, region, self.normalisation.scaling, image)
+        both = Region(
+            tuple(map(max, region.start, box.start)), tuple(map(min, region.stop, box.stop))
+        )
+        found, targets = (
+            known[both.relative_to(box).slices],
+            np.full(self.shape, UNLABELLED, np.int8),
+        )
+        hidden = held_out(found) if is_final else UNLABELLED
+        np.maximum(found, hidden, out=targets[both.relative_to(region).slices])
+        if self.augmentation is None:
+            return image, targets
+        self.augmentation.vary(image, rng)
+        return (image, targets) if is_final else self.augmentation.mirrored(image, targets, rng)
 
     @cached_property
     def _cumulative_chances(self) -> np.ndarray:
-        """By cell and class. Busy background is drawn more often, as it is what misleads."""
-        cells = self.pool.cells
-        chances = np.array([cell.counts * cell.weight for cell in cells])
-        contrasts = np.array([cell.contrast for cell in cells])
-        chances[:, 0] *= 1 + contrasts / (np.average(contrasts, weights=chances[:, 0]) or 1)
-        chances /= chances.sum(axis=0)
-        chances[:, 0] *= _BACKGROUND_SHARE / (1 - _BACKGROUND_SHARE) * (chances.shape[1] - 1)
-        cumulative = chances.cumsum()
+        """Of the anchors. Unusual background is drawn more often, as it is what misleads."""
+        anchors, how = self.pool.anchors, self.normalisation
+        chances, is_background = anchors.weights.copy(), anchors.classes == 0
+        deviations = np.abs((anchors.values[is_background] - how.offset) * how.scale)
+        deviations = np.minimum(deviations, 3).sum(axis=1)
+        chances[is_background] *= 1 + deviations / (deviations.mean() or 1)
+        totals = np.bincount(anchors.classes, chances)
+        shares = np.full(len(totals), (1 - self.background_share) / (len(totals) - 1))
+        shares[0] = self.background_share
+        cumulative = np.cumsum(chances * (shares / totals)[anchors.classes])
         return cumulative / cumulative[-1]

@@ -1,9 +1,8 @@
-"""The labelled parts of the images, which every worker holds while a stack is trained."""
+"""The labelled parts of the images, which every worker holds while a network is trained."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,55 +10,80 @@ import numpy as np
 
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.learn.sampling.labels import LabelBlock
-from sepdask.learn.sampling.readers import BlockReader, bounding_box
+from sepdask.learn.sampling.readers import BlockReader
 from sepdask.learn.sampling.sampler import Sampler, block_chances
 from sepdask.models.features import refuse_if_reached
 
 POOL_BYTES = 240 * 2**20
-_HELD_SHARE, _MAX_HELD_VOXELS = 0.1, 2**20
-_MAX_LOST = 0.3  # of a class, to the held-out cells
+UNLABELLED = -1
+
+_ANCHORS = 20_000  # of each class, in the whole pool
+_HELD_SHARE = 0.1
+_MAX_HELD = 0.3  # of any one class
+_MAX_SCORED_VOXELS = 2**24
 
 
 class Crop(NamedTuple):
-    """``targets`` index the classes or are -1, for ``box`` of ``data`` (C, *spatial).
+    """A labelled ``box`` of ``data`` (C, *spatial), which stands for ``weight`` such crops.
 
-    ``data`` reaches a halo beyond the box, or to the image's edge.
+    ``targets`` cover the box. Each is the index of a class, UNLABELLED, or `held_out` of an index.
     """
 
     data: np.ndarray
     box: Region
     targets: np.ndarray
+    example: int
+    weight: float = 1.0
 
 
-class Cell(NamedTuple):
-    """``region`` of a crop's targets, which stands for ``weight`` such cells."""
+class Anchors(NamedTuple):
+    """A sample of labelled voxels, around which patches are drawn, with a row for each."""
 
-    crop: int
-    region: Region
-    counts: np.ndarray  # of each class
-    contrast: float
-    weight: float
-
-
-class Check(NamedTuple):
-    """A cell on which the stack is scored, with its targets."""
-
-    cell: Cell
-    targets: np.ndarray
+    crops: np.ndarray
+    positions: np.ndarray  # in the crop's data
+    classes: np.ndarray
+    weights: np.ndarray  # how many labelled voxels each stands for
+    values: np.ndarray  # (n, C)
 
 
 @dataclass(frozen=True)
 class Pool:
-    """``cells`` are trained on. So are the ``checks``, if too few labels can be spared."""
+    """``counts`` (crops, classes) are of labelled voxels. ``object_size`` is the objects' mean
+    chord in voxels, along y and x. ``scored`` are the crops on which the network is scored."""
 
     crops: list[Crop]
-    cells: list[Cell]
-    checks: list[Check]
-    holds_out: bool
+    counts: np.ndarray
+    anchors: Anchors
+    object_size: float
+    scored: list[int]
+    holds_out: bool = False
 
     @property
-    def class_counts(self) -> np.ndarray:
-        return np.sum([cell.counts for cell in self.cells], axis=0)
+    def extent(self) -> Shape:
+        """The longest that any crop is along each axis."""
+        return tuple(np.max([crop.data.shape[1:] for crop in self.crops], axis=0).tolist())
+
+    def with_held_out_cells(self, largest: Shape, rng: np.random.Generator) -> Pool:
+        """Mark a share of the scored crops' cells as held out, unless the labels are too few."""
+        halves = np.max([crop.box.shape for crop in self.crops], axis=0) // 2
+        cell, n_classes = tuple(np.clip(halves, 1, largest).tolist()), self.counts.shape[1]
+        cells = [(i, box) for i in self.scored for box in Grid(self.crops[i].box.shape, cell)]
+        counts = np.array(
+            [_counts(self.crops[i].targets[box.slices], n_classes) for i, box in cells]
+        )
+        # Cells are drawn apart for each rarest class that they hold, so that none is left out.
+        totals = self.counts.sum(axis=0)
+        strata = np.where(counts.any(axis=1), np.where(counts, totals, np.inf).argmin(axis=1), -1)
+        members = (np.flatnonzero(strata == k) for k in range(n_classes))
+        held = np.concatenate([rng.permutation(m)[: round(_HELD_SHARE * len(m))] for m in members])
+        shares = counts[held].sum(axis=0) / totals
+        if shares.min() == 0 or shares.max() > _MAX_HELD:
+            return self
+        crops = [crop._replace(targets=crop.targets.copy()) for crop in self.crops]
+        for index, box in (cells[i] for i in held):
+            targets = crops[index].targets[box.slices]
+            targets[...] = held_out(targets)
+        return replace(self, crops=crops, holds_out=True)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -70,89 +94,73 @@ class Pool:
         return digest.hexdigest()[:16]
 
 
-def gather_pool(sampler: Sampler, halo: Shape, cell: Shape, rng: np.random.Generator) -> Pool:
-    """Of all the sampler's blocks, or of as many as fill about POOL_BYTES."""
-    surveys = sampler.map("Surveying the labels for patches", _survey, sampler.reader, halo)
-    sizes, counts = (np.array(column) for column in zip(*surveys, strict=True))
+def held_out(targets: np.ndarray) -> np.ndarray:
+    """Mark classes as held out, or unmark them. UNLABELLED stays as it is."""
+    return -2 - targets
+
+
+def gather_pool(sampler: Sampler, margin: Shape, rng: np.random.Generator) -> Pool:
+    """Read the sampler's blocks with a ``margin``, or as many of them as fill about POOL_BYTES."""
+    surveys = sampler.map("Surveying the labels", _survey, sampler.reader, margin)
+    sizes, counts, edges = (np.array(column) for column in zip(*surveys, strict=True))
     most = len(sizes) * POOL_BYTES / sizes.sum()
     while sizes @ (chances := block_chances(counts, most)) > POOL_BYTES and most > 1:
         most *= 0.9  # the blocks with the most labels are the likeliest, and the largest
-    every = zip(sampler.chances.items(), chances, rng.random(len(chances)), strict=True)
-    weights = {place: 1 / (first * then) for (place, first), then, draw in every if draw < then}
-    found = sampler.map(
-        "Reading the labelled parts", _read, sampler.reader, halo, cell, places=list(weights)
-    )
-    cells = [
-        one._replace(crop=index, weight=weight)
-        for index, ((_, own), weight) in enumerate(zip(found, weights.values(), strict=True))
-        for one in own
+    chosen = np.flatnonzero(rng.random(len(chances)) < chances)
+    places = [list(sampler.chances)[index] for index in chosen]
+    read = sampler.map("Reading the labelled parts", _read, sampler.reader, margin, places=places)
+    crops = [
+        crop._replace(weight=1 / (sampler.chances[place] * chance))
+        for crop, place, chance in zip(read, places, chances[chosen], strict=True)
     ]
-    return _with_checks(Pool([crop for crop, _ in found], cells, [], holds_out=False), rng)
+    # The crops that hold the most of each class are always scored, so that no class is missed.
+    order = np.array(
+        [*dict.fromkeys([*counts[chosen].argmax(axis=0), *rng.permutation(len(crops))])]
+    )
+    before = np.cumsum([0, *(crops[index].box.size for index in order[:-1])])
+    scored = order[(before < _MAX_SCORED_VOXELS) | (np.arange(len(order)) < counts.shape[1])]
+    size = 4 * counts[:, 1:].sum() / max(edges.sum(), 1)
+    anchors = _anchors(crops, counts[chosen], rng)
+    return Pool(crops, counts[chosen], anchors, float(size), sorted(scored.tolist()))
 
 
-def _with_checks(pool: Pool, rng: np.random.Generator) -> Pool:
-    totals = pool.class_counts
-    held = _stratified(pool.cells, totals, _HELD_SHARE, rng)
-    shares = sum((cell.counts for cell in held.values()), np.zeros(len(totals))) / totals
-    holds_out = bool(shares.min() > 0 and shares.max() <= _MAX_LOST)
-    if not holds_out:
-        held = _stratified(pool.cells, totals, 1, rng)
-    checks = [Check(c, pool.crops[c.crop].targets[c.region.slices].copy()) for c in held.values()]
-    if not holds_out:
-        return replace(pool, checks=checks)
-    crops = [crop._replace(targets=crop.targets.copy()) for crop in pool.crops]
-    for cell in held.values():
-        crops[cell.crop].targets[cell.region.slices] = -1
-    return Pool(crops, [c for i, c in enumerate(pool.cells) if i not in held], checks, holds_out)
+def _anchors(crops: list[Crop], counts: np.ndarray, rng: np.random.Generator) -> Anchors:
+    weighted = counts * np.array([crop.weight for crop in crops])[:, None]
+    quotas = np.minimum(np.ceil(_ANCHORS * weighted / weighted.sum(axis=0)), counts).astype(int)
+    parts = []
+    for index, kind in np.argwhere(quotas):
+        crop, n = crops[index], quotas[index, kind]
+        drawn = rng.choice(np.flatnonzero(crop.targets == kind), n, replace=False)
+        positions = np.transpose(np.unravel_index(drawn, crop.box.shape)) + crop.box.start
+        values, weight = crop.data[:, *positions.T].T.astype(float), weighted[index, kind] / n
+        parts.append((np.full(n, index), positions, np.full(n, kind), np.full(n, weight), values))
+    return Anchors(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _stratified(
-    cells: Sequence[Cell], totals: np.ndarray, share: float, rng: np.random.Generator
-) -> dict[int, Cell]:
-    """A ``share`` of the cells, by index, drawn apart for each rarest class that a cell holds."""
-    present = np.array([cell.counts for cell in cells]) > 0
-    strata = np.where(present, totals, np.inf).argmin(axis=1)
-    most = _MAX_HELD_VOXELS // max(cell.region.size for cell in cells) // len(totals)
-    chosen = {}
-    for members in (np.flatnonzero(strata == k) for k in np.unique(strata)):
-        count = min(round(share * len(members)), max(most, 4))
-        for index in rng.choice(members, count, replace=False).tolist():
-            weight = cells[index].weight * len(members) / count
-            chosen[index] = cells[index]._replace(weight=weight)
-    return chosen
-
-
-def _survey(place: LabelBlock, reader: BlockReader, halo: Shape) -> tuple[int, np.ndarray]:
-    """The bytes of a block's crop, and its voxels of each class."""
+def _survey(place: LabelBlock, reader: BlockReader, margin: Shape) -> tuple[int, np.ndarray, int]:
+    """The bytes of a block's crop, its voxels of each class, and their edges along y and x."""
     targets = reader.targets(place)
-    box, image = bounding_box(targets >= 0), reader.labelling.examples[place.example].image
-    outer = box.shifted(reader.labelling.region(place).start).grown(halo, image.spatial_shape)
-    voxel_bytes = len(reader.channels) * min(image.dtype.itemsize, 4)
-    return outer.size * voxel_bytes + box.size, _class_counts(targets, len(reader.classes))
+    box, image = Region.around(targets >= 0), reader.labelling.examples[place.example].image
+    outer = box.shifted(reader.labelling.region(place).start).grown(margin, image.spatial_shape)
+    n_bytes = outer.size * len(reader.channels) * min(image.dtype.itemsize, 4) + box.size
+    objects = np.maximum(targets := targets[box.slices], 0)
+    edges = sum(np.count_nonzero(np.diff(objects, axis=axis)) for axis in (-2, -1))
+    return n_bytes, _counts(targets, len(reader.classes)), edges
 
 
-def _read(
-    place: LabelBlock, reader: BlockReader, halo: Shape, cell: Shape
-) -> tuple[Crop, list[Cell]]:
+def _read(place: LabelBlock, reader: BlockReader, margin: Shape) -> Crop:
     targets = reader.targets(place)
-    box = bounding_box(targets >= 0)
+    box = Region.around(targets >= 0)
     targets = targets[box.slices].copy()
-    with reader.around(place, box, halo) as (data, inner):
+    with reader.around(place, box, margin) as (data, inner):
         if data.dtype.kind == "f" and not np.isfinite(data).all():
-            size = tuple(2 * reach + 1 for reach in halo)
-            refuse_if_reached(data, inner.padded(halo), size, targets >= 0)
-    if data.dtype.itemsize > 4:
-        with np.errstate(over="ignore"):
-            data = data.astype(np.float32)
-    cells = []
-    for region in Grid(targets.shape, cell):
-        if (labelled := targets[region.slices] >= 0).any():
-            values = data[:, *region.shifted(inner.start).slices][:, labelled]
-            contrast = float(np.nan_to_num(values.std(axis=1, dtype=np.float64).sum(), posinf=0))
-            counts = _class_counts(targets[region.slices], len(reader.classes))
-            cells.append(Cell(0, region, counts, contrast, 1.0))
-    return Crop(np.ascontiguousarray(data), inner, targets), cells
+            size = tuple(2 * reach + 1 for reach in margin)
+            refuse_if_reached(data, inner.padded(margin), size, targets >= 0)
+    if data.dtype.itemsize > 4 or data.dtype.kind == "f":
+        with np.errstate(over="ignore"):  # what is not finite here lies far from any label
+            data = np.nan_to_num(data.astype(np.float32))
+    return Crop(np.ascontiguousarray(data), inner, targets, place.example)
 
 
-def _class_counts(targets: np.ndarray, n_classes: int) -> np.ndarray:
-    return np.bincount(targets.ravel() + 1, minlength=n_classes + 1)[1:]
+def _counts(targets: np.ndarray, n_classes: int) -> np.ndarray:
+    return np.bincount(targets[targets >= 0], minlength=n_classes)

@@ -1,127 +1,142 @@
-"""The client's half of training a stack: replicas take some steps apart, then take their mean."""
+"""The driver's side of training: replicas take some steps apart, then continue from their mean."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from distributed import Client
 
-from sepdask.cluster.executor import mapper
+from sepdask.cluster.executor import Executor
 from sepdask.cluster.progress import progress
 from sepdask.errors import JobError
-from sepdask.learn.network.state import DeepCheckpoint, State
-from sepdask.learn.network.task import LocalSteps, TrainingTask
-from sepdask.learn.sampling.samples import Samples
+from sepdask.filters.archive import Archive
+from sepdask.learn.checkpoint import CheckpointFile
+from sepdask.learn.network.optimiser import OptimiserState, new_state
+from sepdask.learn.network.scoring import Counts
+from sepdask.learn.network.task import LocalSteps, TrainingTask, count_hits, descend
 
-_MAX_STEPS_APART, _MIN_ROUNDS = 25, 20
-_N_CHECKS = 16
-# The last steps see the images as they are, as optics and labels are never quite symmetric.
-_TURNED_SHARE = 0.7
-# A held-out loss counts as worse only beyond its own noise.
-_CLEARLY_WORSE, _MAX_STRIKES = 1.1, 5
+_MAX_STEPS_APART, _MIN_ROUNDS = 40, 7
+_MAX_WARM_UP_STEPS = 50
+_FINAL_SHARE = 0.15  # of the schedule, for which the held-out labels are trained on too
 _SECONDS_BETWEEN_SAVES = 10
+_SAVED_FIELDS = ("step", "seconds", "done", "held_out")
 
 
 class Schedule(NamedTuple):
-    """The rate falls linearly to 0, by the end of ``steps`` or of ``seconds``."""
+    """The learning rate falls linearly to 0, by the end of ``steps`` or of ``seconds``."""
 
     steps: int
     seconds: float | None
-    rate: float
+    learning_rate: float
     replicas: int
     seed: int
 
 
+@dataclass
+class TrainingState:
+    """All that the driver knows between two rounds."""
+
+    parameters: np.ndarray
+    replicas: list[OptimiserState]
+    step: int = 0
+    seconds: float = 0.0
+    done: float = 0.0  # the share of the schedule
+    held_out: tuple[float, float] | None = None  # precision and recall
+
+
+class NetworkCheckpoint(CheckpointFile):
+    kind = "network_checkpoint"
+
+    def load(self) -> TrainingState | None:
+        return self.read(_state_from)
+
+    def save(self, state: TrainingState) -> None:
+        fields = {name: getattr(state, name) for name in _SAVED_FIELDS}
+        parts = {"state": Archive("network", fields, {"parameters": state.parameters})}
+        parts |= {
+            f"replica{i}": Archive("replica", {}, own) for i, own in enumerate(state.replicas)
+        }
+        self.write({"n_replicas": len(state.replicas)}, parts)
+
+    def _objection(self, archive: Archive) -> str | None:
+        if archive.kind == "deep_checkpoint":
+            return (
+                f"{self._path} is a checkpoint of the one-scale network of sepdask 0.1. Finish "
+                "that run with that version, or delete the file to train today's network."
+            )
+        return super()._objection(archive)
+
+
+def _state_from(archive: Archive) -> TrainingState:
+    replicas = [dict(archive.part(f"replica{i}").arrays) for i in range(archive.meta["n_replicas"])]
+    state = archive.part("state")
+    return TrainingState(state.arrays["parameters"], replicas, *map(state.meta.get, _SAVED_FIELDS))  # type: ignore[arg-type]
+
+
 @dataclass(frozen=True)
 class Trainer:
-    """``run(method, calls)`` calls a method of the workers' lesson once for each of ``calls``."""
+    """``executor`` has ``task`` on its workers. ``threshold`` is None if it is to be fitted."""
 
-    lesson: TrainingTask
+    executor: Executor
+    task: TrainingTask
     schedule: Schedule
-    run: Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
+    threshold: float | None
 
-    def train(self, checkpoint: DeepCheckpoint | None, label: str, *, show: bool) -> State:
-        optimiser, steps = self.lesson.optimiser, self.schedule.steps
-        memories = [optimiser.new_memory()] * self.schedule.replicas
-        state = (checkpoint and checkpoint.load()) or State(
-            optimiser.start, optimiser.start, memories
-        )
-        saved, shown = -math.inf, round(state.done * steps)
-        with progress(label, steps - shown, show=show, unit="steps") as advance:
+    def train(
+        self, parameters: np.ndarray, checkpoint: NetworkCheckpoint | None, *, show: bool
+    ) -> TrainingState:
+        """Train from ``parameters``, or from the checkpoint if it has been saved."""
+        fresh = new_state(self.task.network) | {"loss": self.task.loss.new_state()}
+        state = checkpoint and checkpoint.load()
+        state = state or TrainingState(parameters, [fresh] * self.schedule.replicas)
+        saved, steps = -math.inf, self.schedule.steps
+        left = steps - round(state.done * steps)
+        with progress("Training", left, show=show, unit="steps") as advance:
             while state.done < 1:
                 before = state.done
                 self._round(state)
-                if int(state.done * _N_CHECKS) > int(before * _N_CHECKS):
-                    self._check(state)
+                if before < 1 - _FINAL_SHARE <= state.done and self.task.patches.pool.holds_out:
+                    trained, held = self.counts(state.parameters, self.threshold is not None)
+                    threshold = self.threshold or trained.best_threshold()
+                    state.held_out = held.precision_and_recall(threshold)
                 if checkpoint and (state.done == 1 or monotonic() > saved + _SECONDS_BETWEEN_SAVES):
                     checkpoint.save(state)
                     saved = monotonic()
                 advance(round(state.done * steps) - round(before * steps))
         return state
 
-    def scores(self, numbers: np.ndarray) -> Samples:
-        """The classes' probabilities in the cells that are checked."""
-        return Samples.joined(self._on_checks(TrainingTask.samples, numbers))
+    def counts(self, parameters: np.ndarray, only_held_out: bool = False) -> list[Counts]:
+        """The network's hits on the scored crops' trained voxels, and on their held-out ones."""
+        items = [(index, parameters, only_held_out) for index in self.task.patches.pool.scored]
+        return [Counts(*own) for own in np.sum(self.executor.map(count_hits, items), axis=0)]
 
-    def _round(self, state: State) -> None:
+    def _round(self, state: TrainingState) -> None:
         plan, started = self.schedule, monotonic()
-        count = min(-(-plan.steps // _MIN_ROUNDS), _MAX_STEPS_APART)
-        steps = range(state.step, min(state.step + count, plan.steps))
-        rate = plan.rate * max(1 - state.done - len(steps) / plan.steps / 2, 0)
-        turn = state.done < _TURNED_SHARE
-        calls = [
-            (state.numbers, memory, LocalSteps(steps, rate, turn, (plan.seed, state.step, replica)))
-            for replica, memory in enumerate(state.memories)
+        count = min(-(-plan.steps // _MIN_ROUNDS), _MAX_STEPS_APART, plan.steps - state.step)
+        warm_up = min(plan.steps / 8, _MAX_WARM_UP_STEPS)
+        rates = [
+            plan.learning_rate
+            * min((state.step + k + 1) / warm_up, 1)
+            * max(1 - state.done - k / plan.steps, 0)
+            for k in range(count)
         ]
-        numbers, memories = zip(*self.run(TrainingTask.descend, calls), strict=True)
-        state.numbers, state.memories = np.mean(numbers, axis=0), list(memories)
-        if not np.isfinite(state.numbers).all():
+        is_final = state.done >= 1 - _FINAL_SHARE
+        items = [
+            LocalSteps(
+                state.parameters, own, state.step, rates, is_final, (plan.seed, state.step, i)
+            )
+            for i, own in enumerate(state.replicas)
+        ]
+        parameters, replicas = zip(*self.executor.map(descend, items), strict=True)
+        state.parameters, state.replicas = np.mean(parameters, axis=0), list(replicas)
+        if not np.isfinite(state.parameters).all():
             raise JobError("Training diverged. Look for extreme values in the images.")
         if state.step:  # the first round may have had to compile
             state.seconds += monotonic() - started
-        state.step = steps.stop
+        state.step += count
         state.done = min(
             max(state.step / plan.steps, state.seconds / (plan.seconds or math.inf)), 1
         )
-
-    def _check(self, state: State) -> None:
-        if not self.lesson.patches.pool.holds_out:
-            state.kept = state.numbers
-            return
-        started = monotonic()
-        errors, weights = np.sum(self._on_checks(TrainingTask.loss, state.numbers), axis=0)
-        state.seconds += monotonic() - started
-        state.best_loss = min(state.best_loss, loss := float(errors / weights))
-        if loss <= _CLEARLY_WORSE * state.best_loss:
-            state.kept, state.strikes = state.numbers, 0
-        else:
-            state.strikes += 1
-        if state.strikes == _MAX_STRIKES:
-            state.done = 1
-
-    def _on_checks(self, method: Callable[..., Any], numbers: np.ndarray) -> list[Any]:
-        every, parts = range(len(self.lesson.patches.pool.checks)), self.schedule.replicas
-        return self.run(method, [(numbers, every[i::parts]) for i in every[:parts]])
-
-
-@contextmanager
-def trainer(client: Client, lesson: TrainingTask, schedule: Schedule) -> Iterator[Trainer]:
-    with mapper(client, _teach, lesson) as map_over:
-
-        def run(method: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-            tasks = [(index, method, arguments) for index, arguments in enumerate(calls)]
-            results = {task[0]: result for task, result in map_over(tasks)}
-            return [results[index] for index in range(len(calls))]
-
-        yield Trainer(lesson, schedule, run)
-
-
-def _teach(task: tuple[int, Callable[..., Any], tuple[Any, ...]], lesson: TrainingTask) -> Any:
-    _, method, arguments = task
-    return method(lesson, *arguments)

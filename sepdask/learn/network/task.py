@@ -1,101 +1,90 @@
-"""What a worker does with a stack: some steps of descent, or a score on the held-out cells."""
+"""What a worker does with a network: some steps of descent, or counting its hits in a crop."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from sepdask.geometry import Region
 from sepdask.kernels.classify.pointwise import to_probabilities
-from sepdask.kernels.network.stack_program import GradientWorkspace, StackWorkspace
-from sepdask.learn.network.optimiser import Optimiser, OptimizerState
+from sepdask.kernels.network.architecture import Architecture
+from sepdask.kernels.network.training import Backpropagation
+from sepdask.learn.network.loss import Loss
+from sepdask.learn.network.optimiser import Optimiser, OptimiserState
 from sepdask.learn.network.patches import Patches
-from sepdask.learn.sampling.samples import Samples
-
-_WARM_UP_STEPS = 50
-_NEGLIGIBLE = 1e-6  # smaller errors would turn denormal on their way back
-
-
-class LocalSteps(NamedTuple):
-    """What a replica does in one round. Patches are mirrored only if ``turn``."""
-
-    steps: range
-    rate: float
-    turn: bool
-    seed: tuple[int, ...]
+from sepdask.learn.network.pool import UNLABELLED, held_out
+from sepdask.learn.network.scoring import Counts
+from sepdask.models.classifiers.network import network_outputs
 
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """Reaches each worker once. The logits are in the order of the targets."""
+    """All that stays the same during training. It reaches each worker once.
 
+    ``whitening`` is the optimiser's, and a step is taken on ``batch`` patches.
+    """
+
+    network: Architecture
+    whitening: np.ndarray
     patches: Patches
-    optimiser: Optimiser
     batch: int
-    class_weights: np.ndarray
-
-    def descend(
-        self, numbers: np.ndarray, memory: OptimizerState, leg: LocalSteps
-    ) -> tuple[np.ndarray, OptimizerState]:
-        """Changes none of its arguments, as a task may be run again."""
-        stack, rng = self.optimiser.stack, np.random.default_rng(leg.seed)
-        shape = self.patches.shape[-len(stack.halo) :]
-        workspace, memory = (
-            GradientWorkspace(stack, shape),
-            {k: a.copy() for k, a in memory.items()},
-        )
-        workspace.parameters[...] = numbers
-        weights = np.append(self.class_weights, 0).astype(np.float32)
-        for index in leg.steps:
-            workspace.begin()
-            total = 0.0
-            for _ in range(self.batch):
-                targets = self.patches.draw(workspace.image(shape), leg.turn, rng).ravel()
-                errors = _errors(_probabilities(workspace.run(shape)), targets)
-                errors *= (np.abs(errors) > _NEGLIGIBLE) * (counted := weights[targets])
-                workspace.add(errors.reshape(-1, *shape))
-                total += float(counted.sum())
-            warmth = min((index + 1) / _WARM_UP_STEPS, 1)
-            gradient = workspace.gradient / np.float32(total)
-            self.optimiser.step(workspace.parameters, gradient, memory, index, warmth * leg.rate)
-        return workspace.parameters.copy(), memory
-
-    def loss(self, numbers: np.ndarray, checks: range) -> np.ndarray:
-        """The weighted sums of the probabilities' squared errors, and of the weights."""
-        sums = np.zeros(2)
-        for some in self._scored(numbers, checks):
-            weights = some.weights * self.class_weights[some.targets]
-            squares = np.square(_errors(some.features.T, some.targets)).sum(axis=0)
-            sums += squares @ weights, weights.sum()
-        return sums
-
-    def samples(self, numbers: np.ndarray, checks: range) -> Samples:
-        """Their features are the classes' probabilities."""
-        return Samples.joined(list(self._scored(numbers, checks)))
-
-    def _scored(self, numbers: np.ndarray, checks: range) -> Iterator[Samples]:
-        stack = self.optimiser.stack
-        chosen = [self.patches.pool.checks[index] for index in checks]
-        shapes = [targets.shape[-len(stack.halo) :] for _, targets in chosen]
-        workspace = StackWorkspace(stack, tuple(np.max(shapes, axis=0).tolist()))
-        workspace.parameters[...] = numbers
-        for (cell, targets), shape in zip(chosen, shapes, strict=True):
-            self.patches.fill(workspace.image(shape), cell.crop, cell.region)
-            scores = _probabilities(workspace.run(shape))[:, targets.ravel() >= 0]
-            if len(scores) == 1:
-                scores = np.concatenate([1 - scores, scores])
-            weights = np.full(scores.shape[1], cell.weight, np.float32)
-            yield Samples(scores.T, targets[targets >= 0], weights)
+    loss: Loss
 
 
-def _probabilities(logits: np.ndarray) -> np.ndarray:
-    to_probabilities(flat := logits.reshape(len(logits), -1))
-    return flat
+class LocalSteps(NamedTuple):
+    """The steps of one replica in one round: one for each learning rate, from number ``first``."""
+
+    parameters: np.ndarray
+    state: OptimiserState
+    first: int
+    learning_rates: list[float]
+    is_final: bool
+    seed: tuple[int, ...]
 
 
-def _errors(probabilities: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Which is also the gradient of the cross-entropy for the logits."""
-    classes = np.arange(len(probabilities)) + (len(probabilities) == 1)
-    return probabilities - (targets == classes[:, None])
+def descend(steps: LocalSteps, task: TrainingTask) -> tuple[np.ndarray, OptimiserState]:
+    """Return the new parameters and state. The arguments stay, as a task may be run again."""
+    rng, state = np.random.default_rng(steps.seed), {k: a.copy() for k, a in steps.state.items()}
+    run = Backpropagation(task.network, task.patches.shape[-task.network.ndim :])
+    run.parameters[...] = steps.parameters
+    optimiser = Optimiser(task.network, task.whitening, run.parameters, state)
+    for index, learning_rate in enumerate(steps.learning_rates, steps.first):
+        total = 0.0
+        for _ in range(task.batch):
+            image, targets = task.patches.draw(rng, is_final=steps.is_final)
+            if targets.max() == UNLABELLED:  # all of it is held out
+                continue
+            run.image[...] = image.reshape(run.image.shape)
+            run.forward()
+            logits = run.outputs.copy().reshape(len(run.outputs), -1)
+            errors, weight = task.loss.gradient(logits, targets.ravel(), state["loss"])
+            run.errors[...] = errors.reshape(run.errors.shape)
+            run.backward()
+            total += weight
+        if total:
+            optimiser.step(run.take_gradient() / np.float32(total), index, learning_rate)
+    return run.parameters, state
+
+
+def count_hits(item: tuple[int, np.ndarray, bool], task: TrainingTask) -> np.ndarray:
+    """The `Counts` of a crop's trained voxels and of its held-out ones, as one array.
+
+    ``item`` is the crop's index, the parameters, and whether to count only the held-out voxels.
+    """
+    index, parameters, only_held_out = item
+    crop, network, loss = task.patches.pool.crops[index], task.network, task.loss
+    weights, leading = crop.weight * loss.class_weights, crop.targets.ndim - network.ndim
+    region = Region(crop.box.start[leading:], crop.box.stop[leading:])
+    counts = np.array([Counts.of(np.empty((1, 0)), np.empty(0, np.int8), weights)] * 2, float)
+    for at in np.ndindex(crop.targets.shape[:leading]):  # each slice, if the network is 2D
+        data, known = crop.data[:, *np.add(at, crop.box.start[:leading])], crop.targets[at]
+        keep = known < UNLABELLED if only_held_out else known != UNLABELLED
+        tiles = network_outputs(network, parameters, task.patches.normalisation, data, region, keep)
+        for tile, outputs in tiles:
+            to_probabilities(scores := outputs[: loss.n_logits].reshape(loss.n_logits, -1))
+            own = known[tile.slices].ravel()
+            for total, targets in zip(counts, (own, held_out(own)), strict=True):
+                total += Counts.of(scores[:, targets >= 0], targets[targets >= 0], weights)
+    return counts

@@ -67,7 +67,7 @@ class BlockReader:
     def surroundings(self, place: LabelBlock, targets: np.ndarray) -> tuple[Region, np.ndarray]:
         """A generous box in the block around its labels, and where the mask keeps that."""
         margin, block = _SURROUNDINGS[targets.ndim], self.labelling.region(place)
-        box = bounding_box(targets >= 0).grown((margin,) * targets.ndim, block.shape)
+        box = Region.around(targets >= 0).grown((margin,) * targets.ndim, block.shape)
         mask = self.labelling.examples[place.example].mask
         return box, read_mask(mask, box.shifted(block.start), place.frame)
 
@@ -84,7 +84,7 @@ class FeatureReader(BlockReader):
         self, place: LabelBlock, wanted: np.ndarray
     ) -> Iterator[tuple[Region, tuple[np.ndarray, Region, np.ndarray]]]:
         """The box around ``wanted`` in the block; and the data, region and keep to filter it."""
-        box = bounding_box(wanted)
+        box = Region.around(wanted)
         with self.around(place, box, self.features.halo) as (data, region):
             yield box, (data, region, wanted[box.slices])
 
@@ -109,9 +109,3 @@ class FeatureReader(BlockReader):
                     rows = np.argsort(np.argsort(self.classes))[own]
                     errors[part] = 1 - np.take_along_axis(scores, rows[None], axis=0)[0]
         return errors
-
-
-def bounding_box(wanted: np.ndarray) -> Region:
-    axes = range(wanted.ndim)
-    hits = [np.flatnonzero(wanted.any(axis=tuple(a for a in axes if a != axis))) for axis in axes]
-    return Region(tuple(int(h[0]) for h in hits), tuple(int(h[-1]) + 1 for h in hits))

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sepdask.geometry import Region
 from sepdask.kernels.padding import find_padding, zeros_are_padding
 from sepdask.learn.sampling.labels import LabelBlock
-from sepdask.learn.sampling.readers import BlockReader, bounding_box
+from sepdask.learn.sampling.readers import BlockReader
 
 _AROUND_ZEROS = 16  # voxels beside the labels that show whether zeros are padding
 
@@ -28,7 +29,7 @@ class ZeroRuns(NamedTuple):
 def block_zero_runs(place: LabelBlock, reader: BlockReader) -> ZeroRuns | None:
     """None if there are none around the labels."""
     targets = reader.targets(place)
-    box = bounding_box(targets >= 0).grown((_AROUND_ZEROS,) * targets.ndim, targets.shape)
+    box = Region.around(targets >= 0).grown((_AROUND_ZEROS,) * targets.ndim, targets.shape)
     with reader.around(place, box, (0,) * targets.ndim) as (data, _):
         runs = find_padding(data)
     if runs is None:
@@ -42,7 +43,7 @@ def block_zero_runs(place: LabelBlock, reader: BlockReader) -> ZeroRuns | None:
 def block_moments(place: LabelBlock, reader: BlockReader) -> np.ndarray:
     """(3, classes, channels): the count, sum and sum of squares of finite values."""
     targets = reader.targets(place)
-    box = bounding_box(targets >= 0)
+    box = Region.around(targets >= 0)
     image = reader.labelling.examples[place.example].image
     region = box.shifted(reader.labelling.region(place).start)
     data = image.read(region, channels=reader.channels, frame=place.frame)

@@ -17,7 +17,7 @@ AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512dq,+avx512bw"
 RESULTS = """
 import dataclasses, hashlib, json, sys
 import numpy as np
-from sepdask.kernels import jit
+from sepdask.kernels.codegen import jit
 if len(sys.argv) > 2:
     jit.LANES = int(sys.argv[2])
 import sepdask as sd
@@ -26,8 +26,9 @@ from sepdask.models.classifiers.dense import DenseClassifier
 
 rng, digest = np.random.default_rng(0), hashlib.sha256()
 digest.update(sd.load(sys.argv[1]).predict_proba(rng.uniform(0, 100, (2, 5, 9, 150))).tobytes())
-deep = sd.load(sys.argv[1].replace("mlp.model", "deep.model"))
-digest.update(deep.predict_proba(rng.uniform(0, 100, (2, 5, 9, 30))).tobytes())
+for name in "files_v1/deep.model", "files_v2/multiscale.model":
+    network = sd.load(sys.argv[1].replace("files_v1/mlp.model", name))
+    digest.update(network.predict_proba(rng.uniform(0, 100, (2, 5, 9, 37))).tobytes())
 for size in [(21, 21), (4, 30), (13, 13, 13), (3, 2, 6), (45, 51)]:
     bank = sd.SeparableBank([rng.random((5, n)) - 0.5 for n in size])
     image = rng.random((3, 10, 290)[-len(size):])

@@ -42,7 +42,7 @@ def test_the_threshold_has_the_best_weighted_f1():
     samples = random_samples(5000, 2)
     scores = 1 / (1 + np.exp(3 + samples.features[:, 0] - samples.features[:, 1]))
     scored = Samples(np.c_[1 - scores, scores], samples.targets, samples.weights)
-    threshold, _ = best_threshold(scored)
+    threshold = best_threshold(scored)
     precision, recall, _ = precision_recall_curve(
         samples.targets, scores, sample_weight=samples.weights
     )

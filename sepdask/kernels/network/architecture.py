@@ -1,0 +1,189 @@
+"""The shape of a network: its stages and scales, where its parameters lie, and how far it sees.
+
+::
+
+    scale 0   bank, stages ---------------------------------(+) stages -> outputs
+                   | mean of each cell                       | repeat
+    scale 1        stages ---------------(+) stages -> mixing
+                      |                   |
+    scale 2           stages ------> mixing
+
+The cells that are pooled start at the image's origin. Every stage repeats the edges of its input.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from sepdask.geometry import Region, Shape
+from sepdask.kernels.codegen.vector import FLOAT_BYTES
+from sepdask.kernels.network.filtering import Filters
+
+
+class StageShape(NamedTuple):
+    """One separable filter with odd ``taps`` for each input, then a mixing to ``width`` channels.
+
+    An axis with one tap is not filtered, except the first axis of the first stage.
+    """
+
+    width: int
+    taps: Shape
+    dilations: Shape
+    residual: bool = False
+    scale: int = 0
+
+    @property
+    def reach(self) -> Shape:
+        return tuple(n // 2 * step for n, step in zip(self.taps, self.dilations, strict=True))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """``stages`` in the order in which they run. The first has ``n_filters`` for each channel.
+
+    ``pooling[s]`` holds the factors, 1 or 2 for each axis, from scale ``s`` to the next. A ReLU
+    follows each stage but the last of each scale. The parameters are one flat float32 array.
+    """
+
+    n_channels: int
+    n_filters: int
+    stages: tuple[StageShape, ...]
+    pooling: tuple[Shape, ...] = ()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.stages[0].taps)
+
+    @property
+    def n_outputs(self) -> int:
+        return self.stages[-1].width
+
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        return self._offsets[-1]
+
+    def n_inputs(self, stage: int) -> int:
+        return self.stages[stage - 1].width if stage else self.n_channels * self.n_filters
+
+    def is_rectified(self, stage: int) -> bool:
+        return any(later.scale == self.stages[stage].scale for later in self.stages[stage + 1 :])
+
+    def is_u_shaped(self) -> bool:
+        """Whether the scales go down one by one and up again, and their sums' widths agree."""
+        coarsest, runs = len(self.pooling), self._runs
+        scales = [self.stages[run[0]].scale for run in runs]
+        return scales == [*range(coarsest), *range(coarsest, -1, -1)] and all(
+            self.stages[runs[s][-1]].width == self.n_inputs(runs[-1 - s][0])
+            for s in range(coarsest)
+        )
+
+    def encoder(self, scale: int) -> range:
+        """The stages of a scale that come before the coarser scales; all, for the coarsest."""
+        return self._runs[scale]
+
+    def decoder(self, scale: int) -> range:
+        """The stages of a scale that come after the coarser scales."""
+        return self._runs[-1 - scale] if scale < len(self.pooling) else range(0)
+
+    def reach(self, stages: range) -> Shape:
+        """How far a run of stages sees, in voxels of its own scale."""
+        return tuple(sum(self.stages[k].reach[a] for k in stages) for a in range(self.ndim))
+
+    def cell(self, scale: int) -> Shape:
+        """The image's voxels along each axis of one voxel of a scale."""
+        return tuple(math.prod(f[a] for f in self.pooling[:scale]) for a in range(self.ndim))
+
+    def context(self, scale: int, wanted: Region) -> Region:
+        """The inputs of a scale on which its outputs in ``wanted`` depend."""
+        merged = wanted.padded(self.reach(self.decoder(scale)))
+        if scale < len(self.pooling):
+            factors = self.pooling[scale]
+            merged = refined(self.context(scale + 1, coarsened(merged, factors)), factors)
+        return merged.padded(self.reach(self.encoder(scale)))
+
+    @cached_property
+    def halo(self) -> Shape:
+        """The farthest that any output depends on the image."""
+        halo = np.zeros(self.ndim, int)
+        for at in range(max(self.cell(len(self.pooling)))):
+            context = self.context(0, Region((at,) * self.ndim, (at + 1,) * self.ndim))
+            halo = np.maximum(halo, np.subtract(at, context.start))
+            halo = np.maximum(halo, np.subtract(context.stop, at + 1))
+        return tuple(halo.tolist())
+
+    def multiply_adds(self) -> int:
+        """The cost of each voxel, without halos."""
+        costs = (
+            self.n_inputs(k) * (s.width + sum(self._taps(k))) / math.prod(self.cell(s.scale))
+            for k, s in enumerate(self.stages)
+        )
+        return round(sum(costs))
+
+    def factors(self, parameters: np.ndarray, stage: int) -> dict[int, np.ndarray]:
+        """For each axis that is filtered, a view (inputs, taps) in the order of correlation."""
+        taps = self._taps(stage)
+        block = parameters[self._offsets[2 * stage] : self._offsets[2 * stage + 1]]
+        parts = np.split(block.reshape(self.n_inputs(stage), -1), np.cumsum(taps)[:-1], axis=1)
+        return {axis: part for axis, part in enumerate(parts) if taps[axis]}
+
+    def mixing(self, parameters: np.ndarray, stage: int) -> np.ndarray:
+        """A view (inputs + 1, outputs), whose last row holds the biases."""
+        block = parameters[self._offsets[2 * stage + 1] : self._offsets[2 * stage + 2]]
+        return block.reshape(-1, self.stages[stage].width)
+
+    def filters(self, parameters: np.ndarray, stage: int) -> Filters | None:
+        """A stage's filters as the operations take them, unless it only mixes."""
+        if not any(taps := self._taps(stage)):
+            return None
+        address = parameters.ctypes.data + self._offsets[2 * stage] * FLOAT_BYTES
+        return Filters(as_3d(taps, 0), as_3d(self.stages[stage].dilations), address)
+
+    def padding(self, scale: int) -> Shape:
+        """The room (y, x) around the planes of a scale. Pooling an odd length needs one voxel."""
+        reaches = [stage.reach[-2:] for stage in self.stages if stage.scale == scale]
+        return tuple(np.max([(1, 1), *reaches], axis=0).tolist())
+
+    def _taps(self, stage: int) -> Shape:
+        taps = self.stages[stage].taps
+        return tuple(n if n > 1 or stage == axis == 0 else 0 for axis, n in enumerate(taps))
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        sizes = (
+            (self.n_inputs(k) * sum(self._taps(k)), (self.n_inputs(k) + 1) * stage.width)
+            for k, stage in enumerate(self.stages)
+        )
+        return [0, *itertools.accumulate(itertools.chain(*sizes))]
+
+    @cached_property
+    def _runs(self) -> list[range]:
+        groups = itertools.groupby(range(len(self.stages)), lambda k: self.stages[k].scale)
+        return [range(run[0], run[-1] + 1) for run in (list(group) for _, group in groups)]
+
+
+def coarsened(box: Region, factors: Shape) -> Region:
+    """The cells of ``factors`` that ``box`` touches."""
+    return Region(
+        tuple(a // f for a, f in zip(box.start, factors, strict=True)),
+        tuple(-(-b // f) for b, f in zip(box.stop, factors, strict=True)),
+    )
+
+
+def refined(cells: Region, factors: Shape) -> Region:
+    """The voxels that ``cells`` of ``factors`` cover."""
+    return Region(
+        tuple(a * f for a, f in zip(cells.start, factors, strict=True)),
+        tuple(b * f for b, f in zip(cells.stop, factors, strict=True)),
+    )
+
+
+def as_3d(values: Shape, fill: int = 1) -> Shape:
+    """``values`` along (z, y, x): a 2D image is one plane."""
+    return (fill, *values)[-3:]

@@ -1,0 +1,103 @@
+"""The normalisation of a network's input, and the variations of it that training sees."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
+from sepdask.geometry import Region, Shape
+from sepdask.learn.network.pool import Pool
+from sepdask.models.features import Normalisation
+
+# Standard deviations: of the logarithms of gains, and of offsets in normalised units.
+_GAIN, _CHANNEL_GAIN, _FADING, _STRIPES, _OFFSET = 0.2, 0.04, 0.1, 0.06, 0.12
+_MAX_NOISE = 0.25
+_NOISE_CHANCE, _FADING_CHANCE, _STRIPES_CHANCE = 0.4, 0.3, 0.15
+_NOISE_BLURS = ((0, 0), (0.7, 0.7), (1.5, 1.5), (0, 4))  # along y and x; the last is scan lines
+_NOISE_SLACK = 16
+
+
+def robust_normalisation(pool: Pool) -> Normalisation:
+    """Put each channel's background at 0, and its spread over all classes near 1.
+
+    It uses quantiles, so that a few very bright objects do not flatten the faint ones.
+    """
+    anchors = pool.anchors
+    weights = anchors.weights / np.bincount(anchors.classes, anchors.weights)[anchors.classes]
+
+    def quantiles(shares: list[float], weights: np.ndarray) -> np.ndarray:
+        return np.quantile(anchors.values, shares, axis=0, weights=weights, method="inverted_cdf")
+
+    (level,) = quantiles([0.5], weights * (anchors.classes == 0))
+    low, high = quantiles([0.1, 0.9], weights)
+    spread = np.where(high > low, (high - low) / 2.56, anchors.values.std(axis=0))
+    return Normalisation(level, 1 / np.where(spread > 1e-7 * np.abs(level) + 1e-30, spread, 1))
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Varies a normalised patch as another specimen, microscope or depth would.
+
+    Only y and x are ever swapped, and only if ``transposes``, since depth is blurred differently.
+    """
+
+    transposes: bool
+    offsets: np.ndarray  # the spread of each channel's offset
+    noises: list[np.ndarray]  # fields (C, *spatial) of unit variance, larger than a patch
+
+    @classmethod
+    def of(
+        cls,
+        pool: Pool,
+        normalisation: Normalisation,
+        shape: Shape,
+        *,
+        transposes: bool,
+        rng: np.random.Generator,
+    ) -> Augmentation:
+        """For patches of ``shape``. Offsets vary at least as much as the images' backgrounds do."""
+        anchors = pool.anchors
+        examples = np.array([crop.example for crop in pool.crops])[anchors.crops]
+        examples, values = examples[anchors.classes == 0], anchors.values[anchors.classes == 0]
+        levels = [np.median(values[examples == one], axis=0) for one in np.unique(examples)]
+        offsets = np.hypot(np.std(levels, axis=0) * normalisation.scale, _OFFSET)
+        size = (len(offsets), *shape[:-2], *(n + _NOISE_SLACK for n in shape[-2:]))
+        white = rng.standard_normal(size, np.float32)
+        noises = [gaussian_filter(white, blur, axes=(-2, -1)) for blur in _NOISE_BLURS]
+        is_square = shape[-1] == shape[-2]
+        return cls(transposes and is_square, offsets, [noise / noise.std() for noise in noises])
+
+    def mirrored(
+        self, image: np.ndarray, targets: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Views of a patch (C, *spatial) and its targets, mirrored and transposed at random."""
+        mirrors = [slice(None, None, sign) for sign in rng.choice([-1, 1], targets.ndim)]
+        image, targets = image[:, *mirrors], targets[*mirrors]
+        if self.transposes and rng.random() < 0.5:
+            return image.swapaxes(-1, -2), targets.swapaxes(-1, -2)
+        return image, targets
+
+    def vary(self, image: np.ndarray, rng: np.random.Generator) -> None:
+        """Change the gain, offset and noise of ``image`` (C, *spatial), in place."""
+
+        def along(axis: int, values: np.ndarray) -> np.ndarray:
+            return values.astype(np.float32).reshape(-1, *[1] * (image.ndim - 1 - axis))
+
+        # Often weak, so that classes which differ only in brightness can still be told apart.
+        strength, rows = 1.7 * rng.random(), image.ndim - 2
+        logs = along(0, rng.normal(rng.normal(0, _GAIN), _CHANNEL_GAIN, len(image)))
+        if rng.random() < _FADING_CHANCE:
+            logs = logs + along(1, rng.normal(0, _FADING) * np.linspace(-1, 1, image.shape[1]))
+        if rng.random() < _STRIPES_CHANCE:
+            stripes = np.repeat(rng.normal(0, _STRIPES, image.shape[rows]), rng.integers(1, 5))
+            logs = logs + along(rows, stripes[: image.shape[rows]])
+        image *= np.exp(strength * logs)
+        image += along(0, strength * rng.normal(0, self.offsets))
+        if rng.random() < _NOISE_CHANCE:
+            noise = self.noises[rng.integers(len(self.noises))]
+            part = Region.whole(image.shape[-2:]).shifted(
+                rng.integers(_NOISE_SLACK, size=2).tolist()
+            )
+            image += np.float32(_MAX_NOISE * rng.random() ** 2) * noise[..., *part.slices]
