@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,7 +36,8 @@ class Region:
     def around(cls, wanted: np.ndarray) -> Region:
         """The bounding box of the true elements of ``wanted``, of which there must be one."""
         axes = range(wanted.ndim)
-        hits = [wanted.any(axis=tuple(a for a in axes if a != axis)).nonzero()[0] for axis in axes]
+        profiles: list[Any] = [wanted.any(axis=(*axes[:a], *axes[a + 1 :])) for a in axes]
+        hits = [profile.nonzero()[0] for profile in profiles]
         return cls(tuple(int(h[0]) for h in hits), tuple(int(h[-1]) + 1 for h in hits))
 
     @property

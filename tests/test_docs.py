@@ -19,7 +19,7 @@ from sepdask.cli import main
 from sepdask.jobs.declaration.base import declared_jobs
 from sepdask.jobs.declaration.parameters import parameters_of
 from sepdask.jobs.demo.phantom import vessel_phantom
-from sepdask.jobs.train import inputs as training_inputs
+from sepdask.learn.network.design import Preset
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("deploy/**/*.md")]
@@ -86,6 +86,7 @@ def test_readme_python(tmp_path, monkeypatch, capsys):
     volumes = vessel_phantom((48, 64, 64), seed=1)
     for name, volume in zip(("vessels", "truth"), volumes, strict=True):
         zarr.create_array(f"sepdask-demo/synthetic-{name}.zarr", data=volume, dimension_names="zyx")
+    monkeypatch.setattr(Preset, "steps", lambda *_: 80)  # the default takes a quarter of a minute
     (code,) = (code for kind, code in blocks("README.md") if kind == "python")
     run("python", code, {})
     assert float(capsys.readouterr().out) > 0.65
@@ -93,9 +94,6 @@ def test_readme_python(tmp_path, monkeypatch, capsys):
 
 def test_readme_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # The default bank takes a minute to learn.
-    monkeypatch.setitem(training_inputs._DEFAULT_COUNT, 2, 4)
-    monkeypatch.setitem(training_inputs._DEFAULT_SIZE, 2, 5)
     rng = np.random.default_rng(0)
     truth = (ndimage.gaussian_filter(rng.normal(size=(2, 128, 128)), (0, 9, 9)) > 0).astype("u1")
     images = rng.poisson(np.linspace(10, 60, 128) + 150 * truth).astype(np.uint16)

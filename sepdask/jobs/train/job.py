@@ -48,7 +48,7 @@ def run(spec: Train) -> Model:
 
 
 def _train(spec: Train) -> Model:
-    bank = load(spec.bank) if isinstance(spec.bank, str | os.PathLike) else spec.bank
+    bank: Any = load(spec.bank) if isinstance(spec.bank, str | os.PathLike) else spec.bank
     check_classifier(classifier := _chosen_classifier(spec, bank))
     check_names(spec.names)
     rank = None if spec.rank is None else whole_number("rank", spec.rank, maximum=MAX_FILTERS)

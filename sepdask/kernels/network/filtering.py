@@ -123,7 +123,7 @@ class _Channels:
 
     def run(self, one: _Pass) -> None:
         e, weights = self.e, self.weights_of(one)
-        with e.loop(*one.span, STEP) as first:  # type: ignore[call-arg]
+        with e.loop(one.span[0], one.span[1], STEP) as first:
             for at in (e.at(first, vector) for vector in VECTORS):
                 total = e.zero
                 for weight, source in zip(weights, one.sources, strict=True):
@@ -174,7 +174,7 @@ def _transpose(
         groups = [(one.source, list(zip(taps, outputs, strict=True)))]
     else:  # one plane of outputs scatters to several planes of inputs
         groups = [(source, [(tap, gradient)]) for tap, source in enumerate(one.sources)]
-    with e.loop(*one.source_span, STEP) as first:  # type: ignore[call-arg]
+    with e.loop(one.source_span[0], one.source_span[1], STEP) as first:
         for at in (e.at(first, vector) for vector in VECTORS):
             for source, readers in groups:
                 value = e.load(source, at)

@@ -125,7 +125,7 @@ class _Evaluation:
 
         def run(tile: Region, out: np.ndarray) -> None:
             box = self._aligned(scale, tile.padded(reach))
-            added = coarse and coarse(coarsened(box, factors))
+            added = coarse(coarsened(box, factors)) if coarse else None
             self._program(scale, box.shape, True).run(read(box), added, tile.relative_to(box), out)
 
         return run

@@ -54,7 +54,8 @@ class Tensor(NamedTuple):
     def of(cls, array: np.ndarray) -> Tensor:
         """Describe a float32 array (C, z, y, x) whose rows are contiguous."""
         channel, plane, row, _ = array.strides
-        return cls(array.ctypes.data, plane, channel, row, array.shape[1], *array.shape, 0)
+        n_channels, nz, ny, nx = array.shape
+        return cls(array.ctypes.data, plane, channel, row, nz, n_channels, nz, ny, nx, 0)
 
     def cropped(self, box: Region) -> Tensor:
         """The part that ``box`` (z, y, x) covers in y and x."""
@@ -89,8 +90,8 @@ class Memory:
         first = -memory.ctypes.data // FLOAT_BYTES % _LINE + margin
         address = memory.ctypes.data + first * FLOAT_BYTES
         self._arrays[address] = memory[first:]
-        strides = (FLOAT_BYTES * n for n in (n_channels * channel, channel, row))
-        return Tensor(address, *strides, depth, n_channels, nz, ny, nx, run)  # type: ignore[call-arg]
+        plane, channel, row = (FLOAT_BYTES * n for n in (n_channels * channel, channel, row))
+        return Tensor(address, plane, channel, row, depth, n_channels, nz, ny, nx, run)
 
     def view(self, tensor: Tensor) -> np.ndarray:
         """The voxels (C, z, y, x) of a tensor that holds all its planes."""

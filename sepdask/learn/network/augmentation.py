@@ -100,4 +100,7 @@ class Augmentation:
             part = Region.whole(image.shape[-2:]).shifted(
                 rng.integers(_NOISE_SLACK, size=2).tolist()
             )
-            image += np.float32(_MAX_NOISE * rng.random() ** 2) * noise[..., *part.slices]
+            image += (
+                np.float32(_MAX_NOISE * rng.random() ** 2)
+                * noise[..., part.slices[0], part.slices[1]]
+            )

@@ -159,7 +159,8 @@ def _n_scales(object_size: float | None) -> int:
 
 def _pooling(spacing: Sequence[float], extent: Shape, n_scales: int) -> list[Shape]:
     """Halve only the finer axes until voxels are about isotropic, and no axis that is too short."""
-    cell, pooling = np.ones(len(extent), int), []
+    cell = np.ones(len(extent), int)
+    pooling: list[Shape] = []
     for _ in range(n_scales - 1):
         lengths = np.where(2 * _MIN_CELLS * cell <= extent, spacing * cell, np.inf)
         if pooling and np.isinf(lengths).all():

@@ -21,8 +21,8 @@ _TINY = 1e-20  # a dead unit's averages would turn denormal
 
 
 def new_state(network: Architecture) -> OptimiserState:
-    state = {name: np.zeros(network.size, np.float32) for name in ("mean", "square")}
-    state["norm"] = np.zeros(1, np.float32)
+    state: OptimiserState = {"norm": np.zeros(1, np.float32)}
+    state |= {name: np.zeros(network.size, np.float32) for name in ("mean", "square")}
     for k, stage in enumerate(network.stages):
         for side, n in (("rows", network.n_inputs(k) + 1), ("columns", stage.width)):
             state[f"{side}{k}"] = np.zeros((n, n), np.float32)

@@ -145,7 +145,7 @@ def _survey(place: LabelBlock, reader: BlockReader, margin: Shape) -> tuple[int,
     n_bytes = outer.size * len(reader.channels) * min(image.dtype.itemsize, 4) + box.size
     objects = np.maximum(targets := targets[box.slices], 0)
     edges = sum(np.count_nonzero(np.diff(objects, axis=axis)) for axis in (-2, -1))
-    return n_bytes, _counts(targets, len(reader.classes)), edges
+    return n_bytes, _counts(targets, len(reader.classes)), int(edges)
 
 
 def _read(place: LabelBlock, reader: BlockReader, margin: Shape) -> Crop:

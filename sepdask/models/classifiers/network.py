@@ -100,18 +100,18 @@ class NetworkClassifier:
         cls, network: Architecture, parameters: np.ndarray, name: str, extra: Sequence[str] = ()
     ) -> tuple[tuple[SeparableBank, ...], NetworkClassifier]:
         """Each channel's bank, and the classifier. It is the reverse of `parameters`."""
-        stages, banks = [], ()
+        stages, banks = [], []
         for k, shape in enumerate(network.stages):
             mixing, filtered = network.mixing(parameters, k), network.factors(parameters, k)
             ones = np.ones((len(mixing) - 1, 1))
             factors = tuple(filtered.get(axis, ones) for axis in range(network.ndim))
             if k == 0:
                 by_channel = (np.split(f[:, ::-1], network.n_channels) for f in factors)
-                banks = tuple(SeparableBank(own) for own in zip(*by_channel, strict=True))
+                banks = [SeparableBank(own) for own in zip(*by_channel, strict=True)]
                 factors = (ones,) * network.ndim
             weights, biases = mixing[:-1], mixing[-1]
             stages.append(Stage(factors, shape.dilations, weights, biases, *shape[-2:]))
-        return banks, cls(tuple(stages), network.pooling, name, tuple(extra))
+        return tuple(banks), cls(tuple(stages), network.pooling, name, tuple(extra))
 
     @property
     def n_inputs(self) -> int:
