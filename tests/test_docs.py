@@ -80,9 +80,7 @@ def test_tutorial(tmp_path, monkeypatch):
 
 def test_readme_python(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    # A smaller volume than the demo's, and a smaller bank than the default, are quicker.
-    monkeypatch.setitem(training_inputs._DEFAULT_COUNT, 3, 6)
-    monkeypatch.setitem(training_inputs._DEFAULT_SIZE, 3, 7)
+    # A smaller volume than the demo's is quicker.
     volumes = vessel_phantom((48, 64, 64), seed=1)
     for name, volume in zip(("vessels", "truth"), volumes, strict=True):
         zarr.create_array(f"sepdask-demo/synthetic-{name}.zarr", data=volume, dimension_names="zyx")

@@ -18,13 +18,7 @@ def test_the_phantom_is_seeded_and_defeats_a_threshold():
 
 def test_a_rerun_replaces_only_its_own_files(tmp_path, monkeypatch):
     small = (32, 64, 64)
-    settings = {
-        "_TRAINING_SHAPE": small,
-        "_TEST_SHAPE": small,
-        "_FILTERS": 6,
-        "_SIZE": 7,
-        "_RANK": 6,
-    }
+    settings = {"_TRAINING_SHAPE": small, "_TEST_SHAPE": small, "_STEPS": 80}
     for name, value in settings.items():
         monkeypatch.setattr(demo, name, value)
     (tmp_path / ".sepdask-demo").touch()
