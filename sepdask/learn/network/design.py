@@ -18,7 +18,7 @@ _SMALL_OBJECT, _LARGE_OBJECT = 2.0, 40.0  # mean chords, in voxels
 _MIN_CELLS = 2  # of the coarsest scale, along an axis that is pooled
 _MIN_PATCH_SIDE = 8
 _PATCH_DEPTH = 0.6  # as a share of its width, in the coarsest cells
-_MIN_STEPS = 120
+_MIN_STEPS, _USUAL_STEPS = 120, 2000
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,10 @@ class Preset:
         steps = self.steps_per_root * math.sqrt(n_labelled)
         return int(np.clip(steps, _MIN_STEPS, self.max_steps))
 
+    def rate_for(self, steps: int) -> float:
+        """The peak learning rate: shorter training needs longer strides."""
+        return self.learning_rate * float(np.clip((_USUAL_STEPS / steps) ** 0.4, 0.75, 3))
+
 
 PRESETS = {
     ("multiscale", 2): Preset(
@@ -102,7 +106,7 @@ PRESETS = {
         bottom=2,
         patch_voxels=64**2,
         step_voxels=3 * 64**2,
-        learning_rate=1e-2,
+        learning_rate=8e-3,
         steps_per_root=3,
         max_steps=6_000,
     ),
@@ -128,7 +132,7 @@ PRESETS = {
         bottom=2,
         patch_voxels=64**2,
         step_voxels=4 * 64**2,
-        learning_rate=8e-3,
+        learning_rate=6e-3,
         steps_per_root=10,
         max_steps=24_000,
     ),

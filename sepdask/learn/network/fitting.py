@@ -39,8 +39,9 @@ _DEFAULT_REPLICAS = 2
 _MARGINS = {2: 32, 3: 16}  # of image around the labels
 _WHITENING_PATCHES, _WHITENING_SIDE = 12, {2: 40, 3: 12}
 _ALIKE = 1.1  # the most by which the spacings of y and x may differ, for them to be swapped
+_RAREST_SHARE = 0.05
 _STROKE_WORTH = 30  # a painted voxel is trained on as long as this many of dense labels
-_RETRAINING_STEPS, _RETRAINING_RATE = 70, 0.4
+_RETRAINING_STEPS, _RETRAINING_RATE = 70, 0.3
 
 
 @dataclass(frozen=True)
@@ -82,18 +83,16 @@ def fit_network(
     margin = (0,) * (n_axes - len(spacing)) + (_MARGINS[len(spacing)],) * len(spacing)
     pool, has_strokes = gather_pool(sampler, margin, rng), sampler.has_strokes()
     steps = preset.steps(sampler.n_labelled * (_STROKE_WORTH if has_strokes else 1))
-    learning_rate = preset.learning_rate
     if has_strokes:
         preset = replace(preset, patch_voxels=preset.patch_voxels // 3)
-        if isinstance(start, Model):
-            steps, learning_rate = _RETRAINING_STEPS, _RETRAINING_RATE * learning_rate
-            preset = replace(preset, step_voxels=2 * preset.patch_voxels)
+    if has_strokes and isinstance(start, Model):
+        steps, preset = _RETRAINING_STEPS, replace(preset, step_voxels=2 * preset.patch_voxels)
+    steps = options.steps or steps
+    learning_rate = preset.rate_for(steps) * (_RETRAINING_RATE if isinstance(start, Model) else 1)
     with threadpool_limits(1):
         task, parameters = _prepare(sampler, pool, preset, start, spacing, options.augment, rng)
     seconds, replicas = options.minutes and 60 * options.minutes, options.replicas
-    schedule = Schedule(
-        options.steps or steps, seconds, learning_rate, replicas or _DEFAULT_REPLICAS, seed
-    )
+    schedule = Schedule(steps, seconds, learning_rate, replicas or _DEFAULT_REPLICAS, seed)
     checkpoint = None
     if options.checkpoint is not None:
         checkpoint = NetworkCheckpoint(options.checkpoint, _fingerprint(task, schedule, start))
@@ -158,6 +157,10 @@ def _prepare(
     whitening = bank_whitening(taps, (image.reshape(-1, *small[-ndim:]) for image in images))
     if not isinstance(start, Model):
         parameters = random_parameters(network, taps, whitening, rng)
+        # Starting from the classes' shares spares the first steps learning that objects are rare.
+        shares = np.log(np.maximum(totals * weights / (totals @ weights), _RAREST_SHARE))
+        biases = network.mixing(parameters, len(network.stages) - 1)[-1]
+        biases[: loss.n_logits] = (shares - shares[0])[-loss.n_logits :]
     return TrainingTask(network, whitening, patches, batch, loss), parameters
 
 
