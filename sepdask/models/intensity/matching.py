@@ -119,7 +119,7 @@ class Comparison:
             usual = float(np.median(values))
             if abs(usual) > limit and (values * usual > 0).mean() >= 0.9:
                 now = getattr(self.found, name) * math.copysign(1, usual)
-                reversals.append(-now / max(limit, abs(usual) / 4))
+                reversals.append(-now / max(0.75 * limit, abs(usual) / 4))
         return reversals
 
     @property

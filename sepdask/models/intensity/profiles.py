@@ -150,7 +150,8 @@ class ChannelSample:
         levels, heights, noise, has_objects = self._tile_statistics(polarity)
         low, level, high = np.quantile(levels, [0.1, 0.5, 0.9])
         # Structures on the other side, such as dark objects among bright ones, move the level.
-        low, high = min(low, self.median), max(high, self.median)
+        other = level + 1.5 * (self.median - level)
+        low, high = min(low, other), max(high, other)
         darkest, middle, brightest = self._extreme(-1), self._at(0.5), self._extreme(1)
         spans = brightest - darkest
         shows = spans > 1.5 * self._threshold(noise)
