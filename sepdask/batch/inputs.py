@@ -141,8 +141,6 @@ def _is_literal(whole: str, pattern: str) -> bool:
 
 
 def _expand(prefix: str, pattern: str) -> Iterable[str]:
-    if suffix := READING_SUFFIX.search(pattern):
-        return [each + suffix[0] for each in _expand(prefix, pattern[: suffix.start()])]
     if channels := BRACES.search(pattern):  # one image, wherever its first channel is
         first = re.escape(channels[1].split(",")[0].strip())
         after = re.escape(WILDCARD.split(pattern[channels.end() :])[0])

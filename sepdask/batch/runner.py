@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from distributed import Client
+from distributed import Client, Reschedule
 
 from sepdask.batch import arrival
 from sepdask.batch.inputs import find_inputs
@@ -162,6 +162,7 @@ class Batch:
         if self.signals:  # compiled code may turn a stop into another error, or into none
             raise KeyboardInterrupt
         if pipeline.state == "failed":
+            logger.error("%s failed: %s", pipeline.input.location, pipeline.error)
             self.is_cluster_lost = self._has_no_workers()
 
     @cached_property
@@ -193,12 +194,11 @@ def _noting_failure(pipeline: Pipeline) -> Iterator[None]:
         yield
     except StoppedError:
         raise KeyboardInterrupt from None
-    except _ClusterError:
+    except (_ClusterError, Reschedule):  # the second ends a task that was cancelled
         raise
     except StaleError as error:
         pipeline.state, pipeline.error = "stale", without_credentials(str(error))
     except Exception as error:  # whatever a file does to its reader
-        logger.debug("%s failed", without_credentials(pipeline.input.location), exc_info=True)
         pipeline.state, pipeline.error = "failed", _explained(error)
 
 
