@@ -366,5 +366,6 @@ class Model:
             else:
                 out[1 - background][tile.slices] = scores[0]
                 np.subtract(np.float32(1), scores[0], out=out[background][tile.slices])
-        for index, probability in enumerate(out if keep is not None else ()):
-            np.copyto(probability, index == background, where=np.logical_not(keep))
+        if keep is not None:
+            for index, probability in enumerate(out):
+                np.copyto(probability, index == background, where=~keep)

@@ -54,7 +54,7 @@ def prepare(spec: Segment) -> PreparedJob[JobReport]:
         "uncertainty": spec.uncertainty,
         "skip_nan": spec.skip_nan,
     }
-    settings = {"model": model.fingerprint(), "probabilities": spec.probabilities}
+    settings: dict[str, Any] = {"model": model.fingerprint(), "probabilities": spec.probabilities}
     settings |= {name: value for name, value in chosen.items() if value}
     if spec.renormalise or (adapts and spec.renormalise is not None):
         settings["renormalise"] = spec.renormalise
