@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from time import monotonic
 
@@ -21,6 +22,19 @@ _MIN_GAP, _MAX_GAP = 5.0, 60.0
 
 logger = logging.getLogger(__name__)
 
+Observer = Callable[[str, int, int], None]
+_observer: ContextVar[Observer] = ContextVar("observer", default=lambda *_: None)
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Call ``observer(label, done, total)`` as this thread's jobs advance. It may raise to stop."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
 
 @contextmanager
 def progress(
@@ -31,9 +45,17 @@ def progress(
     The start and the end are logged, whether or not the progress is shown.
     """
     logger.info("%s: started, with %d %s to do", label, total, unit or "steps")
-    started, ending = monotonic(), "stopped"
+    started, ending, done, observe = monotonic(), "stopped", 0, _observer.get()
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        display(count)
+        observe(label, done, total)
+
     try:
-        with _display(label, total, show, unit) as advance:
+        observe(label, 0, total)
+        with _display(label, total, show, unit) as display:
             yield advance
         ending = "finished"
     finally:

@@ -36,7 +36,16 @@ _NAN_BYTES = 4
 
 def prepare(spec: Segment) -> PreparedJob[JobReport]:
     """Open and check the image, the model and the mask, and return the job."""
-    out, model = spec.destination(), load_model(spec.model)
+    out = spec.destination()
+    # An output without estimates is the release's, which applied the model to the image as it is.
+    adapts = spec.overwrite or not holds_output(out.folder)
+    adapts = adapts or "findings" in own_attributes(out.folder.location)["job"]
+    return prepare_task("segment", segment_task(spec, adapts=adapts), out, spec.region)
+
+
+def segment_task(spec: Segment, *, adapts: bool = True) -> SegmentTask:
+    """What the job computes in each block. The viewer's preview runs it too, with no output."""
+    model = load_model(spec.model)
     declared = as_image(spec.image, axes=spec.axes, level=spec.level)
     image = as_image(declared, voxel_size=spec.voxel_size)
     channels = input_channels(model, image, spec.channel)
@@ -45,9 +54,6 @@ def prepare(spec: Segment) -> PreparedJob[JobReport]:
         # A coarse mask's spacing was written to match what the image declares, right or wrong.
         mask = open_aligned(spec.mask, declared, "mask", axes=spec.axes, level=spec.level)
     _refuse_conflicts(spec, model)
-    # An output without estimates is the release's, which applied the model to the image as it is.
-    adapts = spec.overwrite or not holds_output(out.folder)
-    adapts = adapts or "findings" in own_attributes(out.folder.location)["job"]
     chosen = {
         "channel": None if channels == model.channels else list(channels),
         "threshold": spec.threshold,
@@ -59,7 +65,7 @@ def prepare(spec: Segment) -> PreparedJob[JobReport]:
     if spec.renormalise or (adapts and spec.renormalise is not None):
         settings["renormalise"] = spec.renormalise
     given = None if spec.channel is None else channels
-    task = SegmentTask(
+    return SegmentTask(
         image,
         replace(model.decision, threshold=float(spec.threshold or model.threshold)),
         model.class_names or {},
@@ -72,7 +78,6 @@ def prepare(spec: Segment) -> PreparedJob[JobReport]:
         ImageAdapter(model, image, mask, given, spec.renormalise) if adapts else None,
         mask=mask,
     )
-    return prepare_task("segment", task, out, spec.region)
 
 
 def _refuse_conflicts(spec: Segment, model: Model) -> None:
