@@ -1,28 +1,39 @@
 """The manual is true: its code runs, its references match the package, and its links resolve."""
 
+import ast
+import inspect
 import re
 import runpy
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
+import typer.main
 import zarr
 from scipy import ndimage
 
 import sepdask as sd
-from sepdask.cli import main
+from sepdask.cli import app, main
+from sepdask.io.readers import signatures
 from sepdask.jobs.declaration.base import declared_jobs
 from sepdask.jobs.declaration.parameters import parameters_of
 from sepdask.jobs.demo.phantom import vessel_phantom
 from sepdask.learn.network.design import Preset
+from sepdask.models import loading
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("deploy/**/*.md")]
+PAGES = [
+    *(ROOT / name for name in ("README.md", "CHANGELOG.md")),
+    *ROOT.glob("docs/**/*.md"),
+    *ROOT.glob("deploy/**/*.md"),
+]
 FENCED = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.M | re.S)
 
 
@@ -121,6 +132,10 @@ def test_every_page_is_in_an_index():
     assert set(PAGES) - listed <= {ROOT / "README.md"}
 
 
+def is_defined(name, file):
+    return re.search(rf"(def |class |^){name}\b", read(file), re.M)
+
+
 def test_source_files_and_benchmarks_that_are_named_exist():
     missing = []
     for page in PAGES:
@@ -133,11 +148,52 @@ def test_source_files_and_benchmarks_that_are_named_exist():
             )
             for module in re.findall(r"-m (benchmarks(?:\.[a-z_]+)+)", read(page))
         ]
+        named += [
+            (f"benchmarks/{folder}/{module}.py", "")
+            for folder, module in re.findall(r"`(accuracy|papers|scale|speed)\.(\w+)", read(page))
+        ]
         for path, name in named:
             files = [base / path for base in (ROOT, ROOT / "sepdask") if (base / path).exists()]
-            if not files or (name and not re.search(rf"(def|class) {name}\b", read(files[0]))):
+            if not files or (name and not is_defined(name, files[0])):
                 missing.append(f"{page.name}: {path} {name}")
     assert not missing
+
+
+def examples(language):
+    return [code for page in PAGES for kind, code in blocks(page) if kind.split()[:1] == [language]]
+
+
+def test_every_command_in_an_example_parses():
+    commands = typer.main.get_command(app).commands
+    lines = "".join(examples("sh")).replace("\\\n", " ").splitlines()
+    calls = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("sepdask ")]
+    assert len(calls) > 30
+    for name, *arguments in calls:
+        commands[name].make_context(name, arguments)
+
+
+def test_every_call_in_an_example_fits_its_function():
+    nodes = [node for code in examples("python") for node in ast.walk(ast.parse(code))]
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    ours = [call for call in calls if re.fullmatch(r"sd\.\w+", ast.unparse(call.func))]
+    assert len(ours) > 30
+    for call in ours:
+        keywords = dict.fromkeys(keyword.arg for keyword in call.keywords)
+        inspect.signature(getattr(sd, call.func.attr)).bind(*call.args, **keywords)
+
+
+def test_every_flag_and_name_in_the_prose_exists():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for c in commands for p in c.params for flag in (*p.opts, *p.secondary_opts)}
+    of_other_programs = {"--help", "--protocol"}
+    unknown = []
+    for page in (page for page in PAGES if page.parent.name not in ("deploy", "results")):
+        spans = re.findall(r"`([^`]+)`", FENCED.sub("", read(page)))
+        ours = " ".join(span for span in spans if span.startswith(("--", "sepdask ", "sd.")))
+        found = set(re.findall(r"--[a-z][\w-]*", ours)) - flags - of_other_programs
+        found |= set(re.findall(r"\bsd\.(\w+)", ours)) - set(sd.__all__)
+        unknown += [f"{page.name}: {name}" for name in found]
+    assert not unknown
 
 
 def test_the_reference_is_what_make_reference_writes():
@@ -182,3 +238,33 @@ def test_the_example_of_a_new_job_appears_everywhere(tmp_path):
     script = f"GENERATOR = {str(ROOT / 'docs/generate_reference.py')!r}\n{NEW_JOB}"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+def example_of(name):
+    """Run the block of docs/architecture.md that defines ``name``, and return that."""
+    (code,) = (code for _, code in blocks("docs/architecture.md") if f" {name}" in code)
+    exec(code, session := {"__name__": __name__})
+    return session[name]
+
+
+def test_the_example_of_a_new_reader(tmp_path, monkeypatch):
+    reader = signatures._one_image(example_of("read_toy"))
+    monkeypatch.setitem(signatures._BY_CONTENT, rb"TOY1", reader)
+    voxels = np.arange(2 * 5 * 6, dtype="<u2").reshape(2, 5, 6)
+    (tmp_path / "a.toy").write_bytes(struct.pack("<4s3if", b"TOY1", 2, 5, 6, 0.5) + voxels.data)
+    image = sd.open_image(sd.convert(tmp_path / "a.toy", tmp_path / "a.zarr").output)
+    np.testing.assert_array_equal(image, voxels)
+    assert image.z.values.tolist() == [0, 0.5]
+
+
+def test_the_example_of_a_new_model(tmp_path, monkeypatch, make_model):
+    strongest = example_of("Strongest")
+    monkeypatch.setitem(loading._CLASSIFIERS, "strongest", strongest.from_archive)
+    model = make_model()
+    replace(model, classifier=strongest(len(model.features))).save(path := tmp_path / "a.model")
+    image = np.random.default_rng(0).normal(size=(20, 24, 28)[-len(model.axes) :])
+    responses = sd.open_image(sd.write_features(image, model, tmp_path / "responses.zarr").output)
+    result = sd.segment(image, path, tmp_path / "a.zarr", probabilities="float32")
+    expected = responses.values.max(axis=0).clip(0, 1)
+    assert 0 < expected.mean() < 1
+    np.testing.assert_allclose(sd.open_image(result.output)[0], expected, atol=1e-6)

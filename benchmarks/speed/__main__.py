@@ -1,4 +1,4 @@
-"""Every figure of docs/speed.md. It needs 25 GB of disk, and about an hour on two idle cores."""
+"""Every figure of docs/results/speed.md. It needs 25 GB of disk, and an hour on two idle cores."""
 
 import argparse
 import subprocess

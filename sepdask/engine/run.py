@@ -62,7 +62,8 @@ _MAX_CHUNKS_NAMED = 10
 class JobReport:
     """What one run did.
 
-    ``voxels`` counts those computed in this run, and ``seconds`` includes starting a cluster.
+    ``voxels`` counts those computed in this run at full resolution, and ``seconds`` includes
+    starting a cluster. ``voxels_per_second`` is their ratio.
     Of the ``blocks`` of every stage, or of this ``part``, other runs finished ``blocks_skipped``.
     ``block`` is their shape in the first stage. An output can be opened once it is ``complete``.
     ``output`` is its path, or a string if it is a URL. ``doubts`` are the warnings of every run

@@ -20,7 +20,8 @@ from sepdask.geometry import Shape
 class FilterBank:
     """J filters of one size, as an array ``(J, *size)``.
 
-    ``history`` is the objective at each iteration, for a bank that was learned.
+    ``history`` is the objective at each iteration, for a bank that was learned. A bank is
+    immutable and float32, and also has ``size``, ``ndim`` and ``len()``.
     """
 
     filters: np.ndarray
@@ -65,6 +66,8 @@ class SeparableBank:
     ``factors`` holds one ``(K, size_i)`` array per axis, and ``weights`` is ``(J, K)``.
     ``error`` is the relative Frobenius error, for a bank that approximates another.
     ``history`` is the objective at each iteration, for a bank that was learned.
+    ``rank`` is K, and ``basis`` is the bank without its weights. ``size``, ``ndim`` and ``len()``
+    are as for `FilterBank`.
     """
 
     factors: tuple[np.ndarray, ...]

@@ -38,7 +38,7 @@ def run(spec: WriteReport) -> Path:
     if not isinstance(place, Model | str | os.PathLike):
         raise InputError(
             f"There is no report for a {type(subject).__name__}. Give a model, an output, or "
-            "what a job returned (not a dry spec.run)."
+            "what a job returned (not a dry run)."
         )
     if not isinstance(place, Model) and (output := _as_output(place)):
         _refuse_unused("an output", labels=labels, **for_labels)
