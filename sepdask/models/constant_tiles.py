@@ -25,15 +25,26 @@ def classify_varying(
     threshold: float | None = None,
     origin: Shape | None = None,
 ) -> list[np.ndarray]:
-    """As `Model.classify`: any probabilities, then labels, as (C, *region.shape). Do not write."""
+    """As `Model.classify`: any probabilities, labels and any separation, as (C, *region.shape).
+
+    Do not write to them.
+    """
 
     def classify(
         data: np.ndarray, region: Region, keep: np.ndarray | None, origin: Shape | None
     ) -> list[np.ndarray]:
+        heights = np.zeros(region.shape, np.uint8) if model.has_separation else None
         scores, labels = model.classify(
-            data, region, probabilities=probabilities, keep=keep, threshold=threshold, origin=origin
+            data,
+            region,
+            probabilities=probabilities,
+            keep=keep,
+            threshold=threshold,
+            origin=origin,
+            separation=heights,
         )
-        return [labels[None]] if scores is None else [scores, labels[None]]
+        results = [labels[None]] if scores is None else [scores, labels[None]]
+        return results if heights is None else [*results, heights[None]]
 
     known: dict[bytes, list[np.ndarray]] = {}
 

@@ -14,6 +14,7 @@ from sepdask.models.classifiers.network import NetworkClassifier
 from sepdask.models.denoising.dictionaries import AnyDictionary, dictionary_from_archive
 from sepdask.models.features import Features
 from sepdask.models.held_out_score import HeldOutScore
+from sepdask.models.instances import Instances
 from sepdask.models.intensity.profiles import TrainingProfiles
 from sepdask.models.limits import MAX_CLASSES, check_bank_limits
 from sepdask.models.model import Classifier, Model
@@ -66,6 +67,7 @@ def _model(archive: Archive) -> Model:
         voxel_size=None if meta["voxel_size"] is None else tuple(meta["voxel_size"]),
         class_names={int(c): name for c, name in meta.get("class_names", {}).items()} or None,
         held_out=HeldOutScore(**meta["held_out"]) if "held_out" in meta else None,
+        instances=Instances(**meta["instances"]) if "instances" in meta else None,
         doubts=tuple(meta.get("doubts", ())),
         channel_names=tuple(meta.get("channel_names", ())) or None,
         intensities=tuple(map(tuple, meta.get("intensities", ()))) or None,

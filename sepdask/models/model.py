@@ -17,7 +17,7 @@ from sepdask.filters.archive import Archive, StrPath
 from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import coloured_mosaic
 from sepdask.geometry import Region, Shape
-from sepdask.kernels.classify.pointwise import decide, to_bytes
+from sepdask.kernels.classify.pointwise import decide, to_bytes, to_probabilities
 from sepdask.kernels.padding import Padding
 from sepdask.kernels.separable.program import NUMERICS_VERSION
 from sepdask.models.classifiers.estimator import EstimatorClassifier
@@ -26,6 +26,7 @@ from sepdask.models.decisions import Decision
 from sepdask.models.features import Features
 from sepdask.models.held_out_score import HeldOutScore
 from sepdask.models.inputs import ExpectedInput, channel_names_of, voxel_size_of
+from sepdask.models.instances import SEPARATION, Instances
 from sepdask.models.intensity.adaptation import Adaptation, may_be_padded, refuse_unless_insisted
 from sepdask.models.intensity.arrays import adapt_to_array
 from sepdask.models.intensity.profiles import TrainingProfiles
@@ -82,6 +83,7 @@ class Model:
     intensities: tuple[tuple[float, ...], ...] | None = None
     doubts: tuple[str, ...] = ()  # the warnings of its training
     held_out: HeldOutScore | None = None
+    instances: Instances | None = None
     # The least and the greatest voxel size in training, where those differ.
     voxel_size_range: tuple[tuple[float, ...], ...] | None = None
 
@@ -165,6 +167,11 @@ class Model:
         if isinstance(self.classifier, NetworkClassifier):
             return self.classifier.architecture(self.features).halo
         return self.features.halo
+
+    @property
+    def has_separation(self) -> bool:
+        """Whether the network has learned what separates touching objects."""
+        return SEPARATION in getattr(self.classifier, "extra_outputs", ())
 
     def one_slice_deep(self) -> Model:
         """A 2D model as a 3D one, which takes each slice of a stack alone."""
@@ -275,7 +282,8 @@ class Model:
     def sweep(
         self, data: np.ndarray, region: Region, keep: np.ndarray | None, origin: Shape | None
     ) -> Iterator[tuple[Region, np.ndarray]]:
-        """Yield tiles of ``region`` of ``data``, with the probabilities of ``output_classes``.
+        """Yield tiles of ``region`` of ``data``, with the probabilities of ``output_classes``,
+        and then a network's extra outputs.
 
         ``origin`` is the index in the image of the first voxel of ``data``, or None for 0. A
         network needs it, because the cells that it pools start at the image's origin.
@@ -283,8 +291,7 @@ class Model:
         classifier = self.classifier
         if not isinstance(classifier, NetworkClassifier):
             return classifier.sweep(self.features, data, region, keep)
-        tiles = classifier.sweep(self.features, data, region, keep, origin)
-        return ((tile, values[: classifier.n_outputs]) for tile, values in tiles)
+        return classifier.sweep(self.features, data, region, keep, origin)
 
     def classify(
         self,
@@ -295,11 +302,12 @@ class Model:
         keep: np.ndarray | None = None,
         threshold: float | None = None,
         origin: Shape | None = None,
+        separation: np.ndarray | None = None,
     ) -> tuple[np.ndarray | None, np.ndarray]:
         """Probabilities of ``output_classes`` and labels for ``region`` of ``data`` (C, *spatial).
 
         ``probabilities`` is their dtype, or "none". Voxels outside ``keep`` get 0 in both.
-        ``origin`` is as for `sweep`.
+        ``origin`` is as for `sweep`. ``separation``, of uint8 zeros, is filled with that output.
         """
         values = np.array(self.classes, self.label_dtype)
         background = self.classes.index(self.background)
@@ -307,7 +315,8 @@ class Model:
         labels = np.zeros(region.shape, self.label_dtype)
         shape = (len(self.output_classes), *region.shape)
         stored = None if probabilities == "none" else np.zeros(shape, probabilities)
-        for tile, scores in self.sweep(data, region, keep, origin):
+        for tile, outputs in self.sweep(data, region, keep, origin):
+            scores, extra = outputs[: shape[0]], outputs[shape[0] :]
             decided = np.empty(tile.shape, self.label_dtype)
             decide(scores.reshape(len(scores), -1), values, background, cut, decided.ravel())
             if probabilities == "uint8":
@@ -318,6 +327,10 @@ class Model:
             np.copyto(labels[tile.slices], decided, where=where)
             if stored is not None:
                 np.copyto(stored[:, *tile.slices], scores, where=where)
+            if separation is not None:
+                to_probabilities(heights := extra[0].reshape(1, -1))
+                to_bytes(heights[0], (rounded := np.empty(tile.shape, np.uint8)).ravel())
+                np.copyto(separation[tile.slices], rounded, where=where)
         return stored, labels
 
     def to_archive(self) -> Archive:
@@ -337,6 +350,7 @@ class Model:
             "channel_names": self.channel_names,
             "doubts": self.doubts,
             "held_out": self.held_out and asdict(self.held_out),
+            "instances": self.instances and asdict(self.instances),
             "intensities": self.intensities,
             "profiles": self.profiles and asdict(self.profiles),
             "voxel_size_range": self.voxel_size_range,
@@ -362,7 +376,7 @@ class Model:
         keep = None if is_padding is None else ~is_padding[region.slices]
         for tile, scores in model.sweep(data, region, keep, origin):
             if len(self.classes) > 2:
-                out[:, *tile.slices] = scores
+                out[:, *tile.slices] = scores[: len(out)]
             else:
                 out[1 - background][tile.slices] = scores[0]
                 np.subtract(np.float32(1), scores[0], out=out[background][tile.slices])

@@ -197,6 +197,16 @@ def segmentation_of(stored: RawImage) -> str:
     return path + SEGMENTATION + location.removeprefix(path)
 
 
+def find_separation(stored: RawImage) -> Image | None:
+    """What separates the objects of an output of `segment`, if its model had learned that."""
+    if not (stored.provenance or {}).get("separation"):
+        return None
+    location = str(stored.location)
+    path = _path_of(location)
+    group = path.removesuffix(SEGMENTATION) + "/separation" + location.removeprefix(path)
+    return as_image(group, level=stored.level)
+
+
 def _path_of(location: str) -> str:
     return location.partition("?")[0] if store_of(location) == "http" else location
 

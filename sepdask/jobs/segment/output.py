@@ -1,7 +1,7 @@
 """The arrays, attributes and pyramid of a segmentation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.ome import image_attributes, label_attributes, label_list_attributes
 from sepdask.kernels.downsample import Rule, highest, lowest, mean, objects_first
 from sepdask.models.decisions import Decision
+from sepdask.models.instances import SEPARATION, Instances
 
 _LABELS = "segmentation"
 _LABEL_GROUP = f"labels/{_LABELS}"
@@ -21,14 +22,23 @@ _LABEL_GROUP = f"labels/{_LABELS}"
 
 @dataclass(frozen=True)
 class SegmentationTask(BlockTask):
-    """A task that writes probabilities and labels. ``probabilities`` is their dtype, or "none"."""
+    """A task that writes probabilities and labels. ``probabilities`` is their dtype, or "none".
+
+    If it ``has_separation``, that is a last array, in a group of its own.
+    """
 
     decision: Decision
     class_names: Mapping[int, str]
     probabilities: str
     uncertainty: bool
+    instances: Instances | None = field(default=None, kw_only=True)
+    has_separation: bool = field(default=False, kw_only=True)
 
     def outputs(self) -> list[OutputSpec]:
+        separation = OutputSpec(SEPARATION, np.uint8, rules=[highest], group=SEPARATION)
+        return self._classes() + [separation] * self.has_separation
+
+    def _classes(self) -> list[OutputSpec]:
         """In the pyramid, objects win over the background, so that thin ones still show."""
         decision, background = self.decision, self.decision.background
         zero_is_object = background != 0 and 0 in decision.classes
@@ -45,8 +55,11 @@ class SegmentationTask(BlockTask):
         ]
 
     def groups(self, arrays: Sequence[OutputArray], like: Image, steps: Sequence[Shape]) -> Groups:
+        more = {}
+        if self.has_separation:
+            more[SEPARATION] = image_attributes(arrays[-1], like, steps, SEPARATION)
         if self.probabilities == "none":
-            return super().groups(arrays, like, steps)
+            return super().groups(arrays, like, steps) | more
         decision, named = self.decision, self.class_names
         names = [named.get(value, f"class {value}") for value in decision.output_classes]
         names += ["uncertainty"] * self.uncertainty
@@ -55,7 +68,7 @@ class SegmentationTask(BlockTask):
             "": image_attributes(arrays[0], like, steps, "probabilities", names),
             "labels": label_list_attributes([_LABELS]),
             _LABEL_GROUP: label_attributes(arrays[1], like, steps, _LABELS, coloured, named),
-        }
+        } | more
 
     def notes(self) -> dict[str, Any]:
         decision = self.decision
@@ -63,6 +76,8 @@ class SegmentationTask(BlockTask):
         optional = {
             "class_names": {str(value): name for value, name in self.class_names.items()},
             "uncertainty": self.uncertainty,
+            "instances": self.instances and asdict(self.instances),
+            SEPARATION: self.has_separation,
         }
         return {
             "classes": list(decision.classes),
@@ -76,4 +91,4 @@ class SegmentationTask(BlockTask):
         """Add that channel to the probabilities, if it is wanted."""
         if not self.uncertainty:
             return results
-        return [self.decision.with_uncertainty(results[0]), results[1]]
+        return [self.decision.with_uncertainty(results[0]), *results[1:]]

@@ -77,6 +77,8 @@ def segment_task(spec: Segment, *, adapts: bool = True) -> SegmentTask:
         settings,
         ImageAdapter(model, image, mask, given, spec.renormalise) if adapts else None,
         mask=mask,
+        instances=model.instances,
+        has_separation=model.has_separation,
     )
 
 
@@ -191,14 +193,15 @@ class SegmentTask(SegmentationTask):
 
     def _cleared(self, results: list[np.ndarray], where: np.ndarray) -> list[np.ndarray]:
         """Any probabilities and the labels, turned from 0 into certain background ``where``."""
-        decision, (*stored, labels) = self.decision, results
+        decision, count = self.decision, len(results) - self.has_separation
+        *stored, labels = results[:count]
         if decision.background:
             labels = np.where(where, labels.dtype.type(decision.background), labels)
         if stored and decision.background in decision.output_classes:
             stored = [stored[0].copy()]
             certain = 255 if self.probabilities == "uint8" else 1
             stored[0][decision.output_classes.index(decision.background)][where] = certain
-        return [*stored, labels]
+        return [*stored, labels, *results[count:]]
 
 
 def _both(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:

@@ -11,11 +11,12 @@ from sepdask.engine.run import JobReport
 from sepdask.engine.task import Piece
 from sepdask.errors import InputError
 from sepdask.io.image.image import Image
-from sepdask.io.image.opening import as_image, find_labels, holds_probabilities
+from sepdask.io.image.opening import as_image, find_labels, find_separation, holds_probabilities
 from sepdask.io.image.views import cropped
 from sepdask.jobs.segment.output import SegmentationTask
 from sepdask.jobs.segment.spec import Threshold
 from sepdask.models.decisions import Decision
+from sepdask.models.instances import Instances
 
 
 def prepare(spec: Threshold) -> PreparedJob[JobReport]:
@@ -29,7 +30,7 @@ def prepare(spec: Threshold) -> PreparedJob[JobReport]:
             "level. Give the folder that the job wrote, or segment the image again with "
             "--threshold (threshold=)."
         )
-    labels = None
+    labels, separation = None, find_separation(whole.stored)
     if is_segmentation:
         found = find_labels(whole, None)
         labels = cropped(found if isinstance(found, Image) else Image(found), spec.region)
@@ -42,6 +43,9 @@ def prepare(spec: Threshold) -> PreparedJob[JobReport]:
         not spec.labels_only and legend.get("uncertainty", False),
         labels,
         {"region": legend["region"]} if "region" in legend else {},
+        separation and cropped(separation, spec.region),
+        instances=Instances(**legend["instances"]) if "instances" in legend else None,
+        has_separation=separation is not None,
     )
     return prepare_task("threshold", task, out)
 
@@ -52,6 +56,7 @@ class ThresholdTask(SegmentationTask):
 
     labels: Image | None
     kept: dict[str, Any]
+    separation: Image | None
 
     @property
     def channels(self) -> range:
@@ -61,7 +66,7 @@ class ThresholdTask(SegmentationTask):
 
     @property
     def other_images(self) -> list[Image]:
-        return [] if self.labels is None else [self.labels]
+        return [image for image in (self.labels, self.separation) if image is not None]
 
     def fingerprint(self) -> dict[str, Any]:
         return {"threshold": self.decision.threshold, "probabilities": self.probabilities}
@@ -71,7 +76,8 @@ class ThresholdTask(SegmentationTask):
 
     def on_sample(self, sample: Image) -> Self:
         blank = np.zeros(sample.spatial_shape, self.decision.label_dtype)
-        return replace(self, image=sample, labels=as_image(blank, axes=sample.spatial_axes))
+        labels = as_image(blank, axes=sample.spatial_axes)
+        return replace(self, image=sample, labels=labels, separation=None)
 
     def compute(self, piece: Piece) -> list[np.ndarray]:
         piece = piece.within(piece.region)
@@ -87,4 +93,7 @@ class ThresholdTask(SegmentationTask):
                 "again with an activation (--activation)."
             )
         labels = self.decision.relabel(scores, before)[None]
-        return [labels] if self.probabilities == "none" else self.with_uncertainty([scores, labels])
+        results = [labels, *piece.others[1:]]
+        if self.probabilities == "none":
+            return results
+        return self.with_uncertainty([scores, *results])

@@ -23,6 +23,7 @@ from sepdask.jobs.train.labels import (
 )
 from sepdask.jobs.train.spec import Train
 from sepdask.learn.classifiers.fitting import check_classifier, fit_classifier
+from sepdask.learn.instances import fit_instances
 from sepdask.learn.network.design import PRESETS
 from sepdask.learn.network.fitting import NetworkOptions, fit_network
 from sepdask.learn.partial_labels import refuse_partial_labels
@@ -104,22 +105,24 @@ def _train(spec: Train) -> Model:
             applied = features.one_slice_deep() if choice.on_slices else features
             fitted = fit_classifier(classifier, sampler, applied, spec.samples, spec.seed)
         profiles = training_profiles(sampler)
-
-    return Model(
-        features=features,
-        classifier=fitted.classifier,
-        n_channels=inputs.sources[0].n_channels,
-        channels=channels,
-        classes=census.classes,
-        background=background,
-        threshold=fitted.threshold,
-        voxel_size=spacing and spacing[-ndim:],
-        class_names=named or None,
-        channel_names=inputs.channel_names,
-        profiles=profiles,
-        held_out=fitted.held_out,
-        voxel_size_range=_voxel_size_range(inputs.voxel_sizes, ndim),
-    )
+        model = Model(
+            features=features,
+            classifier=fitted.classifier,
+            n_channels=inputs.sources[0].n_channels,
+            channels=channels,
+            classes=census.classes,
+            background=background,
+            threshold=fitted.threshold,
+            voxel_size=spacing and spacing[-ndim:],
+            class_names=named or None,
+            channel_names=inputs.channel_names,
+            profiles=profiles,
+            held_out=fitted.held_out,
+            voxel_size_range=_voxel_size_range(inputs.voxel_sizes, ndim),
+        )
+        if labelling.zero == "instances":
+            model = replace(model, instances=fit_instances(sampler, model))
+    return model
 
 
 def _may_be_partial(labelling: Labelling, census: LabelIndex) -> bool:

@@ -69,15 +69,13 @@ class Augmentation:
         is_square = shape[-1] == shape[-2]
         return cls(transposes and is_square, offsets, [noise / noise.std() for noise in noises])
 
-    def mirrored(
-        self, image: np.ndarray, targets: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def mirrored(self, arrays: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
         """Views of a patch (C, *spatial) and its targets, mirrored and transposed at random."""
-        mirrors = [slice(None, None, sign) for sign in rng.choice([-1, 1], targets.ndim)]
-        image, targets = image[:, *mirrors], targets[*mirrors]
+        mirrors = [slice(None, None, sign) for sign in rng.choice([-1, 1], arrays[0].ndim - 1)]
+        views = [array[..., *mirrors] for array in arrays]
         if self.transposes and rng.random() < 0.5:
-            return image.swapaxes(-1, -2), targets.swapaxes(-1, -2)
-        return image, targets
+            return [view.swapaxes(-1, -2) for view in views]
+        return views
 
     def vary(self, image: np.ndarray, rng: np.random.Generator) -> None:
         """Change the gain, offset and noise of ``image`` (C, *spatial), in place."""

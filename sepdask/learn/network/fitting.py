@@ -31,6 +31,7 @@ from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.classifiers.network import NetworkClassifier, bank_taps
 from sepdask.models.features import Features, Normalisation
 from sepdask.models.held_out_score import HeldOutScore
+from sepdask.models.instances import SEPARATION
 from sepdask.models.model import Model
 
 MAX_REPLICAS = 256
@@ -110,9 +111,14 @@ def fit_network(
     if (n_classes := len(sampler.classes)) > 2:  # a model's logits are in the classes' own order
         last = task.network.mixing(parameters, len(task.network.stages) - 1)
         last[:, :n_classes] = last[:, np.argsort(sampler.classes)]
-    banks, classifier = NetworkClassifier.from_parameters(task.network, parameters, name)
+    extra = _extra_outputs(pool)
+    banks, classifier = NetworkClassifier.from_parameters(task.network, parameters, name, extra)
     fitted = Fitted(classifier, threshold, state.held_out and HeldOutScore(*state.held_out))
     return Features(task.patches.normalisation, banks), fitted
+
+
+def _extra_outputs(pool: Pool) -> tuple[str, ...]:
+    return () if pool.crops[0].separation is None else (SEPARATION,)
 
 
 def _prepare(
@@ -130,15 +136,15 @@ def _prepare(
     # Strokes say nothing of how common each class is, nor of how large objects are.
     weights = totals.mean() / totals if has_strokes else np.ones(len(totals))
     loss = Loss(weights.astype(np.float32), 0.0 if has_strokes else 1.0)
-    normalisation = robust_normalisation(pool)
+    normalisation, extra = robust_normalisation(pool), _extra_outputs(pool)
     if isinstance(start, Model):
-        network, parameters = _continued(start, sampler.classes, loss.n_logits)
+        network, parameters = _continued(start, sampler.classes, loss.n_logits, extra)
         banks = start.features.banks
         normalisation = _kept_if_near(start.features.normalisation, normalisation)
     else:
         banks, size = start, None if has_strokes else pool.object_size
         first = (len(banks), len(banks[0]), banks[0].size)
-        network = preset.architecture(first, loss.n_logits, spacing, extent, size)
+        network = preset.architecture(first, loss.n_logits + len(extra), spacing, extent, size)
 
     shape, batch = preset.patches(network, extent, math.inf if has_strokes else totals.sum())
     shape = (1,) * (len(pool.extent) - ndim) + shape
@@ -161,22 +167,25 @@ def _prepare(
         shares = np.log(np.maximum(totals * weights / (totals @ weights), _RAREST_SHARE))
         biases = network.mixing(parameters, len(network.stages) - 1)[-1]
         biases[: loss.n_logits] = (shares - shares[0])[-loss.n_logits :]
+        biases[loss.n_logits :] = shares[-1] - 1
     return TrainingTask(network, whitening, patches, batch, loss), parameters
 
 
 def _continued(
-    model: Model, classes: Sequence[int], n_logits: int
+    model: Model, classes: Sequence[int], n_logits: int, extra: tuple[str, ...]
 ) -> tuple[Architecture, np.ndarray]:
     """A model's network with logits for ``classes``. Those of classes that it lacks start at 0."""
     classifier = model.classifier
     assert isinstance(classifier, NetworkClassifier)
     last = classifier.stages[-1]
-    known = dict(zip(model.output_classes, np.vstack([last.weights, last.biases]).T, strict=False))
-    logits = np.transpose([known.get(c, np.zeros(len(last.weights) + 1)) for c in classes])
+    names = (*model.output_classes, *classifier.extra_outputs)
+    known = dict(zip(names, np.vstack([last.weights, last.biases]).T, strict=True))
+    none = np.zeros(len(last.weights) + 1)
+    logits = np.transpose([known.get(name, none) for name in (*classes, *extra)])
     if n_logits == 1:
-        logits = logits[:, 1:] - logits[:, :1]
+        logits = np.hstack([logits[:, 1:2] - logits[:, :1], logits[:, 2:]])
     stages = (*classifier.stages[:-1], replace(last, weights=logits[:-1], biases=logits[-1]))
-    classifier = replace(classifier, stages=stages, extra_outputs=())
+    classifier = replace(classifier, stages=stages, extra_outputs=extra)
     return classifier.architecture(model.features), classifier.parameters(model.features)
 
 

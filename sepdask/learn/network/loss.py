@@ -9,6 +9,7 @@ import numpy as np
 from sepdask.kernels.classify.pointwise import to_probabilities
 
 _DICE_MOMENTUM = 0.98
+_SEPARATION_WEIGHT = 4
 _NEGLIGIBLE = 1e-6  # smaller errors would turn denormal on their way back
 
 
@@ -64,3 +65,11 @@ class Loss:
         gradient = probabilities * -slopes.sum(axis=0)
         gradient[-count:] += slopes
         return gradient
+
+
+def separation_gradient(logits: np.ndarray, wanted: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The gradient of the cross-entropy between ``logits`` (1, n) and ``wanted``, from 0 to 255."""
+    to_probabilities(errors := logits)
+    errors -= wanted * np.float32(1 / 255)
+    errors *= ((targets >= 0) & (np.abs(errors) > _NEGLIGIBLE)) * np.float32(_SEPARATION_WEIGHT)
+    return errors

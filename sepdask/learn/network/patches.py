@@ -27,15 +27,15 @@ class Patches:
     background_share: float
     augmentation: Augmentation | None
 
-    def draw(self, rng: np.random.Generator, *, is_final: bool) -> tuple[np.ndarray, np.ndarray]:
-        """A normalised patch (C, *shape), and its targets.
+    def draw(self, rng: np.random.Generator, *, is_final: bool) -> list[np.ndarray]:
+        """A normalised patch (C, *shape), its targets, and any separation.
 
         The final steps see held-out labels too, and see the images unmirrored, because optics and
         labels are never quite symmetric.
         """
         anchors, shape = self.pool.anchors, np.array(self.shape)
         index = np.searchsorted(self._cumulative_chances, rng.random(), side="right")
-        data, box, known, *_ = self.pool.crops[anchors.crops[index]]
+        data, box, known, *_, separation = self.pool.crops[anchors.crops[index]]
         # A patch stays within the labels if they can fill it, and else within the image.
         is_filled = shape <= box.shape
         low = np.where(is_filled, box.start, 0)
@@ -53,10 +53,14 @@ class Patches:
         )
         hidden = held_out(found) if is_final else UNLABELLED
         np.maximum(found, hidden, out=targets[both.relative_to(region).slices])
+        drawn = [image, targets]
+        if separation is not None:
+            drawn.append(np.zeros(self.shape, np.uint8))
+            drawn[2][both.relative_to(region).slices] = separation[both.relative_to(box).slices]
         if self.augmentation is None:
-            return image, targets
+            return drawn
         self.augmentation.vary(image, rng)
-        return (image, targets) if is_final else self.augmentation.mirrored(image, targets, rng)
+        return drawn if is_final else self.augmentation.mirrored(drawn, rng)
 
     @cached_property
     def _cumulative_chances(self) -> np.ndarray:

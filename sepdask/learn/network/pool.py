@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sepdask.geometry import Grid, Region, Shape
+from sepdask.learn.network.separation import separation_target
 from sepdask.learn.sampling.labels import LabelBlock
 from sepdask.learn.sampling.readers import BlockReader
 from sepdask.learn.sampling.sampler import Sampler, block_chances
@@ -27,6 +28,7 @@ class Crop(NamedTuple):
     """A labelled ``box`` of ``data`` (C, *spatial), which stands for ``weight`` such crops.
 
     ``targets`` cover the box. Each is the index of a class, UNLABELLED, or `held_out` of an index.
+    So does the ``separation``, if the labels are instances.
     """
 
     data: np.ndarray
@@ -34,6 +36,7 @@ class Crop(NamedTuple):
     targets: np.ndarray
     example: int
     weight: float = 1.0
+    separation: np.ndarray | None = None
 
 
 class Anchors(NamedTuple):
@@ -91,6 +94,7 @@ class Pool:
             digest.update(f"{crop.box} {crop.data.shape}".encode())
             digest.update(crop.data.astype(np.float32, order="C").data)
             digest.update(crop.targets.tobytes())
+            digest.update(b"" if crop.separation is None else crop.separation.tobytes())
         return digest.hexdigest()[:16]
 
 
@@ -143,6 +147,7 @@ def _survey(place: LabelBlock, reader: BlockReader, margin: Shape) -> tuple[int,
     box, image = Region.around(targets >= 0), reader.labelling.examples[place.example].image
     outer = box.shifted(reader.labelling.region(place).start).grown(margin, image.spatial_shape)
     n_bytes = outer.size * len(reader.channels) * min(image.dtype.itemsize, 4) + box.size
+    n_bytes += box.size * (reader.labelling.zero == "instances")
     objects = np.maximum(targets := targets[box.slices], 0)
     edges = sum(np.count_nonzero(np.diff(objects, axis=axis)) for axis in (-2, -1))
     return n_bytes, _counts(targets, len(reader.classes)), int(edges)
@@ -159,7 +164,11 @@ def _read(place: LabelBlock, reader: BlockReader, margin: Shape) -> Crop:
     if data.dtype.itemsize > 4 or data.dtype.kind == "f":
         with np.errstate(over="ignore"):  # what is not finite here lies far from any label
             data = np.nan_to_num(data.astype(np.float32))
-    return Crop(np.ascontiguousarray(data), inner, targets, place.example)
+    separation, labelling = None, reader.labelling
+    if labelling.zero == "instances":
+        box = box.shifted(labelling.region(place).start)
+        separation = separation_target(labelling, place.example, place.frame, box)
+    return Crop(np.ascontiguousarray(data), inner, targets, place.example, separation=separation)
 
 
 def _counts(targets: np.ndarray, n_classes: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from sepdask.geometry import Region
 from sepdask.kernels.classify.pointwise import to_probabilities
 from sepdask.kernels.network.architecture import Architecture
 from sepdask.kernels.network.training import Backpropagation
-from sepdask.learn.network.loss import Loss
+from sepdask.learn.network.loss import Loss, separation_gradient
 from sepdask.learn.network.optimiser import Optimiser, OptimiserState
 from sepdask.learn.network.patches import Patches
 from sepdask.learn.network.pool import UNLABELLED, held_out
@@ -53,14 +53,18 @@ def descend(steps: LocalSteps, task: TrainingTask) -> tuple[np.ndarray, Optimise
     for index, learning_rate in enumerate(steps.learning_rates, steps.first):
         total = 0.0
         for _ in range(task.batch):
-            image, targets = task.patches.draw(rng, is_final=steps.is_final)
+            image, targets, *separation = task.patches.draw(rng, is_final=steps.is_final)
             if targets.max() == UNLABELLED:  # all of it is held out
                 continue
             run.image[...] = image.reshape(run.image.shape)
             run.forward()
             logits = run.outputs.copy().reshape(len(run.outputs), -1)
-            errors, weight = task.loss.gradient(logits, targets.ravel(), state["loss"])
-            run.errors[...] = errors.reshape(run.errors.shape)
+            n, targets = task.loss.n_logits, targets.ravel()
+            errors, weight = task.loss.gradient(logits[:n], targets, state["loss"])
+            run.errors[:n] = errors.reshape(n, *run.errors.shape[1:])
+            if separation:
+                errors = separation_gradient(logits[n:], separation[0].ravel(), targets)
+                run.errors[n] = errors.reshape(run.errors.shape[1:])
             run.backward()
             total += weight
         if total:

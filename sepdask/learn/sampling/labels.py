@@ -111,9 +111,12 @@ class Labelling:
         return self.read_region(place.example, place.frame, self.region(place))
 
     def read_region(
-        self, example: int, frame: int, region: Region
+        self, example: int, frame: int, region: Region, *, as_ids: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the class values in a region of an example's image, and where it is labelled."""
+        """Return the class values in a region of an example's image, and where it is labelled.
+
+        Instances are all of class 1, unless they are read ``as_ids``.
+        """
         classes, labelled = np.zeros(region.shape, np.uint8), np.zeros(region.shape, bool)
         inside = read_mask(self.examples[example].mask, region, frame)
         for source in self.examples[example].labels if inside.any() else ():
@@ -124,7 +127,10 @@ class Labelling:
             given = given & inside[here]
             if self.zero == "unlabelled":
                 given &= values != 0
-            values = self._as_classes(values, given, source.name)
+            if as_ids:
+                values = np.where(given, values, 0).astype(np.uint64)
+            else:
+                values = self._as_classes(values, given, source.name)
             classes = classes.astype(np.promote_types(classes.dtype, values.dtype), copy=False)
             np.copyto(classes[here], values, where=given)
             labelled[here] |= given
