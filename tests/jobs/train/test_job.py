@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -75,7 +77,7 @@ def test_instances_are_one_class():
         sd.train(image, given, bank=BANK, classifier="logistic", zero=zero)
         for given, zero in [(instances, "instances"), (labels == 1, None)]
     ]
-    assert models[0].fingerprint() == models[1].fingerprint()
+    assert replace(models[0], instances=None).fingerprint() == models[1].fingerprint()
 
 
 def test_labels_and_nan_outside_the_mask_are_ignored():
