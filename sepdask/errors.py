@@ -17,12 +17,12 @@ _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("doubts", default=()
 
 
 def without_credentials(text: str) -> str:
-    """``text``, less the user, the password and the query of each URL in it."""
+    """Return ``text`` without the user, the password and the query of each URL in it."""
     return _QUERY.sub(r"\1...", _USER.sub("", text))
 
 
 def counted(count: int, noun: str) -> str:
-    """As in "1 core" and "2 cores"."""
+    """Return a number with its noun in the singular or plural: "1 core", "2 cores"."""
     return f"{count} {noun}{'s' * (count != 1)}"
 
 

@@ -156,7 +156,7 @@ def is_xarray(array: Any) -> bool:
 
 
 def real_array(array: Any) -> Any:
-    """The NumPy or dask array in ``array``. A chunked array on disk becomes a lazy one."""
+    """Return the NumPy or dask array in ``array``. A chunked array on disk becomes lazy."""
     if is_xarray(array):
         array = array.data
     if isinstance(array, np.ma.MaskedArray):
@@ -179,7 +179,7 @@ def real_array(array: Any) -> Any:
 def like(
     original: Any, result: Any, dim: str, labels: Sequence[int], dims: Sequence[Hashable]
 ) -> Any:
-    """``result`` (dim, *dims), with the coordinates of ``original`` if that is a DataArray."""
+    """Return ``result`` (dim, *dims), with the coordinates of ``original`` if it is a DataArray."""
     if not is_xarray(original):
         return result
     coords = {name: c for name, c in original.coords.items() if set(c.dims) <= set(dims)}

@@ -50,7 +50,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def _spare_the_collector() -> None:
-    """It would search the libraries for garbage as they load, and at exit, for a second in all."""
+    """Pause garbage collection while libraries load, and at exit. That saves a second."""
     gc.disable()
     resume = threading.Timer(_START_SECONDS, gc.enable)
     resume.daemon = True

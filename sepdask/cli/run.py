@@ -101,7 +101,7 @@ def _task_fields(task: "Task", pipeline: "Pipeline") -> dict[str, Any]:
 
 
 def _lines(pipelines: list["Pipeline"], dry_run: bool, part: str | None) -> Iterator[str]:
-    """Failures come last, and a real run only counts what it found finished."""
+    """Yield the lines to print, failures last. Only a dry run lists finished inputs."""
     for pipeline in sorted(pipelines, key=lambda pipeline: pipeline.error is not None):
         if dry_run or pipeline.state != "finished":
             yield from (printable(without_credentials(line)) for line in _described(pipeline))

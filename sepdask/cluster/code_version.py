@@ -1,4 +1,4 @@
-"""Which sepdask this is. Two checkouts can share a version, so the code itself is compared."""
+"""Identify this sepdask by a hash of its source, as two checkouts can share a version."""
 
 import hashlib
 from pathlib import Path

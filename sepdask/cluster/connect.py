@@ -55,7 +55,7 @@ def connect(
         elif workers is not None or memory is not None:
             cluster = opened.enter_context(process_cluster(*_process_sizes(workers, memory)))
             client = opened.enter_context(new_client(cluster))
-            # Even these load the code afresh, which may have changed since this process did.
+            # Local workers import the code afresh, and it may have changed since we did.
             opened.enter_context(checking_workers(client, []))
         elif client is None and (client := _current_client()) is None:
             cluster = opened.enter_context(thread_cluster(usable_cores()))

@@ -36,7 +36,10 @@ WORKER_ENVIRONMENT = {
 
 
 def name_in_process_addresses() -> None:
-    """Name them after loopback. Left to itself, Dask opens a socket towards a public host."""
+    """Use the loopback IP in Dask's in-process addresses.
+
+    Dask would otherwise find an IP by opening a socket towards a public host.
+    """
     inproc.global_manager._ip = inproc.global_manager._ip or LOOPBACK
 
 
@@ -61,7 +64,7 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 class _Private:
-    """Gives a Dask server no HTTP port, and a scratch folder that only this user can enter."""
+    """A mixin for Dask servers: no HTTP port, and a scratch folder private to this user."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         chosen = options.get("local_directory") or dask.config.get("temporary-directory", None)
@@ -90,7 +93,7 @@ class BatchWorker(_Private, distributed.Worker):
 
 
 class ProcessWorker(Worker):
-    """Ignores Ctrl-C, which reaches the whole process group: the driver decides when to stop."""
+    """A worker that ignores Ctrl-C, so that only the driver decides when to stop."""
 
     async def start_unsafe(self) -> distributed.Worker:
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -150,7 +150,7 @@ class Partitions:
         return Partitions(self._client, self._parts + other._parts)
 
     def take(self, indices: Iterable[int | Sequence[int]]) -> Partitions:
-        """Select or repeat partitions. A list of indices makes one that is a list of those."""
+        """Return the partitions at ``indices``. A nested list gives one partition of those."""
         parts = self._parts
         chosen = [[parts[j] for j in i] if isinstance(i, Sequence) else parts[i] for i in indices]
         return Partitions(self._client, chosen)
@@ -254,7 +254,7 @@ def _add(a: Any, b: Any) -> Any:
 
 
 def _round_robin(client: Client, count: int) -> list[dict[str, Any]]:
-    """Keywords for ``count`` calls of `Client.submit` that prefer each worker in turn."""
+    """Return keywords for ``count`` calls of `Client.submit`, one worker after another."""
     wait_for_worker(client)
     places = [{"workers": [w], "allow_other_workers": True} for w in sorted(client.nthreads())]
     return list(itertools.islice(itertools.cycle(places or [{}]), count))
@@ -267,7 +267,7 @@ def _broadcast(client: Client, value: Any) -> Future:
 
 
 def _send(client: Client, value: Any, *, pins: bool = True, **place: Any) -> Future:
-    """Put ``value`` on a worker. If it ``pins`` them, the tasks that need it run there.
+    """Put ``value`` on a worker. With ``pins``, tasks that need it run on that worker.
 
     It goes as a task's argument, which the scheduler keeps, as scattered data dies with its
     worker. A value that is too large for the scheduler goes to every worker instead.

@@ -98,7 +98,7 @@ def is_own(client: Client) -> bool:
 
 
 def _report_unless_late(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """Report an event loop's error, unless it is a time-out of Dask's that fell as it closed."""
+    """Log an event loop's error, except Dask's time-outs during shutdown."""
     is_late = "never retrieved" in context["message"]
     if not (is_late and isinstance(context.get("exception"), TimeoutError)):
         loop.default_exception_handler(context)

@@ -1,4 +1,4 @@
-"""Waiting on a cluster, but not for ever when it has no workers."""
+"""Wait for a cluster's tasks, with a time-out while it has no workers."""
 
 import asyncio
 import concurrent.futures

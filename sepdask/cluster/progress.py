@@ -17,7 +17,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-# Lines come at a tenth of the time so far, within these seconds, so that days make a short log.
+# Seconds between lines: a tenth of the elapsed time, within these limits, to keep logs short.
 _MIN_GAP, _MAX_GAP = 5.0, 60.0
 
 logger = logging.getLogger(__name__)

@@ -72,7 +72,7 @@ def usable_memory() -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of all above it, whose limits apply too."""
+    """Return the folders of this process's cgroup and its parents, whose limits all apply."""
     for line in _text(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):

@@ -69,7 +69,7 @@ _PROCESS = _ProcessCaps()
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """Limit each library to one thread meanwhile."""
+    """Limit each library to one thread inside the ``with`` block."""
     libraries = _libraries(len(sys.modules))
     with ExitStack() as undo:
         for library in filter(_counts_by_thread, libraries):

@@ -1,4 +1,4 @@
-"""Keeping out of a job the workers that have another sepdask, or cannot see its storage."""
+"""Check that workers have the same sepdask and see the job's storage, and exclude the rest."""
 
 import inspect
 import pickle

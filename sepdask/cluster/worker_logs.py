@@ -1,4 +1,4 @@
-"""Bringing the workers' log records, and their comings and goings, into the driver's log."""
+"""Forward the workers' log records to the driver's log, and log workers that join or leave."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ _forwarding: WeakSet[Client] = WeakSet()
 
 @contextmanager
 def forwarding_logs(client: Client) -> Iterator[None]:
-    """Log here what the workers log meanwhile, if the ``sepdask`` logger is set to INFO or less."""
+    """Forward workers' records inside the block, if the ``sepdask`` logger shows INFO."""
     if client in _forwarding or not logs.logger.isEnabledFor(logging.INFO):
         yield
         return

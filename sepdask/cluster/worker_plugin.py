@@ -35,7 +35,10 @@ async def answer(identity: str, probes: bytes, dask_worker: Any) -> tuple[str, s
 
 
 async def _problem(identity: str, probes: bytes) -> str | None:
-    """Why this worker cannot take part. Only the same sepdask can unpickle ``probes``."""
+    """Return why this worker cannot run the job, or None.
+
+    The code is checked first, as only the same sepdask can unpickle ``probes``.
+    """
     return code_problem(identity) or await asyncio.to_thread(_storage_problem, probes)
 
 

@@ -128,7 +128,7 @@ def _check_basis(basis: object, size: Shape) -> None:
 
 
 def _sufficient_rank(shape: Shape) -> int:
-    """A rank at which any bank of this (J, *size) shape is matched exactly."""
+    """Return a rank at which any bank of this (J, *size) shape is matched exactly."""
     return math.prod(shape) // max(shape)
 
 
@@ -151,7 +151,7 @@ def _at_rank(filters: np.ndarray, method: str, seed: int, rank: int) -> Separabl
 
 
 def error_floors(filters: np.ndarray) -> np.ndarray:
-    """For K = 0, 1, …, the error below which no K filters can go, separable or not."""
+    """Return the least error that any K filters can reach, for K = 0, 1, and so on."""
     energies = np.linalg.svd(filters.reshape(len(filters), -1), compute_uv=False) ** 2
     lost = np.append(np.cumsum(energies[::-1])[::-1], 0)
     return np.sqrt(lost / (lost[0] or 1))

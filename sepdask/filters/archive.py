@@ -30,7 +30,7 @@ StrPath = str | os.PathLike[str]
 
 
 class LimitError(InputError):
-    """A value is past a stated limit, so its file is not called damaged."""
+    """A saved value exceeds a documented limit. Its file is not damaged."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ _STORED_IN_1980 = b"\0\0\0\0\x21\0"  # the method, time and date in a zip's head
 
 
 def may_be_replaced(path: Location) -> bool:
-    """Whether it is empty or one of ours, even cut short: our zip starts with meta.json."""
+    """Whether the file is empty or a sepdask archive, even a truncated one."""
     with path.open("rb") as file:
         start = file.read(39)
     return not start or (start[:2], start[8:14], start[30:]) == (
@@ -161,7 +161,7 @@ class _NewerFormatError(InputError):
 
 @contextmanager
 def open_archive(path: StrPath) -> Iterator[Archive]:
-    """Read a file. A fault in it, or in the value built from it in the block, is refused."""
+    """Read an archive. Errors in it, or inside the ``with`` block, become InputError."""
     source = located(path)
     content = _download(source) if isinstance(source, Url) else source
     if content is None or (isinstance(content, Path) and not content.is_file()):

@@ -118,7 +118,7 @@ class SeparableBank:
         return SeparableBank(self.factors)
 
     def reconstruct(self) -> FilterBank:
-        """The J filters written out in full (K, without weights)."""
+        """Return the J filters in full, as a `FilterBank`; without weights, the K filters."""
         filters = outer_products(self.factors)
         if self.weights is not None:
             filters = np.tensordot(self.weights, filters, axes=1)
@@ -151,14 +151,14 @@ def full_filters(bank: Bank | ArrayLike) -> np.ndarray:
 
 
 def one_slice_deep(bank: Bank) -> Bank:
-    """A 2D bank as a 3D one, which filters each slice of a stack alone."""
+    """Return a 2D bank as a 3D one of depth 1, which filters each slice of a stack alone."""
     if isinstance(bank, FilterBank):
         return FilterBank(bank.filters[:, None])
     return SeparableBank([np.ones((bank.rank, 1)), *bank.factors], bank.weights)
 
 
 def first_filters(bank: Bank) -> np.ndarray:
-    """The full filters that a picture shows. Expanding all of them might not fit in memory."""
+    """Return the first few filters in full, for a picture. All might not fit in memory."""
     if isinstance(bank, FilterBank):
         return bank.filters[:MAX_SHOWN]
     if bank.weights is None:

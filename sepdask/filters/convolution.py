@@ -57,10 +57,11 @@ def convolve(
 
 
 def count_multiplications(bank: Bank, shape: Sequence[int], *, method: str = "direct") -> int:
-    """What the filter paper counts for applying ``bank`` to an image of ``shape``.
+    """Count the multiplications that applying ``bank`` to an image of ``shape`` takes.
 
-    This is Eq. 10 for a FilterBank, Eq. 12 for a SeparableBank without weights, Eq. 13 for one
-    with weights, and Eq. 11 (one transform of the whole image, c = 2) for ``method="fft"``.
+    This is the filter paper's Eq. 10 for a FilterBank, Eq. 12 for a SeparableBank without weights,
+    Eq. 13 for one with weights, and Eq. 11 (one transform of the whole image, c = 2) for
+    ``method="fft"``.
     """
     check_bank(bank)
     if not isinstance(shape, Sequence) or len(shape) != bank.ndim:

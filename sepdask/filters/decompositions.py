@@ -1,4 +1,4 @@
-"""Two searches for K separable filters whose weighted sums come close to a bank.
+"""Two algorithms that find K separable filters whose weighted sums approximate a bank.
 
 Each takes (J, *size) filters of total norm 1. After each of its stages it yields the filters so
 far, as one (K, size_i) array of unit rows for each axis.

@@ -43,7 +43,7 @@ class DirectConvolution:
 
 
 def share(sweep: Callable[[Iterable[Region]], None], tiles: Grid, threads: int) -> None:
-    """Process ``tiles`` on threads: each calls ``sweep`` with one shared iterator of them."""
+    """Process ``tiles`` on threads. Each thread calls ``sweep`` with one shared iterator."""
     waiting = iter(list(tiles))  # a list's iterator can be shared between threads
     if threads == 1:
         sweep(waiting)

@@ -1,1 +1,1 @@
-"""Pictures of results."""
+"""HTML reports and plots."""

@@ -20,7 +20,7 @@ _REMEDY = "Give it with images= (--image) to see the result over it."
 def find_input(
     own: Mapping[str, Any], result: Image, given: Any, axes: str | None, level: int | None
 ) -> Input | str:
-    """Return the ``given`` image, or else the recorded one if unchanged, or why there is none."""
+    """Return the ``given`` image, else the recorded one if unchanged, else the reason."""
     job = _first_job(own["job"])
     recorded = job.get("image") or {}
     pixels = recorded.get("pixels", {})

@@ -61,7 +61,7 @@ class Assessment:
 
     @cached_property
     def _adaptations(self) -> list[Adaptation]:
-        """To each image, as `segment` would make them."""
+        """The model's adaptation to each image, as `segment` would make it."""
         examples = self.labelling.examples
         return [ImageAdapter(self.model, e.image, e.mask).adaptation for e in examples]
 

@@ -123,7 +123,7 @@ class _Finest:
         }
 
     def values(self, channel: int) -> Row:
-        """A close-up where there is much contrast."""
+        """Return a close-up of one channel, where it has most contrast."""
         some = self.sample.pieces[:: -(-len(self.sample.pieces) // 32)]
         frame, box = max(some, key=lambda piece: _contrast(self.result, piece, channel))
         plane = self._plane(frame, box, np.array(box.shape) // 2)

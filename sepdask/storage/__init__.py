@@ -1,1 +1,1 @@
-"""Files by path or URL, below everything that reads or writes one."""
+"""Reading and writing files by path or URL, with retries."""

@@ -1,4 +1,4 @@
-"""How a store is reached. Nothing here is secret, so it travels to workers with each URL."""
+"""Settings for reaching a store. They hold no secrets, so each URL takes them to the workers."""
 
 import os
 import re
@@ -42,7 +42,7 @@ _configured: list[tuple[str | None, bool | list[str]]] = [(None, False)]
 
 @dataclass(frozen=True)
 class Access:
-    """``server`` is an endpoint, or Azure's account. Credentials are each machine's own."""
+    """A store's settings, without credentials. ``server`` is an endpoint, or Azure's account."""
 
     server: str | None = None
     anonymous: bool = False
@@ -73,7 +73,7 @@ class Access:
 def configured(
     *, endpoint: str | None = None, anonymous: bool | list[str] = False
 ) -> Iterator[None]:
-    """Settings for the URLs that this process opens meanwhile, which keep them afterwards.
+    """Apply these settings to URLs that are opened inside the block. Each URL keeps them.
 
     ``endpoint`` is the server of ``s3://``. ``anonymous`` is for every URL, or for those under
     the listed prefixes. None and False leave the choice to the environment.

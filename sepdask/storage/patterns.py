@@ -1,4 +1,4 @@
-"""Patterns of paths and of URLs, which never lead into a zarr store."""
+"""Expand glob patterns of paths and URLs, without descending into zarr stores."""
 
 import re
 from collections.abc import Iterator, Sequence

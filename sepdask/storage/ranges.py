@@ -1,4 +1,4 @@
-"""Many requests at once, within a bound on memory, as each mostly waits."""
+"""Read byte ranges with concurrent requests, in bounded memory."""
 
 import itertools
 from collections import deque
@@ -35,7 +35,7 @@ def concurrently(
     items: Iterable[Item],
     size: Callable[[Item], int] = lambda _: 0,
 ) -> Iterator[Result]:
-    """As `map`, but running ahead while the results' ``size`` in bytes allows."""
+    """Like `map`, but on threads that prefetch results up to a total ``size`` in bytes."""
     pool = ThreadPoolExecutor(AT_ONCE, "sepdask-request")
     running: deque[tuple[Future[Result], int]] = deque()
     try:

@@ -69,7 +69,10 @@ def request(url: str, access: Access, action: Callable[[Any], Result]) -> Result
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the server refused, and did not fail. Only then is something optional absent."""
+    """Whether the server refused the request, as opposed to failing.
+
+    Only then may an optional file be taken to be absent.
+    """
     return not isinstance(error, StoreError) or error.errno in _REFUSALS
 
 
@@ -124,7 +127,7 @@ def _server(url: str, access: Access) -> tuple[str, str | None]:
 
 
 def classify(error: Exception) -> OSError:
-    """Turn any library's error into an OSError with one of a few errnos, and no secret."""
+    """Convert any library's error to an OSError with a known errno and no credentials."""
     reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
     reason = without_credentials(reason).partition("\n")[0]
     status = http_status(error)

@@ -1,4 +1,7 @@
-"""Reads over HTTP. fsspec's own take a failure for absence, and a whole file for a range of it."""
+"""Read files and byte ranges over HTTP.
+
+fsspec's own reader takes a failure for a missing file, and a whole file for a range of it.
+"""
 
 import errno
 import re

@@ -50,7 +50,7 @@ class BatchJobs:
         self._jobs: dict[str, _Job] = {}
         self._ending = threading.Event()
         self._failures = 0
-        self._informed = time.monotonic()  # when a job's fate was last known
+        self._informed = time.monotonic()  # when any job's state was last known
         self._refused_since: float | None = None
         self._error: Exception | None = None
 

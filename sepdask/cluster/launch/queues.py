@@ -19,7 +19,7 @@ _LOG_LINES = 8
 
 @dataclass(frozen=True)
 class System:
-    """A batch system's commands. ``stuck`` matches the state of a job that waits in vain."""
+    """A batch system's commands. ``stuck`` matches the states of jobs that cannot progress."""
 
     submit: str
     cancel: str

@@ -1,4 +1,4 @@
-"""What every kind of cluster offers, and the two kinds that need no other software."""
+"""The base class of cluster descriptions, and those of local and running clusters."""
 
 import importlib.util
 from abc import ABC, abstractmethod
@@ -134,7 +134,7 @@ def require(kind: str, module: str) -> None:
 
 
 def interface_problem(interface: str | None) -> str | None:
-    """Why this machine cannot listen on ``interface``, if it cannot."""
+    """Return why this machine cannot listen on ``interface``, or None if it can."""
     try:
         if interface is not None:
             get_ip_interface(interface)

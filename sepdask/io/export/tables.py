@@ -134,5 +134,5 @@ class TableFile(ExportFile):
 
 
 def as_text(text: str) -> str:
-    """Return ``text`` with an apostrophe wherever a spreadsheet would begin a formula."""
+    """Escape spreadsheet formulas in ``text``, by putting an apostrophe before them."""
     return _FORMULA.sub(r"\1'", text)

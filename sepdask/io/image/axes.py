@@ -61,7 +61,7 @@ def standard_unit(spelling: object) -> str | None:
 
 
 def may_be_depth(name: str | None) -> bool:
-    """Return whether an axis of this name may be taken for z: it says nothing to the contrary."""
+    """Return whether an axis of this name may be taken for z."""
     return name is None or bool(_MAY_BE_DEPTH.fullmatch(str(name)))
 
 

@@ -47,7 +47,7 @@ class _StretchedReader:
         self.chunks: Shape = (1, *coarse.spatial_chunks)
 
     def under(self, region: Region, frame: int) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The mask's own voxels under ``region``, and which one each index along an axis takes."""
+        """Return the mask's voxels under ``region``, and the index into them along each axis."""
         indices = list(map(_Axis.indices, self.axes, region.start, region.stop))
         box = Region(tuple(int(i[0]) for i in indices), tuple(int(i[-1]) + 1 for i in indices))
         if self.values:

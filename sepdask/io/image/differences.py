@@ -43,7 +43,7 @@ def changed(name: object, reason: str, *, is_suspect: bool) -> InputChangedError
 def differences(
     recorded: Mapping[str, Any], current: Mapping[str, Any], *, finished: bool = False
 ) -> list[str]:
-    """One phrase, such as "its image pixels have changed (...)", for each difference.
+    """Return a phrase, such as "its image pixels have changed (...)", for each difference.
 
     ``finished`` says that the ``recorded`` fingerprint is that of a finished output.
     """
@@ -72,7 +72,10 @@ def _differences(old: Any, new: Any, within: str, finished: bool) -> Iterator[st
 
 
 def image_differences(old: Any, new: Any, may_be_unknown: Any = ()) -> list[str]:
-    """Phrases that follow an input's name. Fields that ``may_be_unknown`` count only if set."""
+    """Return how two images' fingerprints differ, as phrases that follow the input's name.
+
+    Fields that ``may_be_unknown`` count only if they are set.
+    """
     found = [
         f"{words} was {_field(key, old)} and is now {_field(key, new)}"
         for key, words in _IMAGE_FIELDS.items()
@@ -116,7 +119,7 @@ def _without_views(pixels: Any) -> tuple[dict[str, Any], Any]:
 
 
 def _chunk_change(old: Any, new: Any) -> str | None:
-    """Only what both runs could look at is compared."""
+    """Describe how the chunks differ, comparing only what both runs could list."""
     if old["pixels"].get("array") != new["pixels"].get("array"):
         return None
     for name, before in old.get(CHUNK_FILES, {}).items():

@@ -45,7 +45,7 @@ def refuse_intensities(
 
 
 def counts_without_zero(image: Image) -> dict[int, int]:
-    """The voxels of each value in a sample, if there are several values and none is 0; else {}."""
+    """Count each value in a sample, if it has several and no 0. Otherwise return {}."""
     image = unstretched(image)
     if image.dtype == bool or "classes" in (image.stored.provenance or {}):
         return {}
@@ -98,7 +98,7 @@ def _fullest_rows(values: np.ndarray) -> np.ndarray:
 
 
 def _looks_like_intensities(boxes: list[np.ndarray]) -> bool:
-    """Whether most values lie mostly in specks that touch other values.
+    """Whether most values occur mainly in tiny patches that touch other values.
 
     An object's voxels share its label with their neighbours, however many objects there are. Each
     value has one vote, so wide areas of 0 or of a saturated value do not hide the rest.

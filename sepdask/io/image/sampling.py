@@ -33,7 +33,7 @@ def sample_boxes(
     seed: int = 0,
     is_sparse: bool = False,
 ) -> Iterator[SampledBox]:
-    """Yield the boxes that are not constant inside the mask, in random order. Stop at will.
+    """Lazily yield random boxes that are not constant inside the mask.
 
     First ``tries`` boxes from anywhere are read. Then as many are read where a zarr store has
     chunk files, which finds a small specimen in a huge empty field. An image that ``is_sparse``

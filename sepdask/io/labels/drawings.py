@@ -49,7 +49,7 @@ class Drawing:
 
     @property
     def is_strokes(self) -> bool:
-        """Whether what was left undrawn is unlabelled: it has no area, or has background."""
+        """Whether undrawn voxels are unlabelled: if it has no areas, or a background class."""
         shapes = self.shapes
         return all(s.kind != "area" for s in shapes) or any(
             self.is_background(s.label) for s in shapes

@@ -1,4 +1,4 @@
-"""What is known of a label image without reading it: its names, and where it has labels."""
+"""Find a label image's class names and non-empty boxes, without reading its voxels."""
 
 from __future__ import annotations
 

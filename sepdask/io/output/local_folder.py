@@ -174,7 +174,7 @@ def _walk(folder: Path, prefix: str) -> Iterator[str]:
 
 
 def _swept(draft: Path) -> OSError:
-    """Return a transient error, so that the write is retried."""
+    """Return the error for a draft that another run removed. It is transient, to be retried."""
     return OSError(errno.EAGAIN, "Another run removed a file that was being written", str(draft))
 
 

@@ -1,4 +1,4 @@
-"""What runs note about an output besides its values: doubts, and checksums of its tables.
+"""An output's notes: its doubts, and the checksums of its tables.
 
 The notes are lists in the root's ``sepdask`` attributes. While the output is unfinished, many
 processes may have doubts at once, so each is a small file until the last run gathers them.

@@ -36,7 +36,7 @@ class OwnFiles:
 
     @classmethod
     def of(cls, folder: OutputFolder) -> "OwnFiles":
-        """Return those of the output in ``folder``, going by its own metadata."""
+        """Return the own files of the output in ``folder``, going by its metadata."""
         inventory = take_inventory(folder)
         if inventory is None:
             return cls((), ())

@@ -1,4 +1,4 @@
-"""What a stage keeps of each shard besides voxels: one file of named arrays of any shape."""
+"""Packs: files of named arrays, in which a stage keeps intermediate results for each shard."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -16,7 +16,7 @@ from sepdask.geometry import Region, Shape, round_up
 
 @dataclass(frozen=True)
 class Caller:
-    """``function`` gets boxes that start at multiples of ``step`` from the image's origin.
+    """Calls ``function`` on boxes that start at multiples of ``step`` from the origin.
 
     Their lengths are those in ``fixed_shape`` where it has any, and else multiples of ``step``.
     Where that goes past the image's far edge, the image is mirrored.

@@ -1,4 +1,4 @@
-"""What `apply` computes in each block, and what it first finds out about the function."""
+"""The task of `apply`, and the trial call that finds the function's result and checks its halo."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _network_caller(network: OnnxNetwork, image: Image, spec: Apply) -> Caller:
 
 @dataclass(frozen=True)
 class ApplyTask(BlockTask):
-    """``result`` describes what the function returns, as `estimate` finds it."""
+    """Applies the function to a block. ``result`` is the description that `estimate` made."""
 
     caller: Caller
     identity: str
@@ -233,7 +233,7 @@ def _describe(result: np.ndarray) -> dict[str, Any]:
 
 
 def _are_probabilities(values: np.ndarray) -> bool:
-    """One channel from 0 to 1, or several that add up to 1."""
+    """Whether the result is one channel from 0 to 1, or several that add up to 1."""
     if values.dtype.kind != "f" or not 0 <= values.min() <= values.max() <= 1:
         return False
     return len(values) == 1 or bool(np.allclose(values.sum(axis=0), 1, atol=0.01))

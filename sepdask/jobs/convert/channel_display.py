@@ -27,7 +27,7 @@ def is_photograph(image: Image) -> bool:
 def sampled_windows(
     image: Image, values_in: Callable[[int, Region], np.ndarray], n_channels: int, dtype: np.dtype
 ) -> Estimates:
-    """OME's window for each channel of ``values_in(frame, box)``, over a few boxes of ``image``."""
+    """Return OME's display window for each channel of ``values_in(frame, box)``, from a sample."""
     rows = [np.empty((n_channels, 0), dtype)]
     random = np.random.default_rng(0)
     for frame, box in _boxes(image, random):

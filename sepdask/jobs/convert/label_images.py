@@ -59,7 +59,7 @@ def _aligned(group: zarr.Group, image: Image) -> Image:
 
 
 def legends(image: Image, channels: Sequence[int], names: Sequence[str]) -> dict[str, Any]:
-    """What the values of one of our outputs mean, by the path of each group of its copy."""
+    """Return what the values of one of our outputs mean, for each group of its copy, by path."""
     own = image.stored.provenance or {}
     if own.get("is_probability") and list(channels) == list(range(image.n_channels)):
         return {"": {"is_probability": True}}
@@ -78,7 +78,7 @@ def legends(image: Image, channels: Sequence[int], names: Sequence[str]) -> dict
 
 
 def downsampling_rule(labels: Image) -> Rule:
-    """A rule that invents no label, and in which objects win over the background."""
+    """Return the pyramid's rule for labels: it invents none, and prefers objects."""
     own = labels.stored.provenance or {}
     if not own.get("background"):
         return first_object

@@ -72,11 +72,11 @@ class JobSpec(Fields, Generic[Result]):
         raise TypeError(f"{type(self).__name__} must define execute.")
 
     def numbers(self, result: Result) -> dict[str, Any]:
-        """The columns that it adds to a job file's summary."""
+        """Return the columns that the job adds to a job file's summary."""
         return {}
 
     def summarise(self, result: Result) -> Summary:
-        """What the command line prints of ``result``."""
+        """Return what the command line prints of ``result``."""
         raise TypeError(f"{type(self).__name__} must define summarise.")
 
 

@@ -18,7 +18,7 @@ Check = Callable[[str, Any], Any]
 
 @dataclass(frozen=True)
 class Option:
-    """What a field's type alone does not say. Give it as ``Annotated[type, Option(...)]``."""
+    """A field's flag, checks and role in job files. Give it as ``Annotated[type, Option()]``."""
 
     metavar: str | None = None
     """What stands for the value in --help."""
@@ -140,7 +140,7 @@ def _field_docs(owner: type) -> dict[str, str]:
 
 @cache
 def _docs_in_file(path: str) -> dict[str, dict[str, str]]:
-    """By class and field. Python itself does not keep the docstrings of attributes."""
+    """Return fields' docstrings by class and name, from the source, as Python drops them."""
     module = ast.parse(Path(path).read_bytes())
     return {
         node.name: {

@@ -39,8 +39,9 @@ _MIN_VOXELS_TO_LEARN = 64 * 64  # with fewer, the atoms fit the noise, and cosin
 
 @dataclass(frozen=True)
 class Settings:
-    """``given`` is each channel's noise, unless that is to be estimated.
+    """The checked settings of `denoise`.
 
+    ``given`` is each channel's noise, unless that is to be estimated.
     ``dtype`` is the result's type if the user chose one. ``refine`` is None for an output of a
     version that had no such setting, and did not refine.
     """
@@ -72,7 +73,7 @@ class Settings:
         return cls(noise, given, atoms, method, size, stride, spec.seed, dtype, spec.refine)
 
     def continuing(self, job: dict[str, Any]) -> Settings:
-        """These settings, with the defaults of the version that recorded ``job`` in an output."""
+        """Return these settings with the defaults of the version that recorded ``job``."""
         if job.get("kind") != "denoise" or "refine" in job:
             return self
         return replace(self, refine=None, noise="gaussian" if self.noise == "auto" else self.noise)
@@ -119,7 +120,7 @@ class Settings:
         return estimates
 
     def placeholders(self, source: Image, mask: Image | None, *, for_timing: bool) -> Estimates:
-        """Estimates to plan with. The noise decides how long coding takes, but not its memory."""
+        """Return stand-in estimates for a plan. The noise affects coding's time, not memory."""
         channels = range(source.n_channels)
         if for_timing:
             return [self._with_cosines(self._noise(source, mask, c)) for c in channels]
@@ -150,7 +151,7 @@ class Settings:
         return noise
 
     def _with_cosines(self, noise: Noise) -> dict[str, Any]:
-        """A channel's estimates, with the dictionary that learning starts from if it needs one."""
+        """Return a channel's estimates, with the initial DCT dictionary if it needs one."""
         if self.method is None or noise == GaussianNoise(0):
             return {"noise": asdict(noise)}
         start = first_dictionary(self.method, self.size, None)

@@ -55,7 +55,7 @@ def task_for(spec: Denoise) -> DenoiseTask:
 
 @dataclass(frozen=True)
 class DenoiseTask(BlockTask):
-    """``denoisers`` has one for each channel, once the estimates are known."""
+    """Denoises a block. ``denoisers`` has one for each channel, once they are estimated."""
 
     settings: Settings
     skip_nan: bool

@@ -85,7 +85,7 @@ def _response_names(image: Image, channels: Sequence[int], n_filters: int) -> li
 
 @dataclass(frozen=True)
 class FeaturesTask(BlockTask):
-    """``windows`` are the ranges of values in which a viewer first shows the responses."""
+    """Filters a block. ``windows`` are the responses' default display ranges."""
 
     features: Features
     names: Sequence[str]

@@ -1,4 +1,4 @@
-"""Checking shards against their record, and dropping the entries of those to be made again."""
+"""Check shards against their record, and mark damaged ones as unfinished."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

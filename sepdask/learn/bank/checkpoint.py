@@ -36,7 +36,7 @@ class Checkpoint(CheckpointFile):
     kind = "filter_checkpoint"
 
     def load(self) -> tuple[BankState, list[Partition]] | None:
-        """What was last saved, or None if nothing was. Another run's file is refused."""
+        """Return the saved state, or None if there is none. Refuse another run's file."""
 
         def contents(archive: Archive) -> tuple[BankState, list[Partition]]:
             parts = (archive.part(f"partition{i}") for i in range(archive.meta["n_partitions"]))
@@ -50,10 +50,10 @@ class Checkpoint(CheckpointFile):
 
 
 def size_in_checkpoint(path: StrPath | None) -> tuple[int, ...] | None:
-    """The size of the filters that are being learned there, if any are."""
+    """Return the size of the filters in the checkpoint, or None if there are none."""
     if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
         return None
-    # What is wrong with the file is for `Checkpoint` to say.
+    # `Checkpoint` reports a bad file later.
     with suppress(InputError), open_archive(path) as archive:
         return tuple(archive.meta["fingerprint"]["size"])
     return None

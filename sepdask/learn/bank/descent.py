@@ -36,7 +36,10 @@ class Descent:
         return step
 
     def update(self, sums: Sums, *, nuclear_weight: float = 0.0) -> None:
-        """``nuclear_weight`` is Eq. 2's λ* over a filter's usage. Infinity forces rank one."""
+        """Take a gradient step, and adapt the learning rate.
+
+        ``nuclear_weight`` is Eq. 2's λ* over a filter's usage. Infinity forces rank one.
+        """
         if sums.objective > self.ceiling:
             self.rate /= 2
             self.velocity[...] = 0
@@ -79,7 +82,7 @@ class Descent:
 
 
 def unit(filters: np.ndarray) -> np.ndarray:
-    """Each filter scaled to norm 1, in float32."""
+    """Return each filter scaled to norm 1, in float32."""
     norms = np.sqrt(np.square(filters).sum(axis=tuple(range(1, filters.ndim)), keepdims=True))
     return (filters / np.where(norms > 0, norms, 1)).astype(np.float32)
 

@@ -29,7 +29,7 @@ class _Candidate:
 
 
 def patch_shape(size: Shape, sources: Sequence[Image]) -> Shape:
-    """A few filters wide, and a power of two so that patches tile common chunks."""
+    """Return a patch shape a few filters wide, in powers of two to tile common chunks."""
     filters_across = 3 if len(size) == 2 else 2
     extents = np.max([source.spatial_shape for source in sources], axis=0)
     sides = (max(16, 1 << (filters_across * taps - 1).bit_length()) for taps in size)
@@ -84,7 +84,7 @@ def sample_patches(
 def _harvest(
     image: MaskedImage, block: SampledBlock, seed: int, size: Shape, shape: Shape, quota: int
 ) -> list[Patch]:
-    """Up to ``quota`` random patches of one block, those with structure before any others."""
+    """Return up to ``quota`` random patches of one block, preferring those with structure."""
     inside = read_mask(image.mask, block.region, block.frame)
     if not inside.any():
         return []

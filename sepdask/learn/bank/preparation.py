@@ -34,7 +34,7 @@ class Patch:
 
 
 def prepare(data: np.ndarray, inside: np.ndarray, size: Shape, shape: Shape) -> Patch | None:
-    """``data`` as a patch of ``shape`` for filters of ``size``, or None if it is constant."""
+    """Return ``data`` as a patch of ``shape`` for filters of ``size``; None if constant."""
     valid = inside & np.isfinite(data)
     if _is_constant(data[valid]):
         return None
@@ -54,7 +54,7 @@ def prepare(data: np.ndarray, inside: np.ndarray, size: Shape, shape: Shape) -> 
 
 
 def squared_distances(size: Shape, unit: float) -> np.ndarray:
-    """Of each tap from the middle of a filter, measured in ``unit`` times the size on each axis."""
+    """Return each tap's squared distance from the middle, in ``unit`` times the size."""
     offsets = np.moveaxis(np.indices(size), 0, -1) - (np.array(size) - 1) / 2
     return np.square(offsets / (unit * np.array(size))).sum(axis=-1)
 
@@ -71,7 +71,7 @@ def _is_constant(values: np.ndarray) -> bool:
 
 
 def _without_hot_pixels(values: np.ndarray) -> np.ndarray:
-    """Flatten lone elements that lie further outside the range of the rest than it is wide."""
+    """Clip isolated outliers that lie beyond the other values by more than their range."""
     top, bottom = _highest_pair(values), -_highest_pair(-values)
     span = abs(top - bottom)
     lone = (values > top + span) | (values < bottom - span)
@@ -103,14 +103,14 @@ def _high_pass(values: np.ndarray, valid: np.ndarray, size: Shape) -> np.ndarray
 
 
 def _calmed(values: np.ndarray, valid: np.ndarray, noise: float) -> np.ndarray:
-    """Blur in proportion to the noise's share of the variance, or filters would memorise it."""
+    """Blur in proportion to the noise's share of the variance, so filters do not fit noise."""
     variance = np.square(values[valid]).mean()
     share = noise**2 / variance if variance > noise**2 else 1.0
     return ndimage.gaussian_filter(values, _BLUR_OF_PURE_NOISE * share, mode="constant") * valid
 
 
 def _neighbours(values: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each valid element and the next one, along the last two axes: z is often much coarser."""
+    """Return pairs of valid neighbours along y and x. z is left out, as it is often coarser."""
     in_rows, in_columns = valid[..., 1:] & valid[..., :-1], valid[..., 1:, :] & valid[..., :-1, :]
     return (
         np.concatenate([values[..., :-1][in_rows], values[..., :-1, :][in_columns]]),

@@ -82,7 +82,7 @@ class Partition:
 
 
 def improve(partition: Partition, step: CodingStep) -> Partition:
-    """Bring the codes closer to the best ones for ``step.filters``, and take the sums."""
+    """Improve the codes for ``step.filters``, and compute the statistics for the update."""
     bank = _Bank(step.filters)
     shape = partition.patches[0].values.shape
     correlator = _Correlator(step.filters, shape) if step.search else None
@@ -103,7 +103,7 @@ def improve(partition: Partition, step: CodingStep) -> Partition:
 
 
 def propose_filters(partition: Partition, filters: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """(count, *size) windows on what ``filters`` leave unexplained, faded towards their edges."""
+    """Return (count, *size) new filters: windows on the residual, faded at their edges."""
     rng = np.random.default_rng(seed)
     size, bank = filters.shape[1:], _Bank(filters)
     fade = np.exp(-0.5 * squared_distances(size, _PROPOSAL_WIDTH))
@@ -178,7 +178,7 @@ class _Fit:
         self.code = Code(filters, self.code.places, amplitudes).where(amplitudes != 0)
 
     def add(self, new: Code) -> None:
-        """Take on the atoms of ``new``, of amplitude zero, unless they are here already."""
+        """Add the atoms of ``new`` with amplitude zero, unless they are present already."""
         ours, theirs = (
             self._flat(c.places) * len(self._taps) + c.filters for c in (self.code, new)
         )
@@ -213,7 +213,7 @@ class _Correlator:
         self._batch = max(1, _BATCH_BYTES // self._spectra[0].nbytes)
 
     def wanted_atoms(self, residual: np.ndarray) -> Code:
-        """Atoms that would lower the objective more than any neighbour, the best first."""
+        """Return the atoms that lower the objective more than their neighbours, best first."""
         padded = np.pad(residual, [(taps // 2, 0) for taps in self._size])
         spectrum = fft.rfftn(padded, self._period)
         strength, best = np.zeros(residual.size, np.float32), np.zeros(residual.size, np.int32)
@@ -228,7 +228,7 @@ class _Correlator:
         return Code(best[found].astype(np.int64), places, np.zeros(len(found), np.float32))
 
     def _inverse(self, spectra: np.ndarray) -> np.ndarray:
-        """(filters, rows, period): cropped to the patch after each axis, to spare the next."""
+        """Return the inverse FFT as (filters, rows, period), cropping each axis to save work."""
         for axis, length in enumerate(self._shape[:-1], start=1):
             spectra = fft.ifft(spectra, axis=axis, overwrite_x=True)
             spectra = spectra[(slice(None),) * axis + (slice(length),)]

@@ -56,7 +56,10 @@ def check_classifier(kind: Any) -> None:
 def fit_classifier(
     kind: Any, sampler: Sampler, features: Features, n_samples: int | None, seed: int
 ) -> Fitted:
-    """``kind`` is "mlp", "logistic", "forest", or a scikit-learn classifier."""
+    """Fit a classifier to the features of sampled voxels, and choose its threshold.
+
+    ``kind`` is "mlp", "logistic", "forest", or a scikit-learn classifier.
+    """
     is_mlp = isinstance(kind, str) and kind == "mlp"
     if is_mlp and sampler.has_strokes():
         return _fitted_to_strokes(sampler, features, n_samples or STROKE_SAMPLES, seed)
@@ -74,14 +77,17 @@ def fit_classifier(
 
 
 def _fitted_to_strokes(sampler: Sampler, features: Features, count: int, seed: int) -> Fitted:
-    """The best threshold for the strokes would suit the painter's habits, not the image."""
+    """Fit a perceptron to strokes, with the threshold 0.5.
+
+    A fitted threshold would suit the painter's habits, not the image.
+    """
     with threadpool_limits(1):
         network, whitening = fit_to_strokes(sampler, features, _HIDDEN, count, seed)
     return Fitted(_as_classifier(network, whitening, sampler.classes), 0.5)
 
 
 class _Fitter:
-    """Each recipe gives a classifier, and samples whose features are its class probabilities."""
+    """Fits each kind. A method returns the classifier, and samples of its probabilities."""
 
     def __init__(
         self, sampler: Sampler, features: Features, n_first: int, seed: int, *, damped: bool
@@ -132,7 +138,10 @@ class _Fitter:
         return bool(self._priors.max() > _RARE * self._priors.min())
 
     def _draw_for_rare_classes(self, count: int, judge: Network | None) -> Samples:
-        """Even draws of a vast background would hardly ever fall beside a rare class."""
+        """Draw samples, favouring the errors of ``judge`` if some class is rare.
+
+        Uniform samples of a vast background would hardly ever fall beside a rare class.
+        """
         if self._has_rare_class and judge is not None:
             return self._draw(count, judge)
         return self._first if count == self._n_first else self._draw(count, None)
@@ -148,7 +157,7 @@ class _Fitter:
         return samples
 
     def _boosted(self, samples: Samples, project: Callable[[np.ndarray], np.ndarray]) -> Samples:
-        """Rare classes count for more than their share, or they would hardly shape the fit."""
+        """Project the samples, and raise the weights of rare classes so that they shape the fit."""
         weights = samples.weights * np.sqrt(self._priors[0] / self._priors)[samples.targets]
         return Samples(project(samples.features), samples.targets, weights / weights.mean())
 

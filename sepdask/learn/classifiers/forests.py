@@ -1,4 +1,4 @@
-"""Grows a forest of extremely randomised trees, a tree to a task, and finds what they split on."""
+"""Fit a forest of extremely randomised trees, one tree in each task."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ _SAMPLES_IN_A_LEAF, _MAX_LEAVES = 4, 30_000
 
 
 def split_directions(network: Network, features: np.ndarray) -> np.ndarray:
-    """(features, directions): a fitted perceptron's first layer, and its boundary's usual normals.
+    """Return the (features, directions) projections on which the trees split.
 
+    They are a fitted perceptron's first layer, and typical normals of its decision boundary.
     A split along the local normal does the work of many along single responses.
     """
     from sklearn.cluster import KMeans
@@ -39,8 +40,10 @@ def split_directions(network: Network, features: np.ndarray) -> np.ndarray:
 def fit_forest(
     client: Client, samples: Samples, columns: Sequence[int], seed: int, *, show: bool
 ) -> tuple[Trees, np.ndarray]:
-    """Trees that output the classes in ``columns``; and (n, classes) probabilities for the
-    samples, each from the trees that did not see it."""
+    """Return the trees, and the samples' out-of-bag probabilities as (n, classes).
+
+    The trees output the classes in ``columns``.
+    """
     n_classes = int(samples.targets.max()) + 1
     votes = np.zeros((len(samples), n_classes), np.int64)  # whole numbers add up in any order
     trees = {}

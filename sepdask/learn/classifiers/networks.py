@@ -20,7 +20,7 @@ _LEARNING_RATE = 1e-2
 _WARM_UP_STEPS = 100
 _WEIGHT_DECAY = 2e-2
 _STEPS_APART = 500
-# The least samples that repay a round trip to a worker.
+# The fewest samples that are worth a round trip to a worker.
 _LOGISTIC_PARTITION, _PERCEPTRON_PARTITION = 250_000, 500_000
 
 
@@ -59,8 +59,10 @@ class Network:
         return values
 
     def margin_slopes(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each sample, the gradient of the gap between its two likeliest classes' logits,
-        and the product of their probabilities."""
+        """Return each sample's gradient of the margin between its two likeliest classes.
+
+        Also returns the product of those two probabilities.
+        """
         *inputs, logits = self.activations(features)
         logs = log_probabilities(logits)
         rivals = np.sort(np.argsort(logs, axis=0)[-2:], axis=0)
@@ -156,7 +158,7 @@ def fit_perceptron(
 
 @dataclass(frozen=True)
 class _LocalSteps:
-    """``steps`` out of ``total``, from ``state``: the parameters and Adam's two averages."""
+    """A round of ``steps`` out of ``total``. ``state`` is the parameters and Adam's moments."""
 
     widths: tuple[int, ...]
     state: np.ndarray

@@ -28,7 +28,7 @@ _MAX_RECALL_LOST, _SHIFT_STEP = 0.08, 0.05
 def fit_to_strokes(
     sampler: Sampler, features: Features, hidden: tuple[int, ...], count: int, seed: int
 ) -> tuple[Network, Whitening]:
-    """A network that favours the image's common classes as the strokes allow, and its whitening."""
+    """Fit a network to strokes, shifted to the image's class priors, and its whitening."""
     n_classes, rng = len(sampler.classes), np.random.default_rng(seed)
     turned = _turned_samples(sampler, features, count)
     plain = turned[0]
@@ -55,7 +55,7 @@ def fit_to_strokes(
 
 
 def class_shares(likelihoods: np.ndarray) -> np.ndarray:
-    """How common each class is, by expectation maximisation.
+    """Estimate the class priors by expectation maximisation.
 
     ``likelihoods`` (classes, n) are a random sample's probabilities if all were equally common.
     """
@@ -67,7 +67,7 @@ def class_shares(likelihoods: np.ndarray) -> np.ndarray:
 
 
 def respecting_strokes(shifts: np.ndarray, painted: Samples) -> np.ndarray:
-    """``shifts`` of the logits, raised for each class that would lose too many painted voxels.
+    """Limit the logits' ``shifts``, so that no class loses too many painted voxels.
 
     Shifting by the log shares is right only if strokes are typical of their class. Those at edges
     and in doubtful places are not: they already fix the boundary, and the shift would push it deep
@@ -86,7 +86,7 @@ def respecting_strokes(shifts: np.ndarray, painted: Samples) -> np.ndarray:
 
 
 def _turned_samples(sampler: Sampler, features: Features, count: int) -> list[Samples]:
-    """The same voxels in each mirror image, the plain one first. Every class weighs the same."""
+    """Return the same voxels under each flip, the unflipped first, with classes balanced."""
     n_classes, drawn = len(sampler.classes), min(count, sampler.n_labelled)
     most = max(int(_MAX_TURNED_SAMPLES // drawn), 1)
     turns = [_turns(full_filters(bank))[:most] for bank in features.banks]
@@ -104,7 +104,7 @@ def _turned_samples(sampler: Sampler, features: Features, count: int) -> list[Sa
 
 
 def _turns(filters: np.ndarray) -> list[np.ndarray]:
-    """Mirrored along the axes that have a middle tap, and with y and x swapped if they match."""
+    """Return the flips: along axes with a middle tap, and y with x swapped if they match."""
     signs = [(1, -1) if n % 2 and n > 1 else (1,) for n in filters.shape[1:]]
     turns = [filters[:, *(slice(None, None, s) for s in ss)] for ss in itertools.product(*signs)]
     if filters.shape[-2] == filters.shape[-1]:

@@ -27,7 +27,7 @@ def default_size(shapes: Sequence[Shape]) -> Shape:
 
 
 def count_atoms(method: str, size: Shape, n_atoms: int | None) -> int:
-    """``n_atoms`` or its default. A number that ``method`` cannot make is refused."""
+    """Return ``n_atoms`` or its default. Refuse a number that ``method`` cannot make."""
     counts = _counts(method, size, n_atoms)
     return n_atoms or math.prod(counts)
 
@@ -77,7 +77,7 @@ def first_dictionary(method: str, size: Shape, n_atoms: int | None) -> AnyDictio
 
 
 def replace_idle(method: str, factors: Factors, usage: np.ndarray, spares: np.ndarray) -> Factors:
-    """Replace unused and duplicated atoms by the patches ``spares``, as far as those go.
+    """Replace unused and duplicated atoms by the patches ``spares``, while any are left.
 
     ``usage`` is a count for each atom. In a Kronecker dictionary it is factors that are replaced.
     """

@@ -17,7 +17,7 @@ _SPARES = 32
 
 @dataclass(frozen=True)
 class Coding:
-    """A dictionary, and when to stop adding its atoms to a patch."""
+    """A dictionary, with the stopping rule for coding a patch."""
 
     dictionary: AnyDictionary
     sparsity: int | None
@@ -26,7 +26,7 @@ class Coding:
 
 @dataclass(frozen=True)
 class CodingStats:
-    """How well some patches were coded. ``spares`` are candidate atoms, by falling ``needs``."""
+    """Statistics of coded patches. ``spares`` are candidate atoms, by descending ``needs``."""
 
     n_patches: int
     squared_error: float

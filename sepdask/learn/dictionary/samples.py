@@ -88,7 +88,7 @@ def sample_partitions(
 def _search_for_specimen(
     source: Image, mask: Image | None, number: int, channels: Sequence[int]
 ) -> list[SampledBlock]:
-    """Blocks that are not empty, in an image so sparse that random ones all were."""
+    """Find non-empty blocks in an image so sparse that all random ones were empty."""
     shape = _SEARCH_BOXES[len(source.spatial_shape)]
     boxes = sample_boxes(source, shape, mask=mask, channels=channels, tries=MAX_BLOCKS)
     found = islice(boxes, _BLOCKS_PER_ROUND)

@@ -1,4 +1,4 @@
-"""The second step of learning a dictionary: better atoms for given codes.
+"""Update a dictionary's atoms for given codes.
 
 Every method's atoms are handled as a list of 2D arrays, its factors. Free atoms have just one.
 """

@@ -40,7 +40,7 @@ class SampledBlock:
 def choose_blocks(
     sources: Sequence[Image], channels: Sequence[int], patch: Shape, rng: np.random.Generator
 ) -> list[SampledBlock]:
-    """Distinct random blocks. Images take turns, so that a large one does not hide the rest."""
+    """Choose distinct random blocks, from each image in turn so that none dominates."""
     turns: list[tuple[int, SampledBlock]] = []
     for image in rng.permutation(len(sources))[:MAX_BLOCKS].tolist():
         source = sources[image]

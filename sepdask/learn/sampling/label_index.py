@@ -21,8 +21,9 @@ _MAX_EMPTY_BLOCKS = 256
 
 @dataclass(frozen=True)
 class LabelIndex:
-    """``counts`` is (places, classes). Blocks with nothing labelled are left out.
+    """The labelled blocks, with their ``counts`` of voxels as (places, classes).
 
+    Blocks with nothing labelled are left out.
     Where very many blocks are known to hold only 0, a sample is listed. ``weights`` says how many
     blocks each of those stands for.
     """
@@ -59,7 +60,7 @@ def index_labels(client: Client, labelling: Labelling, *, show: bool) -> LabelIn
 def _blocks_of_zeros(
     boxes: Sequence[LabelledBox], painted: Collection[LabelBlock]
 ) -> tuple[list[LabelBlock], dict[LabelBlock, float]]:
-    """All the blocks of small boxes; and a weighted sample of vast ones that are mostly empty."""
+    """Return the blocks that hold only 0: all of small boxes, a weighted sample of vast ones."""
     vast = [box for box in boxes if len(box) > 8]
     ends = np.cumsum([0, *map(len, vast)])
     if ends[-1] <= 2 * (len(painted) + _MAX_EMPTY_BLOCKS):

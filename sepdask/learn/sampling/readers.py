@@ -74,7 +74,7 @@ class BlockReader:
 
 @dataclass(frozen=True)
 class FeatureReader(BlockReader):
-    """Also filters the image. The judge is an earlier fit, whose errors show what is hard."""
+    """A `BlockReader` that also filters. ``judge`` is an earlier fit, for finding hard voxels."""
 
     features: Features
     judge: Classifier | None

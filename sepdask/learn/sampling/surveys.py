@@ -27,7 +27,7 @@ class ZeroRuns(NamedTuple):
 
 
 def block_zero_runs(place: LabelBlock, reader: BlockReader) -> ZeroRuns | None:
-    """None if there are none around the labels."""
+    """Measure the runs of zeros around a block's labels, or return None if there are none."""
     targets = reader.targets(place)
     box = Region.around(targets >= 0).grown((_AROUND_ZEROS,) * targets.ndim, targets.shape)
     with reader.around(place, box, (0,) * targets.ndim) as (data, _):
@@ -41,7 +41,7 @@ def block_zero_runs(place: LabelBlock, reader: BlockReader) -> ZeroRuns | None:
 
 
 def block_moments(place: LabelBlock, reader: BlockReader) -> np.ndarray:
-    """(3, classes, channels): the count, sum and sum of squares of finite values."""
+    """Return the count, sum and sum of squares of finite values: (3, classes, channels)."""
     targets = reader.targets(place)
     box = Region.around(targets >= 0)
     image = reader.labelling.examples[place.example].image
@@ -56,8 +56,10 @@ def block_moments(place: LabelBlock, reader: BlockReader) -> np.ndarray:
 
 
 def block_coverage(place: LabelBlock, reader: BlockReader) -> tuple[int, int, int, int]:
-    """The voxels that are labelled, and that surround those; and within slices, the objects'
-    edges that meet another class, and that meet nothing."""
+    """Count the labelled voxels, those around them, and two kinds of object edge.
+
+    Edges are counted within slices: those that meet another class, and those that meet nothing.
+    """
     targets = reader.targets(place)
     box, inside = reader.surroundings(place, targets)
     met = unmet = 0

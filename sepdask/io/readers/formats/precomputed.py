@@ -49,7 +49,7 @@ class PrecomputedReader(ChunkedReader):
 
 
 def read_precomputed(folder: Location, info: dict[str, Any], level: int) -> RawImage:
-    """``info`` is the content of the folder's file of that name."""
+    """Read one level of a volume. ``info`` is the content of its file of that name."""
     with parsing(folder / "info"):
         if level >= len(info["scales"]):
             raise no_level(folder, level, range(len(info["scales"])))

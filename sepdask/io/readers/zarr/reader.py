@@ -115,7 +115,7 @@ class ZarrReader:
 
     @property
     def checks_every_read(self) -> bool:
-        """Whether no read can return anything but what was listed."""
+        """Whether every read is checked against the listing of chunks."""
         return self.folder is not None and self.listing is not None and self.listing.is_complete
 
     @property

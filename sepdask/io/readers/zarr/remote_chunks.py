@@ -31,7 +31,7 @@ class RemoteChunks(ChunkFiles):
         return out
 
     def _read(self, region: Region) -> tuple[np.ndarray, bool]:
-        """The values, and whether any of their files exists."""
+        """Return the values, and whether any of their files exists."""
         out = np.full(region.shape, self._fill, self.chunk.dtype.newbyteorder("="))
         cells = list(cells_in(region, self.file_shape))
         size = (self.index or self.chunk).nbytes

@@ -36,7 +36,7 @@ def with_other_separator(metadata: Any) -> Any:
 
 
 def as_stored(array: zarr.Array, folder: Path) -> zarr.Array:
-    """``array``, with the separator that the files in its ``folder`` really use."""
+    """Return ``array`` with the separator that the files in its ``folder`` really use."""
     names: list[str] = []
     with suppress(OSError), os.scandir(folder) as entries:
         names = [entry.name for entry in islice(entries, _MAX_NAMES_SEEN)]

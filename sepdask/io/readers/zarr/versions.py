@@ -57,7 +57,7 @@ class ChunkListing:
         return int(self.versions[i]) if i < len(self.keys) and self.keys[i] == wanted else None
 
     def change_of(self, folder: Path, key: str) -> str | None:
-        """What has happened to a local chunk file since the listing, if anything has."""
+        """Describe how a local chunk file changed since the listing, or return None."""
         listed = self.version_of(key)
         try:
             version = file_stamp(folder / key)
@@ -103,7 +103,7 @@ def list_chunks(folder: Location, counts: Shape, *, is_flat: bool) -> ChunkListi
 
 
 def _walk(root: Location, ndim: int) -> tuple[dict[str, Any], bool]:
-    """The chunk files by key, with their versions if they are remote; and whether that is all."""
+    """Return the chunk files by key, with versions if remote, and whether that is all."""
     is_remote = isinstance(root, Url)
     each: Any = concurrently if is_remote else map
     max_folders = _MAX_REMOTE_FOLDERS if is_remote else MAX_FILES
