@@ -34,9 +34,9 @@ class LearnDictionary(JobSpec["AnyDictionary"], InputOptions, ClusterOptions):
     sparsity: Count = None
     """The most atoms that a patch takes."""
     n_patches: Count = None
-    """How many patches to learn from."""
+    """How many patches to learn from. By default 65,536, or fewer if they are large."""
     iterations: Count = None
-    """How many times to code the patches and update the atoms."""
+    """How many times to code the patches and update the atoms. By default 15."""
     update: Literal["exact", "summed"] | None = None
     """Refit each atom with its coefficients on one worker, or use only sums from each worker."""
     masks: Masks = None

@@ -64,7 +64,7 @@ class LabelledBox:
 
 @dataclass(frozen=True)
 class Labelling:
-    """Examples, and what 0 means in their labels (None if the user has not given)."""
+    """Examples, and what 0 means in their labels (None if the user has not said)."""
 
     examples: Sequence[Example]
     zero: str | None
