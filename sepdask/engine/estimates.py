@@ -1,6 +1,6 @@
 """A job that must first estimate or learn something from its input.
 
-The findings are kept in the output, as another run, on another CPU, might find otherwise.
+The estimates are stored in the output, as another run, on another CPU, might get others.
 """
 
 import hashlib
@@ -28,34 +28,34 @@ Estimates = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class EstimatedJob:
-    """``define`` gives the job for some findings, with the fingerprint ``asked``.
+    """``job_with`` returns the job for some estimates. ``fingerprint`` is that job's, less them.
 
-    ``find`` may be slow, and is given the means to start the cluster. ``guess`` is quick, and
-    gives findings that cost as much to work with.
+    ``estimate`` may be slow, and is given a function that starts the cluster. ``placeholders``
+    is quick, and returns estimates that cost as much to compute with.
     """
 
-    asked: dict[str, Any]
-    guess: Callable[[], Estimates]
-    find: Callable[[Callable[[], Client]], Estimates]
-    define: Callable[[Estimates], Job]
+    fingerprint: dict[str, Any]
+    placeholders: Callable[[], Estimates]
+    estimate: Callable[[Callable[[], Client]], Estimates]
+    job_with: Callable[[Estimates], Job]
     inputs: Sequence[Image | None] = ()
 
-    def sketch(self) -> Job:
-        """A job that is good only for planning."""
-        return self._job(self.guess())
+    def for_planning(self) -> Job:
+        """Return the job with placeholder estimates."""
+        return self._job(self.placeholders())
 
-    def settle(self, cluster: Callable[[], Client]) -> Job:
-        return self._job(json.loads(json.dumps(self.find(cluster))))
+    def with_new_estimates(self, cluster: Callable[[], Client]) -> Job:
+        return self._job(json.loads(json.dumps(self.estimate(cluster))))
 
-    def recall(self, folder: OutputFolder) -> Job:
-        """The job with the findings that ``folder`` holds, unless that is another job's output."""
+    def with_stored_estimates(self, folder: OutputFolder) -> Job:
+        """Return the job with the estimates in ``folder``. Another job's output is refused."""
         attributes = on_output(folder, lambda: attributes_at(_ESTIMATES, folder.read_json))
         estimates = attributes.get("channels", [])
         find_resumable(folder, self._fingerprint(estimates))
         return self._job(estimates)
 
     def _job(self, estimates: Estimates) -> Job:
-        job = self.define(estimates)
+        job = self.job_with(estimates)
 
         def build(tiling: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
             stages, groups = job.build(tiling)
@@ -64,6 +64,6 @@ class EstimatedJob:
         return replace(job, fingerprint=self._fingerprint(estimates), build=build)
 
     def _fingerprint(self, estimates: Estimates) -> dict[str, Any]:
-        """So that neither damaged findings nor those of a racing job are mixed into an output."""
+        """Include a digest, so that damaged estimates, or a racing job's, are never mixed in."""
         digest = hashlib.sha256(json.dumps(estimates, sort_keys=True).encode()).hexdigest()
-        return self.asked | {"findings": digest}
+        return self.fingerprint | {"findings": digest}

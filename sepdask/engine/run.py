@@ -109,7 +109,10 @@ class _StageCounts:
 
 
 def run_job(
-    job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, options: RunOptions
+    job: Job | EstimatedJob,
+    folder: OutputFolder,
+    layout_options: LayoutOptions,
+    options: RunOptions,
 ) -> JobReport | Plan:
     """Plan a job; then create or resume its output, and finish that or one part of it.
 
@@ -121,37 +124,37 @@ def run_job(
         overwrite = options.overwrite
         if not options.dry_run and has_journal(folder):
             on_output(folder, lambda: finish_swap(folder))
-            overwrite = overwrite and not begun_target(job, folder, request, overwrite=True)
-        output, resuming = open_target(job, folder, request, overwrite=overwrite)
+            overwrite = overwrite and not begun_target(job, folder, layout_options, overwrite=True)
+        output, resuming = open_target(job, folder, layout_options, overwrite=overwrite)
         is_replacing = output.folder != folder
         if options.dry_run:
-            return _plan(output, request, options)
+            return _plan(output, layout_options, options)
         if is_replacing:
             logger.info("%s stays until its replacement, %s, is whole", folder, output.folder)
-        is_finished = resuming and output.stamp.complete  # a nightly run meets thousands of these
+        is_finished = resuming and output.state.complete  # a nightly run meets thousands of these
         try:
             with unchanged_inputs(() if is_finished else job.inputs):
                 if not resuming:
-                    output = _create(job, output, folder, request, options, cluster)
+                    output = _create(job, output, folder, layout_options, options, cluster)
                 if not is_finished:
                     output.folder.sweep_siblings()
                     keep_doubts(output.folder)
-                counts = _run_stages(output, request, options, cluster)
+                counts = _run_stages(output, layout_options, options, cluster)
         except SuspectResultsError:
             discard_shards(output)
             raise
-        if options.part is None and not output.stamp.complete:
+        if options.part is None and not output.state.complete:
             complete_target(output)
         if options.part is None and is_replacing:
             on_output(folder, lambda: swap_in(folder))
-        complete = options.part is None or (output.stamp.complete and not is_replacing)
+        complete = options.part is None or (output.state.complete and not is_replacing)
         doubts = keep_doubts(folder if complete else output.folder)
     return JobReport(
         output=folder.location,
         voxels=counts[0].voxels,
         seconds=time.perf_counter() - started,
-        blocks=sum(tally.blocks for tally in counts),
-        blocks_skipped=sum(tally.blocks - tally.computed for tally in counts),
+        blocks=sum(count.blocks for count in counts),
+        blocks_skipped=sum(count.blocks - count.computed for count in counts),
         block=counts[0].block,
         part=None if options.part is None else str(options.part),
         complete=complete,
@@ -169,61 +172,64 @@ def with_doubts(report: Report) -> Report:
 
 
 def lay_out(
-    job: EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, overwrite: bool
+    job: EstimatedJob, folder: OutputFolder, layout_options: LayoutOptions, *, overwrite: bool
 ) -> tuple[OutputState, Sequence[Stage]]:
     """Return the state and the stages that `run_job` would begin with. Writes nothing."""
-    output, _ = open_target(job, folder, request, overwrite=overwrite)
-    return output.stamp, output.stages
+    output, _ = open_target(job, folder, layout_options, overwrite=overwrite)
+    return output.state, output.stages
 
 
-def _plan(output: Target, request: LayoutOptions, options: RunOptions) -> Plan:
+def _plan(output: Target, layout_options: LayoutOptions, options: RunOptions) -> Plan:
     capacity = planned_capacity(**options.cluster)
     if options.part is not None:  # blocks must be small enough to keep every part's cores busy
         capacity = replace(capacity, threads=capacity.threads * options.part.count)
-    return make_plan(output.stages, request, capacity, timed=options.dry_run)
+    return make_plan(output.stages, layout_options, capacity, timed=options.dry_run)
 
 
 def _create(
     job: Job | EstimatedJob,
     output: Target,
     destination: OutputFolder,
-    request: LayoutOptions,
+    layout_options: LayoutOptions,
     options: RunOptions,
     cluster: Callable[[], Client],
 ) -> Target:
     """Create the output. If another run gets there first, adopt its shards and estimates."""
-    _plan(output, request, options)  # which refuses a budget that cannot work
+    _plan(output, layout_options, options)  # which refuses a budget that cannot work
     if is_elsewhere(**options.cluster):
         with place_probe(output.folder) as probe:
             check_workers(cluster(), [probe])
     if isinstance(job, EstimatedJob):
         started = time.perf_counter()
-        output = Target.new(job.settle(cluster), output.folder, request)
+        output = Target.new(job.with_new_estimates(cluster), output.folder, layout_options)
         logger.info("Estimating for %s took %.1f s", destination, time.perf_counter() - started)
     with suppress(OSError):
         abandoned = replacement_of(destination)
         if not (
             output.folder == abandoned
-            and begun_target(job, abandoned, request, overwrite=options.overwrite)
+            and begun_target(job, abandoned, layout_options, overwrite=options.overwrite)
         ):
             remove_output(abandoned)
-    stamp = replace(output.stamp, notes={"doubts": current_doubts()})
-    if create_output(output.folder, stamp, output.layout):
+    state = replace(output.state, notes={"doubts": current_doubts()})
+    if create_output(output.folder, state, output.metadata):
         return output
-    return Target.existing(job, output.folder, request)
+    return Target.existing(job, output.folder, layout_options)
 
 
 def _run_stages(
-    output: Target, request: LayoutOptions, options: RunOptions, cluster: Callable[[], Client]
+    output: Target,
+    layout_options: LayoutOptions,
+    options: RunOptions,
+    cluster: Callable[[], Client],
 ) -> list[_StageCounts]:
     stages = output.stages if options.part is None else output.stages[:1]
-    plan = None if output.stamp.complete else _plan(output, request, options)
+    plan = None if output.state.complete else _plan(output, layout_options, options)
     counts = []
     for stage in stages:
         shards = stage.record.shards
         wanted = (options.part or WHOLE).of(shards)
         if plan is None:  # nothing is left to do, so no budget or scheduler may be in the way
-            given = stage.wanted_block(request.block)
+            given = stage.wanted_block(layout_options.block)
             block = choose_block(stage.work, shards.space.cell, given, planned_capacity())
         else:
             block = plan.blocks[stage.name]
@@ -238,7 +244,7 @@ def _run_stages(
 def _run_stage(
     stage: Stage,
     wanted: range,
-    tally: _StageCounts,
+    count: _StageCounts,
     output: Target,
     cluster: Callable[[], Client],
     show: bool,
@@ -255,8 +261,8 @@ def _run_stage(
         return
     started = time.perf_counter()
     logger.info("Stage %s of %s: %s to compute", stage.name, folder, counted(left, "shard"))
-    blocks = unfinished_blocks(stage.record.shards, tally.block, wanted, done)
-    outcomes = map_unordered(cluster(), run_block, blocks, stage, folder, output.stamp)
+    blocks = unfinished_blocks(stage.record.shards, count.block, wanted, done)
+    outcomes = map_unordered(cluster(), run_block, blocks, stage, folder, output.state)
     unreadable: list[str] = []
     with (
         seeing_output(cluster(), folder),
@@ -264,8 +270,8 @@ def _run_stage(
         closing(outcomes),
     ):
         for block, outcome in outcomes:
-            tally.computed += bool(outcome.stored)
-            tally.voxels += sum(block.shards[number].size for number in outcome.stored)
+            count.computed += bool(outcome.stored)
+            count.voxels += sum(block.shards[number].size for number in outcome.stored)
             unreadable = sorted({*unreadable, *outcome.unreadable})[: _MAX_CHUNKS_NAMED + 1]
             advance(len(block.shards) - len(outcome.unreadable))
     if left := read_record()[1]:

@@ -42,32 +42,34 @@ class Target:
     """A job laid out in a folder, where it may not exist yet."""
 
     folder: OutputFolder
-    stamp: OutputState
+    state: OutputState
     stages: Sequence[Stage]
     groups: dict[str, dict[str, Any]]
 
     @classmethod
-    def new(cls, job: Job, folder: OutputFolder, request: LayoutOptions) -> "Target":
-        stamp = OutputState(job.fingerprint, choose_tiling(job.work, request), complete=False)
-        return cls._built(job, folder, stamp)
+    def new(cls, job: Job, folder: OutputFolder, layout_options: LayoutOptions) -> "Target":
+        state = OutputState(
+            job.fingerprint, choose_tiling(job.work, layout_options), complete=False
+        )
+        return cls._built(job, folder, state)
 
     @classmethod
     def existing(
-        cls, job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions
+        cls, job: Job | EstimatedJob, folder: OutputFolder, layout_options: LayoutOptions
     ) -> "Target":
-        job = job.recall(folder) if isinstance(job, EstimatedJob) else job
-        stamp = find_resumable(folder, job.fingerprint)
-        if stamp is None:
+        job = job.with_stored_estimates(folder) if isinstance(job, EstimatedJob) else job
+        state = find_resumable(folder, job.fingerprint)
+        if state is None:
             raise JobError(f"The output {folder} was removed just now. Run the job again.")
-        _refuse_other_tiling(folder, stamp.tiling, request)
-        output = cls._built(job, folder, stamp)
-        if not stamp.complete:
+        _refuse_other_tiling(folder, state.tiling, layout_options)
+        output = cls._built(job, folder, state)
+        if not state.complete:
             output.check_arrays()
         return output
 
     def check_arrays(self) -> None:
         """Refuse to resume an output that lacks an array which this job writes."""
-        folder, keys = self.folder, list(self.layout.arrays)
+        folder, keys = self.folder, list(self.metadata.arrays)
         found = on_output(folder, lambda: list(folder.each(folder.exists, keys)))
         if not all(found):
             raise OtherJobError(
@@ -77,13 +79,13 @@ class Target:
             )
 
     @classmethod
-    def _built(cls, job: Job, folder: OutputFolder, stamp: OutputState) -> "Target":
+    def _built(cls, job: Job, folder: OutputFolder, state: OutputState) -> "Target":
         with building_in(folder):
-            stages, groups = job.build(stamp.tiling)
-        return cls(folder, stamp, [stage.with_file_buffer() for stage in stages], groups)
+            stages, groups = job.build(state.tiling)
+        return cls(folder, state, [stage.with_file_buffer() for stage in stages], groups)
 
     @property
-    def layout(self) -> OutputMetadata:
+    def metadata(self) -> OutputMetadata:
         arrays = [array.documents() for stage in self.stages for array in stage.arrays]
         arrays += [stage.record.documents() for stage in self.stages]
         documents = {key: document for array in arrays for key, document in array.items()}
@@ -91,29 +93,31 @@ class Target:
 
     @property
     def own_files(self) -> OwnFiles:
-        layout, form = self.layout, self.stamp.tiling.form
-        groups = [key for path in layout.groups for key in form.group(path, {})]
-        return OwnFiles([*layout.arrays, *groups], [stage.record for stage in self.stages])
+        metadata, form = self.metadata, self.state.tiling.form
+        groups = [key for path in metadata.groups for key in form.group(path, {})]
+        return OwnFiles([*metadata.arrays, *groups], [stage.record for stage in self.stages])
 
 
 def open_target(
-    job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, overwrite: bool
+    job: Job | EstimatedJob, folder: OutputFolder, layout_options: LayoutOptions, *, overwrite: bool
 ) -> tuple[Target, bool]:
     """Return the job laid out where it is to write, and whether it has begun there."""
     exists = holds_output(folder)
     target = replacement_of(folder) if exists else folder
-    if exists and (begun := begun_target(job, target, request, overwrite=overwrite)):
+    if exists and (begun := begun_target(job, target, layout_options, overwrite=overwrite)):
         return begun, True
     is_swapping = exists and has_journal(folder)
     if exists and not (overwrite or is_swapping):
-        return Target.existing(job, folder, request), True
+        return Target.existing(job, folder, layout_options), True
     if suffix := format_suffix(folder.name):
         raise InputError(
             f"The output {folder} is named like a {suffix} file, but this job writes a folder of "
             "OME-Zarr. End the name in .ome.zarr. `sepdask convert` makes an .ome.tif of that."
         )
     target.check_creatable()
-    output = Target.new(job.sketch() if isinstance(job, EstimatedJob) else job, target, request)
+    output = Target.new(
+        job.for_planning() if isinstance(job, EstimatedJob) else job, target, layout_options
+    )
     if exists and not is_swapping:
         holds_output(target)  # which refuses anything else of that name
         on_output(folder, lambda: check_replaceable(folder, output.own_files))
@@ -121,24 +125,29 @@ def open_target(
 
 
 def begun_target(
-    job: Job | EstimatedJob, folder: OutputFolder, request: LayoutOptions, *, overwrite: bool
+    job: Job | EstimatedJob, folder: OutputFolder, layout_options: LayoutOptions, *, overwrite: bool
 ) -> Target | None:
     """Return the output in ``folder``, if an earlier run of this job began it."""
-    if overwrite and request.ome_version is None:
-        request = replace(request, ome_version=OME_05.ome_version)
+    if overwrite and layout_options.ome_version is None:
+        layout_options = replace(layout_options, ome_version=OME_05.ome_version)
     with suppress(OutputExistsError, OSError):  # keys to a store may be good for the output only
         if read_root(folder) is not None:
-            return Target.existing(job, folder, request)
+            return Target.existing(job, folder, layout_options)
     return None
 
 
-def _refuse_other_tiling(folder: OutputFolder, stored: ShardLayout, request: LayoutOptions) -> None:
-    if request.ome_version not in (None, version := stored.form.ome_version):
+def _refuse_other_tiling(
+    folder: OutputFolder, stored: ShardLayout, layout_options: LayoutOptions
+) -> None:
+    if layout_options.ome_version not in (None, version := stored.form.ome_version):
         raise OtherJobError(
-            f"{folder} is OME-Zarr {version}, which cannot change to {request.ome_version}.",
+            f"{folder} is OME-Zarr {version}, which cannot change to {layout_options.ome_version}.",
             "Leave ome_version out, or start again with --overwrite (overwrite=True).",
         )
-    pairs = {"chunk": (stored.chunk, request.chunk), "shard": (stored.shard, request.shard)}
+    pairs = {
+        "chunk": (stored.chunk, layout_options.chunk),
+        "shard": (stored.shard, layout_options.shard),
+    }
     for name, (before, now) in pairs.items():
         if now not in (None, before):
             raise OtherJobError(
@@ -151,7 +160,7 @@ def discard_shards(output: Target) -> None:
     """Mark every shard as unfinished, so that none is kept even if the input is put back."""
     folder = output.folder
     try:
-        confirm_owner(folder, output.stamp)
+        confirm_owner(folder, output.state)
     except JobError:  # the job failed before it had an output
         return
     root = read_root(folder)
@@ -182,7 +191,7 @@ def complete_target(output: Target) -> None:
     folder, own = output.folder, output.own_files
     # Retried apart, or two runs would go on deleting each other's unfinished files.
     on_output(folder, lambda: folder.delete_all([key for key in folder.drafts() if key in own]))
-    on_output(folder, lambda: mark_complete(folder, output.stamp, output.layout))
+    on_output(folder, lambda: mark_complete(folder, output.state, output.metadata))
 
 
 def keep_doubts(folder: OutputFolder) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ class BlockResult:
     unreadable: list[str] = field(default_factory=list)
 
 
-def run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: OutputState) -> BlockResult:
+def run_block(block: Block, stage: Stage, folder: OutputFolder, state: OutputState) -> BlockResult:
     """Compute and store those of a block's shards that are unfinished and have readable input."""
     outcome = BlockResult()
     # Another run may have stored some since this one read the record.
@@ -40,7 +40,7 @@ def run_block(block: Block, stage: Stage, folder: OutputFolder, stamp: OutputSta
     def attempt(numbers: list[int]) -> None:
         try:
             part = Block(block.frame, {n: block.shards[n] for n in numbers})
-            _compute_and_store(part, stage, folder, stamp, outcome.stored)
+            _compute_and_store(part, stage, folder, state, outcome.stored)
         except UnreachableError as error:
             raise JobError(f"{error} What was finished is kept: run the job again.") from None
         except UnreadableError as error:
@@ -92,13 +92,13 @@ def checked_file(
 
 
 def _compute_and_store(
-    block: Block, stage: Stage, folder: OutputFolder, stamp: OutputState, stored: list[int]
+    block: Block, stage: Stage, folder: OutputFolder, state: OutputState, stored: list[int]
 ) -> None:
     """Store each shard while the next is computed, and add its number to ``stored``."""
 
     def commit(number: int, encoded: list[list[bytes]]) -> None:
         # A task can outlive its run, and must not write into the output that replaced its own.
-        confirm_owner(folder, stamp)
+        confirm_owner(folder, state)
         # Before the shard, which no later run computes again.
         for doubt in set(doubts) - kept:
             write_doubt(folder, doubt)

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -283,3 +284,19 @@ def test_unfinished_outputs_of_the_first_release_resume_or_are_refused():
     refused_in_words(
         "voxel size.*--overwrite", partial(sd.convert, "in/xarray.zarr", "begun/xarray")
     )
+
+
+def test_units_and_names_that_the_first_release_missed_leave_its_output_finished():
+    metadata = {"axes": "YX", "Channel": {"Name": "GFP"}, "PhysicalSizeX": 2, "PhysicalSizeY": 2}
+    tifffile.imwrite("a.ome.tif", np.ones((8, 8), np.uint8), metadata=metadata)
+    root = sd.convert("a.ome.tif", "out").output / "zarr.json"
+    document = json.loads(root.read_text())
+    job = document["attributes"]["sepdask"]["job"]
+    assert job["channel_names"] == ["GFP"]
+    job["channel_names"] = None
+    del job["image"]["geometry_from"], job["image"]["units"]["x"]
+    root.write_text(json.dumps(document))
+    assert sd.convert("a.ome.tif", "out").voxels == 0
+    job["image"]["units"]["y"] = "meter"
+    root.write_text(json.dumps(document))
+    refused_in_words("unit was y=meter", partial(sd.convert, "a.ome.tif", "out"))

@@ -285,7 +285,7 @@ def test_a_block_is_run_again_if_its_worker_is_closing(segment, monkeypatch):
     )
     workers = [closing]
     monkeypatch.setattr(
-        "sepdask.engine.worker.get_worker", lambda: workers.pop() if workers else get_worker()
+        "distributed.get_worker", lambda: workers.pop() if workers else get_worker()
     )
     segment(block=IMAGE.shape)
     assert not workers

@@ -89,20 +89,24 @@ def parse_shape(name: str, value: ShapeLike, axes: str) -> Shape | None:
     return tuple(whole_number(f"{name} along {a}", n) for a, n in zip(axes, lengths, strict=True))
 
 
-def choose_tiling(work: MemoryModel, request: LayoutOptions) -> ShardLayout:
+def choose_tiling(work: MemoryModel, layout_options: LayoutOptions) -> ShardLayout:
     """The chunks and shards of a new output."""
-    form = FORMATS[request.ome_version or OME_05.ome_version]
+    form = FORMATS[layout_options.ome_version or OME_05.ome_version]
     if not form.has_shards:
-        file = request.chunk or request.shard or _default_file(work, request.block)
+        file = (
+            layout_options.chunk
+            or layout_options.shard
+            or _default_file(work, layout_options.block)
+        )
         return ShardLayout(file, file, form)
-    chunk = request.chunk or _default_chunk(work.shape, _CHUNK_VOXELS)
-    shard = request.shard
+    chunk = layout_options.chunk or _default_chunk(work.shape, _CHUNK_VOXELS)
+    shard = layout_options.shard
     if shard is None:
         shard = _default_shard(work, chunk)
-        if request.block is not None:
-            units = request.chunk or (1,) * len(chunk)
-            shard = tuple(map(_fit_in_block, shard, request.block, work.shape, units))
-    if request.chunk is None:
+        if layout_options.block is not None:
+            units = layout_options.chunk or (1,) * len(chunk)
+            shard = tuple(map(_fit_in_block, shard, layout_options.block, work.shape, units))
+    if layout_options.chunk is None:
         chunk = tuple(map(_nearest_divisor, shard, chunk))
     return ShardLayout(chunk, shard)
 

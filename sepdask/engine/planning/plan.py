@@ -97,10 +97,10 @@ class Plan:
 
 
 def make_plan(
-    stages: Sequence[Stage], request: LayoutOptions, cluster: Capacity, *, timed: bool
+    stages: Sequence[Stage], layout_options: LayoutOptions, cluster: Capacity, *, timed: bool
 ) -> Plan:
     """Choose each stage's blocks, or refuse the budget. ``timed`` computes a few samples here."""
-    blocks = {stage.name: _block_of(stage, request, cluster) for stage in stages}
+    blocks = {stage.name: _block_of(stage, layout_options, cluster) for stage in stages}
     first = stages[0]
     work, block, tiling = first.work, blocks[first.name], first.arrays[0].tiling
     advice = _decoding_advice(work, block, tiling.shard, cluster)
@@ -148,9 +148,9 @@ def _shard(stage: Stage) -> Shape:
     return stage.arrays[0].tiling.shard
 
 
-def _block_of(stage: Stage, request: LayoutOptions, cluster: Capacity) -> Shape:
+def _block_of(stage: Stage, layout_options: LayoutOptions, cluster: Capacity) -> Shape:
     work, shard = stage.work, _shard(stage)
-    block = choose_block(work, shard, stage.wanted_block(request.block), cluster)
+    block = choose_block(work, shard, stage.wanted_block(layout_options.block), cluster)
     if work.memory(block, shard) <= work.budget(cluster):
         return block
     peak, budget = work.worker_memory(block, shard, cluster), work.budget(cluster)

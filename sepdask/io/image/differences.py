@@ -72,14 +72,20 @@ def _differences(old: Any, new: Any, within: str, finished: bool) -> Iterator[st
 
 
 def image_differences(old: Any, new: Any, may_be_unknown: Any = ()) -> list[str]:
-    """Return how two images' fingerprints differ, as phrases that follow the input's name.
+    """Return a phrase for each difference, to follow an input's name.
 
-    Fields that ``may_be_unknown`` count only if they are set.
+    Fields that ``may_be_unknown`` are compared only along the axes for which ``old`` has them.
     """
+
+    def differs(key: str) -> bool:
+        if key in may_be_unknown:
+            return not (old.get(key) or {}).items() <= (new.get(key) or {}).items()
+        return old.get(key) != new.get(key)
+
     found = [
         f"{words} was {_field(key, old)} and is now {_field(key, new)}"
         for key, words in _IMAGE_FIELDS.items()
-        if old.get(key) != new.get(key) and (old.get(key) or key not in may_be_unknown)
+        if differs(key)
     ]
     if old.get("location") != new.get("location"):  # and so everything else differs too
         return found[:1]

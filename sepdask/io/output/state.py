@@ -89,24 +89,24 @@ def find_resumable(folder: OutputFolder, job: dict[str, Any]) -> OutputState | N
         return None
     if root.attributes.get("discarded"):
         raise OtherJobError(f"{folder} was being replaced or removed.", _OVERWRITE)
-    stamp = _parse(root)
-    if stamp is None:
+    state = _parse(root)
+    if state is None:
         version = root.attributes["format_version"]
         raise OutputExistsError(
             f"{folder} is an output in format {version!r}, and is damaged "
             f"or from a newer sepdask; this one writes format {FORMAT_VERSION}. Run "
             "`sepdask verify --repair` on it, upgrade sepdask, or choose another output."
         )
-    if found := differences(stamp.job, job, finished=stamp.complete):
+    if found := differences(state.job, job, finished=state.complete):
         raise OtherJobError(
             f"{folder} is the output of another job: {'; '.join(found)}.", _OVERWRITE
         )
-    return stamp
+    return state
 
 
-def create_output(folder: OutputFolder, stamp: OutputState, layout: OutputMetadata) -> bool:
+def create_output(folder: OutputFolder, state: OutputState, metadata: OutputMetadata) -> bool:
     """Make an unfinished output. Return False if another run has just made one there."""
-    documents = layout.arrays | _groups_with_copy(stamp, layout)
+    documents = metadata.arrays | _groups_with_copy(state, metadata)
     try:
         return with_retries(lambda: folder.create(documents))
     except OutputExistsError:
@@ -118,31 +118,31 @@ def create_output(folder: OutputFolder, stamp: OutputState, layout: OutputMetada
         ) from error
 
 
-def confirm_owner(folder: OutputFolder, stamp: OutputState) -> None:
-    """Fail unless the output is still the one that ``stamp`` describes."""
-    root = read_root(folder, stamp.tiling.form)
+def confirm_owner(folder: OutputFolder, state: OutputState) -> None:
+    """Fail unless the output is still the one that ``state`` describes."""
+    root = read_root(folder, state.tiling.form)
     if root is None:
         raise JobError(
             f"The output {folder} was removed, or a worker cannot see it. "
             "Put it on a file system that every worker shares."
         )
     found = _parse(root)
-    if not found or (found.job, found.tiling) != (json.loads(json.dumps(stamp.job)), stamp.tiling):
+    if not found or (found.job, found.tiling) != (json.loads(json.dumps(state.job)), state.tiling):
         raise JobError(f"Another job has taken the output {folder}. Give each job its own.")
 
 
-def mark_complete(folder: OutputFolder, stamp: OutputState, layout: OutputMetadata) -> None:
+def mark_complete(folder: OutputFolder, state: OutputState, metadata: OutputMetadata) -> None:
     """Mark the output as finished, keeping its notes and what other programs have added."""
-    confirm_owner(folder, stamp)
-    form, doubts = stamp.tiling.form, doubt_files(folder)
+    confirm_owner(folder, state)
+    form, doubts = state.tiling.form, doubt_files(folder)
     root = form.attributes(folder.read_json(form.key(""))).get("sepdask", {})
-    notes = merged_notes(root, stamp.notes, {"doubts": doubts.values()})
-    documents = _groups_with_copy(replace(stamp, complete=True, notes=notes), layout)
+    notes = merged_notes(root, state.notes, {"doubts": doubts.values()})
+    documents = _groups_with_copy(replace(state, complete=True, notes=notes), metadata)
     written = copied_documents(folder.read_json(form.key(COPY_GROUP)), form) or documents
     for key in documents.keys() & written.keys() - {form.key(COPY_GROUP)}:
         documents[key] = with_additions(documents[key], folder.read_json(key), written[key], form)
     # The root last, as a rerun looks only at its mark.
-    last = [stamp.tiling.form.key(path) for path in (COPY_GROUP, "")]
+    last = [state.tiling.form.key(path) for path in (COPY_GROUP, "")]
     inner = [key for key in documents if key not in last]
 
     def write(key: str) -> None:
@@ -172,26 +172,26 @@ def mark_discarded(folder: OutputFolder) -> None:
         mark_unfinished(folder, root.form, discarded=True)
 
 
-def _groups_with_copy(stamp: OutputState, layout: OutputMetadata) -> Documents:
-    form, groups = stamp.tiling.form, dict(_group_documents(stamp, layout))
-    return groups | {form.key(COPY_GROUP): copy_document(layout.arrays | groups, form)}
+def _groups_with_copy(state: OutputState, metadata: OutputMetadata) -> Documents:
+    form, groups = state.tiling.form, dict(_group_documents(state, metadata))
+    return groups | {form.key(COPY_GROUP): copy_document(metadata.arrays | groups, form)}
 
 
 def _group_documents(
-    stamp: OutputState, layout: OutputMetadata
+    state: OutputState, metadata: OutputMetadata
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each group's metadata, the root last. Every image group says if it is finished."""
-    for path in sorted(layout.groups, reverse=True):
-        attributes = dict(layout.groups[path])
-        own: dict[str, Any] = {"format_version": FORMAT_VERSION, "complete": stamp.complete}
+    for path in sorted(metadata.groups, reverse=True):
+        attributes = dict(metadata.groups[path])
+        own: dict[str, Any] = {"format_version": FORMAT_VERSION, "complete": state.complete}
         own |= attributes.get("sepdask", {})
         if not path:
-            own |= {"chunk": stamp.tiling.chunk, "shard": stamp.tiling.shard}
-            own |= {"job": stamp.job, "version": __version__, "libraries": _library_versions()}
-            own |= {"doubts": []} | merged_notes(stamp.notes)
+            own |= {"chunk": state.tiling.chunk, "shard": state.tiling.shard}
+            own |= {"job": state.job, "version": __version__, "libraries": _library_versions()}
+            own |= {"doubts": []} | merged_notes(state.notes)
         if not path or "multiscales" in attributes.get("ome", {}):
             attributes["sepdask"] = own
-        yield from stamp.tiling.form.group(path, attributes).items()
+        yield from state.tiling.form.group(path, attributes).items()
 
 
 @cache

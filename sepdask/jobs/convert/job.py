@@ -65,26 +65,29 @@ def prepare(spec: Convert) -> PreparedJob[JobReport]:
             )
         execute = partial(convert_to_tiff, source, out.folder)
         return PreparedJob(out.folder, out.options, execute, lambda report: report)
-    # The first release copied the image alone, and its outputs stay as they are.
-    recorded = (out.recorded_job or {}).get("image")
-    is_older = isinstance(recorded, dict) and GEOMETRY_FROM not in recorded
+    # The first release copied no label images and missed some names. Its outputs stay as they are.
+    recorded = out.recorded_job or {}
+    is_older = isinstance(recorded.get("image"), dict) and GEOMETRY_FROM not in recorded["image"]
+    is_unnamed = is_older and recorded.get("channel_names") is None
     # Label images were placed by the voxel size that the file declares, right or wrong.
     labels = {} if is_older else open_label_images(whole.like(whole.opened))
     is_labels = spec.labels or (not is_older and declares_labels(whole.stored))
-    asked = {
+    fingerprint = {
         "kind": "convert",
         "image": out.fingerprint(source, "image"),
-        "channel_names": source.channel_names,
+        "channel_names": None if is_unnamed else source.channel_names,
         "labels": is_labels,
     }
     cut = {name: cropped(image, spec.region) for name, image in labels.items()}
     if cut:
-        asked["label_images"] = {n: out.fingerprint(each, "label image") for n, each in cut.items()}
+        fingerprint["label_images"] = {
+            n: out.fingerprint(each, "label image") for n, each in cut.items()
+        }
     declared = dict(enumerate(channel_colours(whole.stored)))
     conversion = _Conversion(
         source,
         cut,
-        asked,
+        fingerprint,
         out.pyramid(source),
         channel_colours_of(source, [declared.get(channel) for channel in channels]),
         {} if is_older else legends(whole, channels, list(labels)),
@@ -99,7 +102,7 @@ class _Conversion:
 
     image: Image
     labels: Mapping[str, Image]
-    asked: dict[str, Any]
+    fingerprint: dict[str, Any]
     pyramid: Pyramid
     colours: Sequence[str]
     legends: Mapping[str, Any]
@@ -109,14 +112,14 @@ class _Conversion:
         work = Copying.of(self.image).with_labels(self.labels).work
         copying = copying.with_labels(self.labels)
 
-        def define(windows: Estimates) -> Job:
-            return Job(self.asked, work, partial(self._build, copying, windows))
+        def job_with(windows: Estimates) -> Job:
+            return Job(self.fingerprint, work, partial(self._build, copying, windows))
 
-        def find(_cluster: object) -> Estimates:
+        def estimate(_cluster: object) -> Estimates:
             return self._windows(copying.image)
 
-        guess = partial(plain_windows, self.image.n_channels)
-        return EstimatedJob(self.asked, guess, find, define, copying.sources)
+        placeholders = partial(plain_windows, self.image.n_channels)
+        return EstimatedJob(self.fingerprint, placeholders, estimate, job_with, copying.sources)
 
     def _windows(self, read: Image) -> Estimates:
         if is_photograph(self.image):  # a window for each colour would tint it
@@ -142,7 +145,7 @@ class _Conversion:
             groups[f"labels/{name}"] = attributes
         for path in groups.keys() & self.legends.keys():
             groups[path]["sepdask"] = self.legends[path]
-        is_labels = self.asked["labels"] or image.dtype.kind == "b"
+        is_labels = self.fingerprint["labels"] or image.dtype.kind == "b"
         rules = [[downsampling_rule(image) if is_labels else mean] * image.n_channels]
         rules += [[downsampling_rule(each)] * each.n_channels for each in self.labels.values()]
         first = Stage("convert", arrays, copying.work, copying.compute)

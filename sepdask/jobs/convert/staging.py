@@ -47,30 +47,32 @@ def run_copy(
     job_reading: Callable[[Copying], EstimatedJob],
     image: Image,
     folder: OutputFolder,
-    request: LayoutOptions,
+    layout_options: LayoutOptions,
     options: RunOptions,
 ) -> JobReport | Plan:
     """Run the job on ``image`` itself, or in two stages. Both give the same output."""
     direct = Copying.of(image)
     job = job_reading(direct)
-    work = job.sketch().work  # which counts label images too
-    staging = _Staging(direct, OutputFolder.at(f"{folder}.staging"), job.asked["image"])
+    work = job.for_planning().work  # which counts label images too
+    staging = _Staging(direct, OutputFolder.at(f"{folder}.staging"), job.fingerprint["image"])
     if not options.dry_run and staging.is_half_removed():
         staging.remove()
     is_begun = staging.exists()
     if is_begun and not holds_output(folder):
-        request = staging.as_begun(request)
-    stamp, _ = lay_out(job, folder, request, overwrite=options.overwrite)
+        layout_options = staging.as_begun(layout_options)
+    state, _ = lay_out(job, folder, layout_options, overwrite=options.overwrite)
     result: JobReport | Plan
-    if stamp.complete:
-        result = run_job(job, folder, request, options)
+    if state.complete:
+        result = run_job(job, folder, layout_options, options)
     else:
-        capacity, shard = planned_capacity(**options.cluster), stamp.tiling.shard
-        block = None if is_begun else _direct_block(work, shard, request.block, capacity)
+        capacity, shard = planned_capacity(**options.cluster), state.tiling.shard
+        block = None if is_begun else _direct_block(work, shard, layout_options.block, capacity)
         if block is None:
-            result = staging.run(job_reading, folder, shard, request, options)
+            result = staging.run(job_reading, folder, shard, layout_options, options)
         else:
-            result = run_job(job, folder, replace(request, block=request.block or block), options)
+            result = run_job(
+                job, folder, replace(layout_options, block=layout_options.block or block), options
+            )
     if isinstance(result, JobReport) and result.complete and staging.exists():
         staging.remove()
     return result
@@ -109,16 +111,16 @@ class _Staging:
             return find_resumable(self.folder, self.fingerprint) is not None
         return False
 
-    def as_begun(self, request: LayoutOptions) -> LayoutOptions:
+    def as_begun(self, layout_options: LayoutOptions) -> LayoutOptions:
         """Fill in the layout options that were left out with those of the first run."""
         root = on_output(self.folder, lambda: read_root(self.folder))
         begun = root.attributes.get("output", {}) if root else {}
-        version = request.ome_version or begun.get("ome_version")
-        request = replace(request, ome_version=version)
-        if request.chunk or request.shard or version != begun.get("ome_version"):
-            return request
+        version = layout_options.ome_version or begun.get("ome_version")
+        layout_options = replace(layout_options, ome_version=version)
+        if layout_options.chunk or layout_options.shard or version != begun.get("ome_version"):
+            return layout_options
         chunk, shard = (begun.get(name) and tuple(begun[name]) for name in ("chunk", "shard"))
-        return replace(request, chunk=chunk, shard=shard)
+        return replace(layout_options, chunk=chunk, shard=shard)
 
     def is_half_removed(self) -> bool:
         with suppress(OSError):  # keys to a store may be good for the output only
@@ -143,27 +145,27 @@ class _Staging:
         job_reading: Callable[[Copying], EstimatedJob],
         output: OutputFolder,
         shard: Shape,
-        request: LayoutOptions,
+        layout_options: LayoutOptions,
         options: RunOptions,
     ) -> JobReport | Plan:
         image = self.copying.image
         self.folder.refuse_overlap("image", image.location)
         self._refuse_other_kind()
         tiling = self._tiling(shard)
-        sketch = job_reading(self._stand_in(tiling))
-        _, stages = lay_out(sketch, output, request, overwrite=options.overwrite)
+        planned = job_reading(self._stand_in(tiling))
+        _, stages = lay_out(planned, output, layout_options, overwrite=options.overwrite)
         # Planned first, so that a budget that fails the second stage wastes no first one.
         later = make_plan(
-            stages, request, planned_capacity(**options.cluster), timed=options.dry_run
+            stages, layout_options, planned_capacity(**options.cluster), timed=options.dry_run
         )
         with stoppable(output, lambda: options.overwrite):
-            first = self._fill(tiling, request, options)
+            first = self._fill(tiling, layout_options, options)
         if isinstance(first, Plan):
             return _both_plans(first, later, self.folder)
         if options.part is not None:
             return replace(first, complete=False)
         staged = Copying.of(as_image(self.folder.location, axes=image.axes))
-        second = run_job(job_reading(staged), output, request, options)
+        second = run_job(job_reading(staged), output, layout_options, options)
         assert isinstance(second, JobReport)
         return replace(
             second,
@@ -210,10 +212,10 @@ class _Staging:
             options = replace(options, overwrite=False)
         begun = find_resumable(self.folder, self.fingerprint) if self.exists() else None
         tiling = begun.tiling if begun else tiling
-        request = LayoutOptions(tiling.chunk, tiling.shard, tiling.shard)
+        layout_options = LayoutOptions(tiling.chunk, tiling.shard, tiling.shard)
         try:
             return run_job(
-                Job(self.fingerprint, work, build, (image,)), self.folder, request, options
+                Job(self.fingerprint, work, build, (image,)), self.folder, layout_options, options
             )
         except StoppedError:
             raise KeyboardInterrupt from None  # so that the message speaks of the real output
