@@ -7,7 +7,7 @@ import numpy as np
 
 import sepdask as sd
 from benchmarks.datasets import cached, learned_bank
-from sepdask.learn.bank.learning import focused
+from sepdask.learn.bank.learning import fade_edges
 
 
 def parse_options(description):
@@ -19,7 +19,7 @@ def parse_options(description):
 
 def approximations(name, rank, cache):
     """The bank that `train` would approximate, and each separable form of it."""
-    bank = focused(learned_bank(name, cache))
+    bank = fade_edges(learned_bank(name, cache))
     choices = {"svd": {}, "comb": {"rank": rank}, "td": {"rank": rank}}
     return bank, {
         method: cached(

@@ -19,7 +19,7 @@ _START_SECONDS = 3
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command, and exit with its status."""
     if arguments is None:  # the process is ours
-        _spare_the_collector()
+        _pause_garbage_collection()
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -49,7 +49,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
-def _spare_the_collector() -> None:
+def _pause_garbage_collection() -> None:
     """Pause garbage collection while libraries load, and at exit. That saves a second."""
     gc.disable()
     resume = threading.Timer(_START_SECONDS, gc.enable)

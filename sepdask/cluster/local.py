@@ -78,7 +78,7 @@ def start_cluster(
             silence_logs=logging.CRITICAL,
         )
     loop: Any = cluster.loop
-    loop.asyncio_loop.set_exception_handler(_report_unless_late)
+    loop.asyncio_loop.set_exception_handler(_log_loop_error)
     return cluster
 
 
@@ -97,7 +97,7 @@ def is_own(client: Client) -> bool:
     return in_process(client) or isinstance(client.cluster, LocalCluster)
 
 
-def _report_unless_late(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """Log an event loop's error, except Dask's time-outs during shutdown."""
     is_late = "never retrieved" in context["message"]
     if not (is_late and isinstance(context.get("exception"), TimeoutError)):

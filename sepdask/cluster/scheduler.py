@@ -37,7 +37,7 @@ def reach(scheduler: str | os.PathLike[str]) -> Client:
     try:
         return new_client(address)
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(_why_unreached(address, error)) from error
+        raise InputError(_connection_problem(address, error)) from error
 
 
 def refuse_credentials(scheduler: object) -> None:
@@ -112,7 +112,7 @@ def _check_certificates(address: str) -> None:
         ) from None
 
 
-def _why_unreached(address: str, error: BaseException) -> str:
+def _connection_problem(address: str, error: BaseException) -> str:
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)

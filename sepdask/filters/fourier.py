@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy  # which loads its fft at first use
 
-from sepdask.filters.sweeps import DirectConvolution, share
+from sepdask.filters.sweeps import DirectConvolution, sweep_on_threads
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.borders import gather
 
@@ -67,7 +67,7 @@ class FourierConvolution:
             for tile in waiting:
                 use(tile, responses(tile.shifted(region.start)))
 
-        share(sweep, tiles, direct.threads)
+        sweep_on_threads(sweep, tiles, direct.threads)
 
 
 def _transform_length(length: int, taps: int, longest: int) -> int:

@@ -39,10 +39,10 @@ class DirectConvolution:
                     streamed=STREAMS_WELL and out.nbytes > _CACHE_BYTES,
                 )
 
-        share(sweep, tiles, self.threads)
+        sweep_on_threads(sweep, tiles, self.threads)
 
 
-def share(sweep: Callable[[Iterable[Region]], None], tiles: Grid, threads: int) -> None:
+def sweep_on_threads(sweep: Callable[[Iterable[Region]], None], tiles: Grid, threads: int) -> None:
     """Process ``tiles`` on threads. Each thread calls ``sweep`` with one shared iterator."""
     waiting = iter(list(tiles))  # a list's iterator can be shared between threads
     if threads == 1:

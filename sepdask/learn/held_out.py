@@ -81,7 +81,7 @@ class _Fold(Labelling):
         shape = [-1 if axis == self.slab.axis else 1 for axis in range(values.ndim)]
         return values, counts & self._kept(place).reshape(shape)
 
-    def census(self, profiles: Profiles, classes: tuple[int, ...]) -> LabelIndex:
+    def label_index(self, profiles: Profiles, classes: tuple[int, ...]) -> LabelIndex:
         axis = self.slab.axis
         counts = {p: along[axis][:, self._kept(p)].sum(axis=1) for p, along in profiles.items()}
         places = [place for place in counts if counts[place].any()]
@@ -99,11 +99,15 @@ def gap_for(model: Model) -> int:
 
 
 def take_profiles(
-    client: Client, labelling: Labelling, census: LabelIndex, classes: tuple[int, ...], seed: int
+    client: Client,
+    labelling: Labelling,
+    label_index: LabelIndex,
+    classes: tuple[int, ...],
+    seed: int,
 ) -> Profiles:
     """Of the labelled blocks, or of MAX_BLOCKS of them at random."""
-    chosen = np.random.default_rng(seed).permutation(len(census.places))[:MAX_BLOCKS]
-    places = sorted(census.places[i] for i in chosen)
+    chosen = np.random.default_rng(seed).permutation(len(label_index.places))[:MAX_BLOCKS]
+    places = sorted(label_index.places[i] for i in chosen)
     found = dict(map_unordered(client, _profile, places, labelling, classes))
     return {place: found[place] for place in places}
 
@@ -115,7 +119,7 @@ def choose_slabs(labelling: Labelling, profiles: Profiles, model: Model) -> list
     for axis in range(len(model.halo)):
         slabs = _even_slabs(labelling, profiles, axis, 1 / np.maximum(totals, 1))
         folds = (_Fold(**vars(labelling), slab=slab, gap=gap_for(model)) for slab in slabs)
-        left = np.array([f.census(profiles, model.classes).counts.sum(axis=0) for f in folds])
+        left = np.array([f.label_index(profiles, model.classes).counts.sum(axis=0) for f in folds])
         if left.min() >= _MIN_VOXELS and (share := (left / totals).min()) > best_share:
             best, best_share = slabs, share
     return best
@@ -138,7 +142,7 @@ def refit_and_score(
         sampler = Sampler(
             client,
             rest,
-            rest.census(profiles, model.classes),
+            rest.label_index(profiles, model.classes),
             channels=model.channels,
             background=model.background,
             seed=seed,
@@ -149,7 +153,9 @@ def refit_and_score(
         inside = replace(rest, gap=None)
         # It was fitted to the images as they are, so only their padding is dealt with.
         plain = [replace(a, normalisation=model.features.normalisation) for a in adaptations]
-        yield score(client, inside, inside.census(profiles, model.classes).places, refitted, plain)
+        yield score(
+            client, inside, inside.label_index(profiles, model.classes).places, refitted, plain
+        )
 
 
 def score(

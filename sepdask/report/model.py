@@ -67,16 +67,18 @@ class Assessment:
 
     def added_to(self, content: dict[str, Any], client: Client) -> dict[str, Any]:
         model, labelling = self.model, self.labelling
-        census = index_labels(client, labelling, show=self.show)
-        if strange := sorted(set(census.classes) - set(model.classes)):
+        label_index = index_labels(client, labelling, show=self.show)
+        if strange := sorted(set(label_index.classes) - set(model.classes)):
             raise InputError(
                 f"The labels hold the classes {strange}, but the model has {list(model.classes)}. "
                 "Give labels that are numbered as in training, and the same zero= (--zero)."
             )
-        profiles = folds.take_profiles(client, labelling, census, model.classes, self.seed)
+        profiles = folds.take_profiles(client, labelling, label_index, model.classes, self.seed)
         parts, method = self._scores(client, profiles)
-        if parts and len(profiles) < len(census.places):
-            method += f" Of {len(census.places):,} labelled blocks, {len(profiles):,} were drawn."
+        if parts and len(profiles) < len(label_index.places):
+            method += (
+                f" Of {len(label_index.places):,} labelled blocks, {len(profiles):,} were drawn."
+            )
         objects = [i for i, value in enumerate(model.classes) if value != model.background]
         scores = folds.Confusion(np.sum([p.counts for _, p in parts], axis=0)) if parts else None
         f1 = scores and scores.of_classes(objects).f1
@@ -85,7 +87,7 @@ class Assessment:
         headline = {} if f1 is None else {"F1 on held-out labels": f"{f1:.3f}"}
         inputs = {
             f"image {number}": f"{example.image.name}, labelled by "
-            + ", ".join(dict.fromkeys(painting.name for painting in example.labels))
+            + ", ".join(dict.fromkeys(each.name for each in example.labels))
             for number, example in enumerate(labelling.examples, start=1)
         }
         return content | {

@@ -101,7 +101,7 @@ class BatchSpec(ClusterSpec):
         patience = {"sepdask.worker-timeout": dask.config.get("sepdask.worker-timeout", "3650d")}
         with ExitStack() as opened:
             opened.enter_context(stoppable("the job", lambda: False))
-            opened.enter_context(_hang_up_stops())
+            opened.enter_context(_stop_on_sighup())
             opened.enter_context(dask.config.set(patience | NO_PROFILING | SHORT_LOGS))
             logs = self._new_logs()
             security = Security.temporary() if self.tls else None
@@ -185,7 +185,7 @@ class BatchSpec(ClusterSpec):
 
 def _job_class(kind: str) -> Any:
     # Importing dask-jobqueue installs a handler of Ctrl-C that exits at once.
-    with _handler_kept(signal.SIGINT):
+    with _keep_signal_handler(signal.SIGINT):
         from dask_jobqueue import lsf, pbs, sge, slurm
 
     return {"slurm": slurm.SLURMJob, "pbs": pbs.PBSJob, "lsf": lsf.LSFJob, "sge": sge.SGEJob}[kind]
@@ -209,7 +209,7 @@ def _key_arguments(security: Security | None, folder: Path) -> Iterator[list[str
 
 
 @contextmanager
-def _handler_kept(number: signal.Signals) -> Iterator[None]:
+def _keep_signal_handler(number: signal.Signals) -> Iterator[None]:
     handler = signal.getsignal(number)
     try:
         yield
@@ -219,9 +219,9 @@ def _handler_kept(number: signal.Signals) -> Iterator[None]:
 
 
 @contextmanager
-def _hang_up_stops() -> Iterator[None]:
+def _stop_on_sighup() -> Iterator[None]:
     """Treat SIGHUP as SIGTERM, or a dropped SSH session would leave the jobs in the queue."""
-    with _handler_kept(signal.SIGHUP):
+    with _keep_signal_handler(signal.SIGHUP):
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
             signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))

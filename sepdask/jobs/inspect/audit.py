@@ -72,7 +72,7 @@ def _check_shard(
     try:
         entry = with_retries(lambda: record.entry(folder, number))
     except OSError as error:
-        _end_if_store_is_down(folder, error)
+        _fail_if_store_is_down(folder, error)
         yield key, f"unreadable ({error.strerror})"
         return
     if entry is None:
@@ -94,7 +94,7 @@ def _file_problem(folder: OutputFolder, key: str, size: int, crc: int) -> str | 
     except (FileNotFoundError, NotADirectoryError):
         return "missing" if size else None
     except OSError as error:
-        _end_if_store_is_down(folder, error)
+        _fail_if_store_is_down(folder, error)
         return f"unreadable ({error.strerror})"
     if not size:
         return "present, but the record says that there is no file"
@@ -103,7 +103,7 @@ def _file_problem(folder: OutputFolder, key: str, size: int, crc: int) -> str | 
     return None if found_crc == crc else "does not match its checksum"
 
 
-def _end_if_store_is_down(folder: OutputFolder, error: OSError) -> None:
+def _fail_if_store_is_down(folder: OutputFolder, error: OSError) -> None:
     """Fail if the store did not answer, as a repair would otherwise drop a good shard."""
     if not is_refusal(error):
         raise JobError(f"The storage of {folder} failed: {error.strerror}. Verify it again.")

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from sepdask.errors import counted
 from sepdask.jobs.declaration.base import JobSpec, Summary, declare
 from sepdask.jobs.declaration.groups import ClusterOptions, InputOptions
 from sepdask.jobs.declaration.parameters import Option
@@ -91,7 +92,7 @@ write_report = declare(WriteReport, "write_report", command="report")
 
 def _verdict(found: "Verification") -> list[str]:
     if found.ok:
-        return [f"{found.output} is finished and whole: {found.shards:,} shards were checked."]
+        return [f"{found.output} is finished and whole: checked {counted(found.shards, 'shard')}."]
     lines = []
     if not found.finished:
         lines.append(

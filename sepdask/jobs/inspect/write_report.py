@@ -27,8 +27,8 @@ from sepdask.storage.local import expand_path
 def run(spec: WriteReport) -> Path:
     """Write the report of a model or of an output, and return its path."""
     subject, images, labels, masks = spec.subject, spec.images, spec.labels, spec.masks
-    painting = {"zero": spec.zero, "offsets": spec.offsets, "trace_units": spec.trace_units}
-    for_labels = painting | {
+    label_options = {"zero": spec.zero, "offsets": spec.offsets, "trace_units": spec.trace_units}
+    for_labels = label_options | {
         "masks": masks,
         "held_out": spec.held_out,
         "voxel_size": spec.voxel_size,
@@ -69,7 +69,7 @@ def run(spec: WriteReport) -> Path:
     if images is None and labels is None:
         _refuse_unused("a model without labels", **for_labels)
     else:
-        labelling = _labelling(model, images, labels, masks, painting, **spec.reading)
+        labelling = _labelling(model, images, labels, masks, label_options, **spec.reading)
         if len(model.axes) < len(labelling.examples[0].image.spatial_axes):
             model = model.one_slice_deep()
         read = [s for e in labelling.examples for s in (e.image, e.mask)] + label_sources(labelling)
@@ -107,7 +107,12 @@ def _refuse_unused(subject: str, **options: Any) -> None:
 
 
 def _labelling(
-    model: Model, images: Any, labels: Any, masks: Any, painting: dict[str, Any], **reading: Any
+    model: Model,
+    images: Any,
+    labels: Any,
+    masks: Any,
+    label_options: dict[str, Any],
+    **reading: Any,
 ) -> Labelling:
     if images is None or labels is None:
         raise InputError("Scores need both images and labels (--image and --labels). Give both.")
@@ -118,7 +123,7 @@ def _labelling(
     labelling = open_labels(
         inputs,
         labels,
-        **painting,
+        **label_options,
         names=model.class_names,
         axes=reading["axes"],
         level=reading["level"],

@@ -14,7 +14,7 @@ from sepdask.filters.banks import Bank, FilterBank, SeparableBank
 from sepdask.filters.convolution import check_bank
 from sepdask.geometry import Shape
 from sepdask.jobs.train.inputs import TrainingImages
-from sepdask.learn.bank.learning import focused, learn_bank
+from sepdask.learn.bank.learning import fade_edges, learn_bank
 from sepdask.learn.network.design import Preset
 from sepdask.learn.network.initialisation import starting_bank
 from sepdask.learn.sampling.blocks import Area
@@ -108,7 +108,9 @@ class BankChoice:
             checkpoint=self.checkpoint,
             progress=sampler.show,
         )
-        return focused(FilterBank(learned.filters.reshape(-1, *self.size), history=learned.history))
+        return fade_edges(
+            FilterBank(learned.filters.reshape(-1, *self.size), history=learned.history)
+        )
 
     def _separated(self, bank: Bank, seed: int) -> Bank:
         if self.rank is not None:

@@ -80,22 +80,22 @@ def _train(spec: Train) -> Model:
 
     read = [*inputs.sources, *inputs.masks, *label_sources(labelling)]
     with spec.connect(read) as cluster:
-        census = index_labels(cluster, labelling, show=spec.progress)
-        named = class_names(spec.names, labelling, census.classes)
-        background = background_class(spec.background, census.classes, spec.names, labelling)
+        label_index = index_labels(cluster, labelling, show=spec.progress)
+        named = class_names(spec.names, labelling, label_index.classes)
+        background = background_class(spec.background, label_index.classes, spec.names, labelling)
         channels = inputs.channels
         sampler = Sampler(
             cluster,
             labelling,
-            census,
+            label_index,
             channels=channels,
             background=background,
             seed=spec.seed,
             show=spec.progress,
         )
-        if _may_be_partial(labelling, census) and background == 0:
+        if _may_be_partial(labelling, label_index) and background == 0:
             refuse_partial_labels(sampler, spec.seed)
-        banks = choice.banks(sampler, _labelled_areas(labelling, census), spec.seed)
+        banks = choice.banks(sampler, _labelled_areas(labelling, label_index), spec.seed)
         if options:
             lengths = spacing[-ndim:] if spacing and min(spacing) > 0 else (1.0,) * ndim
             start = bank if _is_continued(spec, bank, classifier, len(channels)) else banks
@@ -110,7 +110,7 @@ def _train(spec: Train) -> Model:
             classifier=fitted.classifier,
             n_channels=inputs.sources[0].n_channels,
             channels=channels,
-            classes=census.classes,
+            classes=label_index.classes,
             background=background,
             threshold=fitted.threshold,
             voxel_size=spacing and spacing[-ndim:],
@@ -125,10 +125,10 @@ def _train(spec: Train) -> Model:
     return model
 
 
-def _may_be_partial(labelling: Labelling, census: LabelIndex) -> bool:
+def _may_be_partial(labelling: Labelling, label_index: LabelIndex) -> bool:
     """Whether 0 was taken to be background without the user or the labels' format saying so."""
-    is_plain = not labelling.has_gaps and all(isinstance(p, Crop) for p in labelling.paintings)
-    return is_plain and labelling.zero is None and census.classes[0] == 0
+    is_plain = not labelling.has_gaps and all(isinstance(p, Crop) for p in labelling.all_labels)
+    return is_plain and labelling.zero is None and label_index.classes[0] == 0
 
 
 def _voxel_size_range(sizes: np.ndarray, ndim: int) -> tuple[tuple[float, ...], ...] | None:
@@ -137,13 +137,13 @@ def _voxel_size_range(sizes: np.ndarray, ndim: int) -> tuple[tuple[float, ...], 
     return tuple(tuple(end[-ndim:].tolist()) for end in (sizes.min(axis=0), sizes.max(axis=0)))
 
 
-def _labelled_areas(labelling: Labelling, census: LabelIndex) -> list[Area] | None:
+def _labelled_areas(labelling: Labelling, label_index: LabelIndex) -> list[Area] | None:
     """Where to learn filters, if labels mark out a part of the images."""
     images = [example.image for example in labelling.examples]
     blocks = sum(image.n_frames * len(labelling.grid(i)) for i, image in enumerate(images))
-    if (labelling.is_dense and not census.weights) or len(census.places) == blocks:
+    if (labelling.is_dense and not label_index.weights) or len(label_index.places) == blocks:
         return None
-    places = (place for place in census.places if place not in census.weights)
+    places = (place for place in label_index.places if place not in label_index.weights)
     return [(place.example, place.frame, labelling.region(place)) for place in places]
 
 

@@ -49,11 +49,11 @@ def open_labels(
         one_of("trace_units", trace_units, TRACE_UNITS)
     images, first = inputs.sources, inputs.sources[0]
     items = _with_images(labels, len(images))
-    paintings: list[list[LabelSource]] = [[] for _ in images]
+    by_image: list[list[LabelSource]] = [[] for _ in images]
     offsets = _offsets(offsets, len(items))
     drawn, is_strokes = _drawn_crops(items, images, offsets, zero, names)
     for number, ((item, indices), offset) in enumerate(zip(items, offsets, strict=True)):
-        image, own = images[indices[0]], paintings[indices[0]]
+        image, own = images[indices[0]], by_image[indices[0]]
         if number in drawn:
             own += drawn[number]
         elif is_project(item):
@@ -61,7 +61,7 @@ def open_labels(
                 raise InputError(f"{item} holds strokes, so it takes no offset and no 'instances'.")
             lanes = open_project(item, [images[i] for i in indices])
             for index, crops in zip(indices, lanes, strict=True):
-                paintings[index] += crops
+                by_image[index] += crops
         elif is_trace(item):
             is_complete = zero == "background"
             own.append(open_trace(item, image, offset, units=trace_units, is_complete=is_complete))
@@ -86,7 +86,7 @@ def open_labels(
         is_project(item) or (is_strokes and n in drawn) for n, (item, _) in enumerate(items)
     ):
         zero = "unlabelled"
-    return Labelling(list(map(Example, images, paintings, inputs.masks)), zero)
+    return Labelling(list(map(Example, images, by_image, inputs.masks)), zero)
 
 
 def _drawn_crops(
@@ -177,12 +177,12 @@ def class_names(
     if is_short or not named.keys() <= set(classes):
         raise InputError(f"names is {given!r}, but the labels hold the classes {list(classes)}.")
     declared: dict[int, str] = {}
-    for painting in () if labelling.zero == "instances" else labelling.paintings:
-        for value in (painting.names.keys() & classes) - named.keys():
-            name = painting.names[value]
+    for each in () if labelling.zero == "instances" else labelling.all_labels:
+        for value in (each.names.keys() & classes) - named.keys():
+            name = each.names[value]
             if declared.setdefault(value, name) != name:
                 raise InputError(
-                    f"Class {value} is {name!r} in {painting.name}, but {declared[value]!r} in "
+                    f"Class {value} is {name!r} in {each.name}, but {declared[value]!r} in "
                     "other labels. Renumber them, or if it is one class, name it (names=, --names)."
                 )
     return {int(value): name for value, name in sorted((declared | named).items())}
@@ -198,7 +198,7 @@ def background_class(
                 f"background is {given}, but must be one of the classes {list(classes)}."
             )
         return int(given)
-    if names or any(isinstance(p, Crop) and p.is_brushed for p in labelling.paintings):
+    if names or any(isinstance(p, Crop) and p.is_brushed for p in labelling.all_labels):
         for value, name in class_names(names, labelling, classes).items():
             if name.lower() in BACKGROUND_NAMES:
                 return value
@@ -207,4 +207,4 @@ def background_class(
 
 def label_sources(labelling: Labelling) -> list[Any]:
     """Return the label images that workers must be able to read."""
-    return [painting.source for painting in labelling.paintings if isinstance(painting, Crop)]
+    return [each.source for each in labelling.all_labels if isinstance(each, Crop)]

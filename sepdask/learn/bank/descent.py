@@ -67,15 +67,15 @@ class Descent:
             pairs = zip(self.filters, shifts, strict=True)
             self.filters = unit(np.stack([ndimage.shift(f, by, order=0) for f, by in pairs]))
             self.shifts += shifts
-            self._disturb(np.unique(np.nonzero(shifts)[0]))
+            self._mark_changed(np.unique(np.nonzero(shifts)[0]))
 
     def restart(self, dead: np.ndarray, replacements: np.ndarray) -> None:
         self.filters = self.filters.copy()
         self.filters[dead] = replacements
         self.restarted |= dead
-        self._disturb(dead)
+        self._mark_changed(dead)
 
-    def _disturb(self, which: np.ndarray) -> None:
+    def _mark_changed(self, which: np.ndarray) -> None:
         """Mark filters as changed, so that a rise of the objective keeps the learning rate."""
         self.velocity[which] = 0
         self.ceiling = math.inf

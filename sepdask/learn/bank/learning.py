@@ -35,7 +35,7 @@ _TOLERANCE = 1e-3
 _NUCLEAR_WEIGHTS = np.geomspace(0.02, 2, _ITERATIONS - _TIDY_EVERY).tolist()
 # A filter is dead if it is used this little, relative to the median filter.
 _DEAD_USAGE = 0.01
-# Where `focused` halves a tap, as a fraction of the filter's size.
+# Where `fade_edges` halves a tap, as a fraction of the filter's size.
 _FOCUS_WIDTH = 0.1
 
 
@@ -57,7 +57,7 @@ def learn_bank(
 
     Only the areas ``within`` are read, if there are any.
     If ``separable``, the filters have rank one, though they are written out in full.
-    For a classifier's features, pass the result through `focused` before approximating it.
+    For a classifier's features, pass the result through `fade_edges` before approximating it.
     """
     file = None
     if checkpoint is not None:
@@ -124,7 +124,7 @@ def iterate(state: BankState, coders: Coders, *, separable: bool = False) -> Non
         descent.restart(dead, coders.propose(step.filters, int(dead.sum()), state.rng))
 
 
-def focused(bank: FilterBank) -> FilterBank:
+def fade_edges(bank: FilterBank) -> FilterBank:
     """Fade each filter away from its middle, to make features for classifying that one voxel.
 
     A separable basis of low rank then spends itself on fine detail near the voxel, and keeps only

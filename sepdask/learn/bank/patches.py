@@ -67,7 +67,7 @@ def sample_patches(
         batch = blocks[first : first + _BLOCKS_PER_ROUND]
         seeds = [int(rng.integers(2**63)) for _ in batch]
         harvests = images.take(used.index(block.image) for block in batch).apply(
-            _harvest, batch, seeds, spread=True, size=size, shape=shape, quota=quota
+            _patches_of_block, batch, seeds, spread=True, size=size, shape=shape, quota=quota
         )
         for number, structures in enumerate(harvests.map(_structure)):
             harvest = harvests.take([number])
@@ -81,7 +81,7 @@ def sample_patches(
     return chosen.take(groups).apply(_pick, indices, spread=True)
 
 
-def _harvest(
+def _patches_of_block(
     image: MaskedImage, block: SampledBlock, seed: int, size: Shape, shape: Shape, quota: int
 ) -> list[Patch]:
     """Return up to ``quota`` random patches of one block, preferring those with structure."""

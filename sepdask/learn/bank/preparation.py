@@ -43,7 +43,7 @@ def prepare(data: np.ndarray, inside: np.ndarray, size: Shape, shape: Shape) -> 
         return None
     values = _high_pass(values, valid, size)
     noise, structure = _noise(values, valid), _structure(values, valid)
-    values = _calmed(values, valid, noise)
+    values = _blur_noise(values, valid, noise)
     peak = math.sqrt(local_energy(values, size).max())
     threshold = max(_SHARE_OF_PEAK * peak, _NOISE_SIGMAS * noise)
     if not threshold > 0:
@@ -102,7 +102,7 @@ def _high_pass(values: np.ndarray, valid: np.ndarray, size: Shape) -> np.ndarray
     return np.where(valid, values - total / np.where(valid, weight, 1), 0)
 
 
-def _calmed(values: np.ndarray, valid: np.ndarray, noise: float) -> np.ndarray:
+def _blur_noise(values: np.ndarray, valid: np.ndarray, noise: float) -> np.ndarray:
     """Blur in proportion to the noise's share of the variance, so filters do not fit noise."""
     variance = np.square(values[valid]).mean()
     share = noise**2 / variance if variance > noise**2 else 1.0

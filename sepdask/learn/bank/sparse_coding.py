@@ -93,7 +93,7 @@ def improve(partition: Partition, step: CodingStep) -> Partition:
         fit = _Fit(patch, _carried_over(previous, step, shape), bank)
         fit.descend(_SWEEPS)
         if correlator is not None:
-            fit.add(correlator.wanted_atoms(fit.residual))
+            fit.add(correlator.candidate_atoms(fit.residual))
             fit.descend(_SWEEPS_AFTER_SEARCH)
         fit.add_descent_to(descent)
         usage += np.bincount(fit.code.filters, fit.code.amplitudes**2, len(usage))
@@ -212,7 +212,7 @@ class _Correlator:
         self._spectra = fft.rfftn(filters, self._period).conj()
         self._batch = max(1, _BATCH_BYTES // self._spectra[0].nbytes)
 
-    def wanted_atoms(self, residual: np.ndarray) -> Code:
+    def candidate_atoms(self, residual: np.ndarray) -> Code:
         """Return the atoms that lower the objective more than their neighbours, best first."""
         padded = np.pad(residual, [(taps // 2, 0) for taps in self._size])
         spectrum = fft.rfftn(padded, self._period)

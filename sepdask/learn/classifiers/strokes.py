@@ -16,7 +16,7 @@ from sepdask.learn.whitening import Whitening
 from sepdask.models.features import Features
 
 STROKE_SAMPLES = 30_000
-_MAX_TURNED_SAMPLES, _UNLABELLED_SAMPLES = 500_000, 50_000
+_MAX_FLIPPED_SAMPLES, _UNLABELLED_SAMPLES = 500_000, 50_000
 # Whitening leaves alone the directions whose variance is below about this over the sample count.
 _FLOOR_TIMES_SAMPLES, _FLOORS = 50, (1e-3, 1e-1)
 _SAMPLES_PER_STEP, _STEPS = 10, (300, 3000)
@@ -30,7 +30,7 @@ def fit_to_strokes(
 ) -> tuple[Network, Whitening]:
     """Fit a network to strokes, shifted to the image's class priors, and its whitening."""
     n_classes, rng = len(sampler.classes), np.random.default_rng(seed)
-    turned = _turned_samples(sampler, features, count)
+    turned = _flipped_samples(sampler, features, count)
     plain = turned[0]
     whitening = Whitening.of(
         np.concatenate([samples.features for samples in turned]),
@@ -49,7 +49,7 @@ def fit_to_strokes(
     if len(around):
         shares = class_shares(np.exp(_logs(network, whitening(around))))
         painted = replace(turned[0], features=_logs(network, turned[0].features).T)
-        shifts = respecting_strokes(np.log(shares), painted)
+        shifts = limit_shifts(np.log(shares), painted)
         network.layers()[-1][-1] += shifts[1:] - shifts[0]
     return network, whitening
 
@@ -66,7 +66,7 @@ def class_shares(likelihoods: np.ndarray) -> np.ndarray:
     return shares
 
 
-def respecting_strokes(shifts: np.ndarray, painted: Samples) -> np.ndarray:
+def limit_shifts(shifts: np.ndarray, painted: Samples) -> np.ndarray:
     """Limit the logits' ``shifts``, so that no class loses too many painted voxels.
 
     Shifting by the log shares is right only if strokes are typical of their class. Those at edges
@@ -85,11 +85,11 @@ def respecting_strokes(shifts: np.ndarray, painted: Samples) -> np.ndarray:
     return shifts
 
 
-def _turned_samples(sampler: Sampler, features: Features, count: int) -> list[Samples]:
+def _flipped_samples(sampler: Sampler, features: Features, count: int) -> list[Samples]:
     """Return the same voxels under each flip, the unflipped first, with classes balanced."""
     n_classes, drawn = len(sampler.classes), min(count, sampler.n_labelled)
-    most = max(int(_MAX_TURNED_SAMPLES // drawn), 1)
-    turns = [_turns(full_filters(bank))[:most] for bank in features.banks]
+    most = max(int(_MAX_FLIPPED_SAMPLES // drawn), 1)
+    turns = [_flips(full_filters(bank))[:most] for bank in features.banks]
     n_turns = len(turns[0])
     every = replace(features, banks=tuple(FilterBank(np.concatenate(own)) for own in turns))
     samples = sampler.draw(every, np.full(n_classes, count / n_classes), None)
@@ -103,7 +103,7 @@ def _turned_samples(sampler: Sampler, features: Features, count: int) -> list[Sa
     ]
 
 
-def _turns(filters: np.ndarray) -> list[np.ndarray]:
+def _flips(filters: np.ndarray) -> list[np.ndarray]:
     """Return the flips: along axes with a middle tap, and y with x swapped if they match."""
     signs = [(1, -1) if n % 2 and n > 1 else (1,) for n in filters.shape[1:]]
     turns = [filters[:, *(slice(None, None, s) for s in ss)] for ss in itertools.product(*signs)]

@@ -70,13 +70,13 @@ class Labelling:
     zero: str | None
 
     @property
-    def paintings(self) -> list[LabelSource]:
+    def all_labels(self) -> list[LabelSource]:
         return [source for example in self.examples for source in example.labels]
 
     @property
     def has_gaps(self) -> bool:
         """Whether some 0 in the labels means that nothing was painted."""
-        brushed = (isinstance(p, Crop) and p.is_brushed for p in self.paintings)
+        brushed = (isinstance(p, Crop) and p.is_brushed for p in self.all_labels)
         return self.zero == "unlabelled" or any(brushed)
 
     @property

@@ -55,10 +55,10 @@ class Sampler:
         chosen = np.flatnonzero(self._rng.random(len(counts)) < chances)
         self.chances = {index.places[i]: float(chances[i] / weights[i]) for i in chosen}
         self.counts = counts[chosen]
-        self.zeros_are_real = self._leave_out_padding()
+        self.zeros_are_real = self._ignore_padding()
         self.totals = (self.counts / np.array([*self.chances.values()])[:, None]).sum(axis=0)
 
-    def _leave_out_padding(self) -> bool:
+    def _ignore_padding(self) -> bool:
         """Ignore labels in zero padding from now on; or return True if zeros are real values."""
         labelling, places = self.reader.labelling, list(self.chances)
         runs = self.map("Looking for padding", block_zero_runs, self.reader)

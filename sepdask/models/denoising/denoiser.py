@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sepdask.errors import InputError
-from sepdask.filters.sweeps import share
+from sepdask.filters.sweeps import sweep_on_threads
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.kernels.constant import is_constant
 from sepdask.models.denoising.noise import Noise
@@ -107,7 +107,7 @@ class Denoiser:
                 for tile in tiles:
                     self._fill_tile(data, tile.shifted(region.start), out[tile.slices])
 
-        share(sweep, Grid(region.shape, _TILES[len(region.shape)]), threads)
+        sweep_on_threads(sweep, Grid(region.shape, _TILES[len(region.shape)]), threads)
 
     def _fill_tile(self, data: ChannelData, tile: Region, out: np.ndarray) -> None:
         own = data.within(tile)

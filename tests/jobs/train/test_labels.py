@@ -12,7 +12,7 @@ import sepdask as sd
 from sepdask.filters.archive import Archive
 from sepdask.io.readers.zarr.reader import ZarrReader
 from sepdask.jobs.train.inputs import TrainingImages
-from sepdask.learn.classifiers.strokes import class_shares, respecting_strokes
+from sepdask.learn.classifiers.strokes import class_shares, limit_shifts
 from sepdask.learn.sampling import labels
 from sepdask.learn.sampling.samples import Samples
 
@@ -68,7 +68,7 @@ def test_only_a_class_that_would_lose_its_strokes_is_shifted_less():
     logs = np.full((3, 1000, 3), -50.0)
     logs[..., 0], logs[1, :, 1], logs[2, :, 2] = 0, margins, margins + 5
     painted = Samples(logs.reshape(-1, 3), np.repeat([0, 1, 2], 1000), np.ones(3000))
-    shifts = respecting_strokes(np.array([0.0, -4, -4]), painted)
+    shifts = limit_shifts(np.array([0.0, -4, -4]), painted)
     assert shifts == pytest.approx([0, -np.quantile(margins, 0.08), -4], abs=0.07)
 
 

@@ -10,7 +10,7 @@ import sepdask as sd
 from sepdask.cluster.connect import connect
 from sepdask.learn.bank import learning as filter_learning
 from sepdask.learn.bank.coders import Coders
-from sepdask.learn.bank.learning import focused
+from sepdask.learn.bank.learning import fade_edges
 
 
 @pytest.fixture(scope="module")
@@ -202,7 +202,7 @@ def test_more_filters_than_there_is_to_learn(client):
 
 
 def test_focusing_draws_filters_to_their_middle():
-    (taps,) = focused(sd.FilterBank(np.ones((1, 10, 21)))).filters
+    (taps,) = fade_edges(sd.FilterBank(np.ones((1, 10, 21)))).filters
     assert np.linalg.norm(taps) == pytest.approx(1)
     np.testing.assert_allclose(taps, taps[::-1, ::-1])
     assert taps[5, 10] > 10 * taps[5, 0] > 0

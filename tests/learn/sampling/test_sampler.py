@@ -23,14 +23,14 @@ def test_weights_undo_every_bias_in_the_draw(monkeypatch, most_blocks):
     labelling = labels.Labelling([labels.Example(as_image(image), painted, None)], None)
     identity = Features(Normalisation([0], [1]), (sd.SeparableBank([[[1]], [[1]]]),))
     with connect() as client:
-        census = index_labels(client, labelling, show=False)
+        label_index = index_labels(client, labelling, show=False)
         sampler = Sampler(
-            client, labelling, census, channels=(0,), background=0, seed=0, show=False
+            client, labelling, label_index, channels=(0,), background=0, seed=0, show=False
         )
         drawn = sampler.draw(
             identity, np.array([20_000, 2_000]), DenseClassifier(([[3]],), ([-3],))
         )
-    assert census.counts.sum(axis=0).tolist() == [(~truth).sum(), truth.sum()]
+    assert label_index.counts.sum(axis=0).tolist() == [(~truth).sum(), truth.sum()]
     values, weights = drawn.features[drawn.targets == 0, 0], drawn.weights[drawn.targets == 0]
     assert values.mean() > 0.5  # bright background is what the judge gets wrong
     assert np.average(values, weights=weights) == pytest.approx(0, abs=0.05)
