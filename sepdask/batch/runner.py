@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -139,7 +139,7 @@ class Batch:
 
     def _side_by_side(self, pipelines: list[Pipeline]) -> Iterator[Pipeline]:
         client = self._client()
-        one_thread = Capacity(1, capacity(client).task_memory, in_process=True)
+        one_thread = replace(capacity(client), threads=1, worker_threads=1, in_process=True)
         for task in (task for pipeline in pipelines for task in pipeline.tasks):
             task.prepared = None  # it holds what this process opened
         results = map_unordered(client, _run_alone, pipelines, one_thread, self.job.storage)

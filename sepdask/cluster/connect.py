@@ -23,6 +23,7 @@ from sepdask.io.output.folder import OutputFolder
 # Python, Dask, zarr and numba take most of this before any data is read.
 MIN_MEMORY = 384 * 2**20
 EXPECTED_THREADS = "sepdask-expected-threads"
+_IS_MEMORY_GIVEN = "sepdask-is-memory-given"
 """The scheduler's metadata that counts the threads of workers still in a batch queue too."""
 _DEFAULT_WORKER_MEMORY = 2 * 2**30
 
@@ -55,6 +56,7 @@ def connect(
         elif workers is not None or memory is not None:
             cluster = opened.enter_context(process_cluster(*_process_sizes(workers, memory)))
             client = opened.enter_context(new_client(cluster))
+            client.set_metadata(_IS_MEMORY_GIVEN, memory is not None)
             # Local workers import the code afresh, and it may have changed since we did.
             opened.enter_context(checking_workers(client, []))
         elif client is None and (client := _current_client()) is None:
@@ -163,7 +165,12 @@ def capacity(client: Client) -> Capacity:
     assumed = Capacity.of(1, 1, _DEFAULT_WORKER_MEMORY)
     smallest = min(each, key=lambda worker: worker.task_memory, default=assumed)
     expected = client.get_metadata(EXPECTED_THREADS, 1)
-    return replace(smallest, threads=max(sum(worker.threads for worker in each), expected))
+    is_limited = all(worker["memory_limit"] for worker in workers)
+    return replace(
+        smallest,
+        threads=max(sum(worker.threads for worker in each), expected),
+        is_memory_given=is_limited and client.get_metadata(_IS_MEMORY_GIVEN, True),
+    )
 
 
 def planned_capacity(

@@ -37,7 +37,7 @@ def test_the_printed_threshold_gives_the_best_f1(evaluate):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("truth.png", "exists"), ("c.txt", ".png"), ("no/c.png", "folder")]
+    ("name", "cause"), [("truth.png", "exists"), ("c.txt", ".png"), ("truth.png/c.png", "folder")]
 )
 def test_a_bad_name_for_the_curves_is_refused_before_scoring(evaluate, name, cause):
     status, out, err = evaluate(f"--curves {name}")

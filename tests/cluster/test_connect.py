@@ -249,6 +249,8 @@ def test_a_planned_capacity_is_that_of_the_real_cluster(processes):
         assert planned_capacity(scheduler=processes.scheduler.address) == capacity(processes)
     with connect() as threads:
         assert planned_capacity() == capacity(threads)
+    with connect(workers=1) as unlimited:  # as a job file starts it
+        assert planned_capacity(workers=1) == capacity(unlimited)
 
 
 def test_local_clusters_keep_to_slurms_limits(monkeypatch):

@@ -101,6 +101,8 @@ def test_timing_sees_only_busy_voxels(plan_for, monkeypatch):
         return classify(self, data, region, **options)
 
     monkeypatch.setattr(sd.Model, "classify", spy)
-    assert plan_for(image, mask=np.zeros(image.shape, bool)).advice == ()
+    mask = np.zeros(image.shape, bool)
+    mask[-1, -1, -1] = True
+    assert plan_for(image, mask=mask).advice == ()
     assert len(seen) > 1
     assert all(busy > 0.99 and keep is None for busy, keep in seen)

@@ -1,6 +1,7 @@
 """Outputs as validators and other projects' readers see them. These get local paths only."""
 
 import numpy as np
+import pydantic_zarr.v2
 import pytest
 import tensorstore
 import xarray as xr
@@ -14,6 +15,10 @@ import sepdask as sd
 from sepdask import Model, SeparableBank
 from sepdask.models.classifiers.dense import DenseClassifier
 from sepdask.models.features import Features, Normalisation
+
+# From pydantic 2.14, ome-zarr-models 1.6 cannot resolve the types that these inherit.
+for model in (v04.Image, v04.Labels, v04.ImageLabel):
+    model.model_rebuild(_types_namespace=vars(pydantic_zarr.v2))
 
 LABELS = "labels/segmentation"
 STEPS, ORIGINS = {"y": 0.6, "x": 0.25}, {"y": -4.0, "x": 100.0}

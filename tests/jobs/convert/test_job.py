@@ -12,7 +12,7 @@ from sepdask.cli import main
 from sepdask.cluster.resources import Capacity
 from sepdask.io.image.opening import as_image
 from sepdask.io.readers import pictures
-from sepdask.io.readers.tiff import reader as tiff
+from sepdask.io.readers.tiff import pages as tiff
 
 STACK = np.random.default_rng(0).integers(100, 1000, (2, 6, 40, 50)).astype("uint16")
 SPACING = {"PhysicalSizeZ": 2.0, "PhysicalSizeY": 0.5, "PhysicalSizeX": 0.25}
@@ -128,7 +128,7 @@ def test_two_stages_resume_after_a_part_and_a_stop(tmp_path, planes, decodes, mo
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("sepdask.engine.run.mark_complete", interrupt)
+        patch.setattr("sepdask.engine.target.mark_complete", interrupt)
         with pytest.raises(sd.StoppedError, match=r"out\.zarr was finished"):
             sd.convert(folder, out, **SHAPES)
     assert sd.convert(folder, out).complete

@@ -111,7 +111,7 @@ def test_worker_processes_give_the_same_scores(client, tmp_path):
     [
         (FOREGROUND, TRUTH[1:], {}, "shape of the truth"),
         (FOREGROUND, TRUTH, {"mask": INSIDE[0]}, "shape of the mask"),
-        (FOREGROUND, TRUTH, {"mask": np.zeros(SHAPE)}, "zero everywhere"),
+        (FOREGROUND, TRUTH, {"mask": np.zeros(SHAPE)}, "0 everywhere"),
         (FOREGROUND * 3, TRUTH, {}, "from 0 to 1"),
         (np.where(INSIDE, FOREGROUND, np.nan), TRUTH, {}, "nan"),
         (TRUTH, FOREGROUND, {}, "first argument"),

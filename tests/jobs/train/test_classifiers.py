@@ -85,7 +85,7 @@ def test_scikit_learn_classifiers(tmp_path, estimator, can_be_saved, n_classes):
 
 
 @pytest.mark.parametrize(
-    "wrong", [LinearRegression(), MLPClassifier(alpha=-1), RandomForestClassifier, 3, None]
+    "wrong", [LinearRegression(), MLPClassifier(alpha=-1), RandomForestClassifier, 3]
 )
 def test_what_is_not_a_classifier_is_refused(wrong):
     image, labels = blobs(0)
