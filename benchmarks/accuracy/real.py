@@ -23,6 +23,7 @@ from benchmarks.peers.threshold import ThresholdPeer
 
 CLASSIFIERS = ("multiscale", "deep", "mlp")
 METHODS = ("threshold", "ilastik", *CLASSIFIERS, "unet")
+COUNTED = ("bbbc050", "dsb2018", "delivr")  # whose objects a user would count
 SCORED_FOR_AUC = 5_000_000
 
 
@@ -96,9 +97,8 @@ def trained(method, name, training, options, seconds):
     if method in CLASSIFIERS:
         train = partial(sd.train, *training[:2], masks=training.masks, classifier=method)
         settings = {"steps": options.steps} if options.steps else {}
-        return cached(
-            options.save, f"{name}_{method}.model", partial(train, zero="instances", **settings)
-        )
+        settings["zero"] = "instances" if name in COUNTED else "background"
+        return cached(options.save, f"{name}_{method}.model", partial(train, **settings))
     if method == "unet":
         from benchmarks.peers.unet import UNetPeer
 

@@ -80,7 +80,7 @@ class TaskRunner:
         )
         others = sum(image.n_channels * image.dtype.itemsize for image in task.other_images)
         results = work.written_bytes * task.computes_whole_blocks
-        work = task.memory(replace(work, read_bytes=work.read_bytes + others + results))
+        work = task.memory(replace(work, read_bytes=work.read_bytes + others, block_bytes=results))
         return self.written.share_of(work)
 
     def build(
@@ -101,7 +101,7 @@ class TaskRunner:
     def compute(self, block: Block) -> Iterator[Sequence[np.ndarray]]:
         """Read once around the shards that touch the mask, and yield their results in turn."""
         block = self.written.in_image(block)
-        piece, wanted = self._read(block)
+        piece, wanted = self.read(block)
         results = None
         if piece is not None and self.task.computes_whole_blocks:
             whole = Block(block.frame, wanted).region
@@ -127,7 +127,7 @@ class TaskRunner:
     def _results(self) -> list[tuple[int, np.dtype]]:
         return [(spec.n_channels or 1, np.dtype(spec.dtype)) for spec in self.task.outputs()]
 
-    def _read(self, block: Block) -> tuple[Piece | None, dict[int, Region]]:
+    def read(self, block: Block) -> tuple[Piece | None, dict[int, Region]]:
         """The input around the shards that must be computed, and those shards."""
         task, frame, wanted = self.task, block.frame, block.shards
         shape, skips = task.image.spatial_shape, task.is_zero_outside_mask
@@ -142,6 +142,8 @@ class TaskRunner:
                     return None, {}
                 needed = Block(frame, wanted).region.grown(self.halo, shape)
                 box, mask = needed, mask[needed.relative_to(box).slices]
+        if not task.reads_image:
+            return Piece(np.empty((0, *box.shape)), box, block.region, frame, mask), wanted
         read = partial(task.image.read, channels=task.channels, frame=frame)
         fill = task.padding_fill
         data, padding = read_filled(Padding(self.halo, fill) if fill else None, read, box, shape)

@@ -98,6 +98,9 @@ class BlockTask(ABC):
     is_zero_outside_mask: ClassVar[bool] = True
     """Whether a shard that lies wholly outside the mask is all zeros, and need not be read."""
 
+    reads_image: ClassVar[bool] = True
+    """False if `compute` reads what it needs by itself. Its pieces then have no channels."""
+
     @abstractmethod
     def outputs(self) -> Sequence[OutputSpec]:
         """The arrays that are written."""

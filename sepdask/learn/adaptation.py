@@ -52,7 +52,6 @@ class ImageAdapter:
     def adaptation(self) -> Adaptation:
         """Sample the image, and decide. One that cannot be matched is refused."""
         model, image, renormalise = self.model, self.image, self.renormalise
-        model.check_spacing(image.voxel_size, image.name, renormalise)
         boxes = intensity_boxes(image, self.mask, self.channels or model.channels)
         others = cache(self._other_channels)
         return adapt(model, boxes, renormalise=renormalise, name=image.name, other_channels=others)

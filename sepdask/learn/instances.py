@@ -33,7 +33,9 @@ def fit_instances(sampler: Sampler, model: Model) -> Instances:
     sizes, lengths, is_cut = np.concatenate(found).T
     sizes = sizes[is_cut == is_cut.min()]
     ndim = len(model.axes)
-    spacing = relative_spacing(model.voxel_size, ndim)[-ndim:]
+    spacing = relative_spacing(
+        model.voxel_size and np.multiply(model.voxel_size, model.downsampling or 1).tolist(), ndim
+    )[-ndim:]
     radius = np.clip(np.quantile(lengths, 0.999) / 2, _MIN_REACH, _MAX_REACH[ndim])
     reach = tuple(math.ceil(radius / side) for side in spacing)
     instances = Instances(int(np.quantile(sizes, _SMALL) // 2), int(np.median(sizes)), reach)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from sepdask.errors import InputError, whole_number
 from sepdask.models.limits import MAX_REACH
@@ -36,6 +37,16 @@ class Instances:
         object.__setattr__(self, "reach", reach)
         if len(reach) not in (2, 3) or not 0 <= (self.f1 or 0) <= 1:
             raise InputError("the description of the objects is not valid")
+
+    def enlarged(self, steps: tuple[float, ...]) -> Instances:
+        """For an image that has ``steps`` voxels along each axis for one of the model's."""
+        pairs, volume = zip(self.reach, steps, strict=True), math.prod(steps)
+        return replace(
+            self,
+            min_size=round(self.min_size * volume),
+            median_size=math.ceil(self.median_size * volume),
+            reach=tuple(min(math.ceil(n * step), MAX_REACH) for n, step in pairs),
+        )
 
     @property
     def reach_in_3d(self) -> tuple[int, ...]:

@@ -68,6 +68,7 @@ def _model(archive: Archive) -> Model:
         class_names={int(c): name for c, name in meta.get("class_names", {}).items()} or None,
         held_out=HeldOutScore(**meta["held_out"]) if "held_out" in meta else None,
         instances=Instances(**meta["instances"]) if "instances" in meta else None,
+        downsampling=tuple(meta.get("downsampling", ())) or None,
         doubts=tuple(meta.get("doubts", ())),
         channel_names=tuple(meta.get("channel_names", ())) or None,
         intensities=tuple(map(tuple, meta.get("intensities", ()))) or None,

@@ -19,6 +19,7 @@ from sepdask.filters.mosaic import coloured_mosaic
 from sepdask.geometry import Region, Shape
 from sepdask.kernels.classify.pointwise import decide, to_bytes, to_probabilities
 from sepdask.kernels.padding import Padding
+from sepdask.kernels.resize import Resize
 from sepdask.kernels.separable.program import NUMERICS_VERSION
 from sepdask.models.classifiers.estimator import EstimatorClassifier
 from sepdask.models.classifiers.network import NetworkClassifier
@@ -27,15 +28,15 @@ from sepdask.models.features import Features
 from sepdask.models.held_out_score import HeldOutScore
 from sepdask.models.inputs import ExpectedInput, channel_names_of, voxel_size_of
 from sepdask.models.instances import SEPARATION, Instances
-from sepdask.models.intensity.adaptation import Adaptation, may_be_padded, refuse_unless_insisted
+from sepdask.models.intensity.adaptation import Adaptation, may_be_padded
 from sepdask.models.intensity.arrays import adapt_to_array
 from sepdask.models.intensity.profiles import TrainingProfiles
 from sepdask.models.intensity.quantiles import INTENSITY_QUANTILES
+from sepdask.models.limits import MAX_REACH
+from sepdask.models.spacing import resampling_steps
 from sepdask.overlap import Stencil, is_xarray, like, real_array
 
 MAX_CLASS_VALUE = 2**32 - 1
-# Below the factor of 2 between pyramid levels, and above what differs between like objectives.
-_MAX_SPACING_RATIO = 1.4
 
 
 class Classifier(Protocol):
@@ -86,6 +87,8 @@ class Model:
     instances: Instances | None = None
     # The least and the greatest voxel size in training, where those differ.
     voxel_size_range: tuple[tuple[float, ...], ...] | None = None
+    # The training images' voxels for each of the classifier's, if it saw them resampled.
+    downsampling: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         whole_number("the number of channels", self.n_channels)
@@ -102,6 +105,10 @@ class Model:
                 len(size) == len(self.axes) and all(0 < v < math.inf for v in size)
             ):
                 raise InputError(f"the voxel size {size} does not fit the axes {self.axes}")
+        if (steps := self.downsampling) is not None and not (
+            len(steps) == len(self.axes) and all(0.2 < step <= MAX_REACH for step in steps)
+        ):
+            raise InputError(f"the downsampling {steps} does not fit the axes {self.axes}")
         parts = (len(self.features.banks), self.classifier.n_inputs, self.classifier.n_outputs)
         if parts != (len(self.channels), len(self.features), len(self.output_classes)):
             raise InputError("the channels, banks, classifier and classes do not fit one another")
@@ -144,6 +151,10 @@ class Model:
 
         names, size = self.class_names or {}, self.voxel_size
         channels = listed(self.channels, dict(enumerate(self.channel_names or ())))
+        optional = {
+            "downsampled by": " × ".join(f"{v:.4g}" for v in self.downsampling or ()),
+            "on held-out labels": str(self.held_out or ""),
+        }
         return {
             "classes": listed(self.classes, names),
             "background": listed([self.background], names),
@@ -152,7 +163,7 @@ class Model:
             "axes": self.axes,
             "channels": f"{channels}, of {self.n_channels}",
             "voxel size": " × ".join(f"{v:.4g}" for v in size) if size else "unknown",
-        } | ({"on held-out labels": str(self.held_out)} if self.held_out else {})
+        } | {name: text for name, text in optional.items() if text}
 
     @property
     def axes(self) -> str:
@@ -174,13 +185,18 @@ class Model:
         return SEPARATION in getattr(self.classifier, "extra_outputs", ())
 
     def one_slice_deep(self) -> Model:
-        """A 2D model as a 3D one, which takes each slice of a stack alone."""
+        """A 2D model as a 3D one, which takes each slice of a stack alone, as it is."""
         classifier = self.classifier
         if isinstance(classifier, NetworkClassifier):
             classifier = classifier.one_slice_deep()
         features = self.features.one_slice_deep()
         return replace(
-            self, features=features, classifier=classifier, voxel_size=None, voxel_size_range=None
+            self,
+            features=features,
+            classifier=classifier,
+            voxel_size=None,
+            voxel_size_range=None,
+            downsampling=None,
         )
 
     @property
@@ -196,7 +212,12 @@ class Model:
         return self.decision.output_classes
 
     def predict_proba(
-        self, array: Any, *, axes: str | None = None, renormalise: bool | None = None
+        self,
+        array: Any,
+        *,
+        axes: str | None = None,
+        renormalise: bool | None = None,
+        resample: bool = True,
     ) -> Any:
         """The probability of each of ``classes``: float32 ``(n_classes, *array.shape)``, less the
         channel axis. NumPy, lazy dask or xarray, as ``array`` is.
@@ -205,6 +226,7 @@ class Model:
         DataArray's dims nor the shape tell where the channels are. A 2D model takes a stack
         slice by slice. ``renormalise`` is as for `segment`: by default, another gain or offset
         than in training is undone. For a dask array that is decided when the result is computed.
+        ``resample`` too is as for `segment`: it fits a DataArray of another spacing.
         """
         if renormalise is not None:
             renormalise = check_bool("renormalise", renormalise)
@@ -222,7 +244,10 @@ class Model:
         ordered = "".join(axis for axis in "tzyx" if axis in named)
         data = data.transpose([named.index(axis) for axis in "c" + ordered])
         spatial = [dims[named.index(axis)] for axis in self.axes] if is_xarray(array) else []
-        self.check_spacing(voxel_size_of(array, spatial), "The array", renormalise)
+        voxel_size = voxel_size_of(array, spatial) if check_bool("resample", resample) else None
+        steps = resampling_steps(self, voxel_size, "The array")
+        if resize := Resize.of(data.shape[-len(steps) :], steps) if steps else None:
+            data = resize.interpolate(data, Region.whole(resize.shape))
         adaptation = adapt_to_array(self, data, len(ordered.removeprefix("t")), renormalise)
         if self.channels != tuple(range(self.n_channels)):
             data = data[list(self.channels)]
@@ -230,6 +255,9 @@ class Model:
         halo = tuple(np.add(self.halo, margin).tolist())
         stencil = Stencil("predict_proba", self._fill, halo, len(self.classes), is_located=True)
         result = stencil(data, adaptation)
+        if resize:
+            whole = Region.whole(resize.source_shape)
+            result = np.minimum(resize.inverse().interpolate(result, whole), 1)
         result = result.transpose([0, *(ordered.index(axis) + 1 for axis in kept)])
         kept_dims = [dim for dim, axis in zip(dims, named, strict=False) if axis != "c"]
         return like(array, result, "class", self.classes, kept_dims)
@@ -242,27 +270,6 @@ class Model:
         """Refuse an image that the model cannot read, by its axes and its number of channels."""
         self.expected.check_axes(spatial_axes, name)
         self.expected.check_channels(n_channels, None, name)
-
-    def check_spacing(
-        self, voxel_size: Sequence[float] | None, name: str, renormalise: bool | None
-    ) -> None:
-        """Refuse voxels of a clearly different size than in training, if both are known."""
-        if self.voxel_size is None or voxel_size is None:
-            return
-        found = np.abs(voxel_size[-len(self.axes) :])
-        sizes = np.array(self.voxel_size_range or [self.voxel_size])
-        if (
-            np.maximum(sizes.min(axis=0) / found, found / sizes.max(axis=0)).max()
-            <= _MAX_SPACING_RATIO
-        ):
-            return
-        now, then = (" x ".join(f"{v:.4g}" for v in size) for size in (found, self.voxel_size))
-        refuse_unless_insisted(
-            f"{name} has voxels of {now}, but the model was trained on {then}, so objects have "
-            "another size to its filters. Use the pyramid level that matches (--level), or train "
-            "at this spacing. If the file's spacing is wrong, give the right one (--voxel-size).",
-            renormalise,
-        )
 
     def adapted(self, adaptation: Adaptation) -> Model:
         """This model with the normalisation for one image, for `classify`."""
@@ -349,6 +356,7 @@ class Model:
             "class_names": {str(c): n for c, n in (self.class_names or {}).items()},
             "channel_names": self.channel_names,
             "doubts": self.doubts,
+            "downsampling": self.downsampling,
             "held_out": self.held_out and asdict(self.held_out),
             "instances": self.instances and asdict(self.instances),
             "intensities": self.intensities,

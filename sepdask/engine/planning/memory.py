@@ -43,8 +43,9 @@ class MemoryModel:
     n_frames: int
     input_chunk: Shape
     halo: Shape
-    read_bytes: int
+    read_bytes: float
     written_bytes: int
+    block_bytes: float = 0  # held for each voxel of a block, but not of its halo
     chunk_bytes: int = 0
     model_bytes: int = 0
     array_bytes: int = 0
@@ -107,14 +108,16 @@ class MemoryModel:
 
     @property
     def decoding_memory(self) -> int:
-        return _CHUNK_COPIES * (self.chunk_bytes or math.prod(self.input_chunk) * self.read_bytes)
+        chunk = self.chunk_bytes or math.ceil(math.prod(self.input_chunk) * self.read_bytes)
+        return _CHUNK_COPIES * chunk
 
     def memory(self, block: Shape, shard: Shape) -> int:
         """A task's peak bytes: its block, plus a chunk being decoded or a shard being encoded."""
         axes = zip(map(min, block, self.shape), self.halo, self.within or self.shape, strict=True)
         read = math.prod(min(b + 2 * h, n) for b, h, n in axes)
         results = 2 * math.prod(map(min, shard, self.shape)) * self.written_bytes
-        return read * self.read_bytes + max(self.decoding_memory, results) + self.scratch_bytes
+        held = read * self.read_bytes + math.prod(map(min, block, self.shape)) * self.block_bytes
+        return math.ceil(held) + max(self.decoding_memory, results) + self.scratch_bytes
 
     def shared_memory(self, cluster: Capacity) -> int:
         arrays = 0 if cluster.in_process else self.array_bytes

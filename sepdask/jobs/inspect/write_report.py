@@ -16,8 +16,10 @@ from sepdask.jobs.inspect.spec import WriteReport
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.jobs.train.labels import label_sources, open_labels
 from sepdask.learn.sampling.labels import Labelling
+from sepdask.learn.sampling.resampled import resampled_labelling
 from sepdask.models.loading import load_model
 from sepdask.models.model import Model
+from sepdask.models.spacing import resampling_steps
 from sepdask.report.model import Assessment, model_content
 from sepdask.report.output import output_content
 from sepdask.report.page import report_destination, write_page
@@ -70,9 +72,13 @@ def run(spec: WriteReport) -> Path:
         _refuse_unused("a model without labels", **for_labels)
     else:
         labelling = _labelling(model, images, labels, masks, label_options, **spec.reading)
+        read = [s for e in labelling.examples for s in (e.image, e.mask)] + label_sources(labelling)
+        steps = [
+            resampling_steps(model, e.image.voxel_size, e.image.name) for e in labelling.examples
+        ]
+        labelling = resampled_labelling(labelling, steps)
         if len(model.axes) < len(labelling.examples[0].image.spatial_axes):
             model = model.one_slice_deep()
-        read = [s for e in labelling.examples for s in (e.image, e.mask)] + label_sources(labelling)
         with spec.connect(read) as cluster:
             assessment = Assessment(model, labelling, spec.held_out, spec.seed, spec.progress)
             content = assessment.added_to(content, cluster)

@@ -42,6 +42,8 @@ class Segment(WritingJob["JobReport"]):
     renormalise: bool | None = None
     """Whether to undo another gain or offset than in training. By default that is decided from
     the image, and one that cannot be matched is refused. Either value overrides the refusal."""
+    resample: bool = True
+    """Fit an image of another voxel size to the model. The result has the image's resolution."""
     skip_nan: bool = False
     """Voxels within the filters' reach of NaN or infinity count as outside the mask."""
 

@@ -19,8 +19,10 @@ from sepdask.engine.worker import own_attributes
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.opening import as_image, open_aligned
+from sepdask.io.image.resampled import fitting_level, resampled
 from sepdask.io.output.state import holds_output
 from sepdask.jobs.segment.output import SegmentationTask
+from sepdask.jobs.segment.resampled import ResampledTask
 from sepdask.jobs.segment.spec import Segment
 from sepdask.learn.adaptation import ImageAdapter, input_channels
 from sepdask.models.classifiers.network import NetworkClassifier
@@ -29,6 +31,7 @@ from sepdask.models.features import NotFiniteError
 from sepdask.models.intensity.adaptation import Adaptation
 from sepdask.models.loading import load_model
 from sepdask.models.model import Model
+from sepdask.models.spacing import resampling_steps
 
 # Flags for each voxel: finite in a channel, not finite in any, near those, and kept.
 _NAN_BYTES = 4
@@ -43,7 +46,7 @@ def prepare(spec: Segment) -> PreparedJob[JobReport]:
     return prepare_task("segment", segment_task(spec, adapts=adapts), out, spec.region)
 
 
-def segment_task(spec: Segment, *, adapts: bool = True) -> SegmentTask:
+def segment_task(spec: Segment, *, adapts: bool = True) -> SegmentationTask:
     """What the job computes in each block. The viewer's preview runs it too, with no output."""
     model = load_model(spec.model)
     declared = as_image(spec.image, axes=spec.axes, level=spec.level)
@@ -65,8 +68,16 @@ def segment_task(spec: Segment, *, adapts: bool = True) -> SegmentTask:
     if spec.renormalise or (adapts and spec.renormalise is not None):
         settings["renormalise"] = spec.renormalise
     given = None if spec.channel is None else channels
-    return SegmentTask(
-        image,
+    steps = resampling_steps(
+        model, image.voxel_size if adapts and spec.resample else None, image.name
+    )
+    seen, seen_mask = image, mask
+    if steps:
+        level = fitting_level(spec.image, declared, steps, spec.axes)
+        seen = resampled(declared, steps, level=level)
+        seen_mask = mask and resampled(mask, steps, is_mask=True)
+    task = SegmentTask(
+        seen,
         replace(model.decision, threshold=float(spec.threshold or model.threshold)),
         model.class_names or {},
         spec.probabilities,
@@ -75,11 +86,12 @@ def segment_task(spec: Segment, *, adapts: bool = True) -> SegmentTask:
         channels,
         spec.skip_nan,
         settings,
-        ImageAdapter(model, image, mask, given, spec.renormalise) if adapts else None,
-        mask=mask,
+        ImageAdapter(model, seen, seen_mask, given, spec.renormalise) if adapts else None,
+        mask=seen_mask,
         instances=model.instances,
         has_separation=model.has_separation,
     )
+    return ResampledTask.around(task, image, mask, steps) if steps else task
 
 
 def _refuse_conflicts(spec: Segment, model: Model) -> None:

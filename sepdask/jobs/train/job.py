@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,16 +27,19 @@ from sepdask.learn.classifiers.fitting import check_classifier, fit_classifier
 from sepdask.learn.instances import fit_instances
 from sepdask.learn.network.design import PRESETS
 from sepdask.learn.network.fitting import NetworkOptions, fit_network
+from sepdask.learn.network.object_size import downsampling_for
 from sepdask.learn.partial_labels import refuse_partial_labels
 from sepdask.learn.profiles import training_profiles
 from sepdask.learn.sampling.blocks import Area
 from sepdask.learn.sampling.label_index import LabelIndex, index_labels
 from sepdask.learn.sampling.labels import Labelling
+from sepdask.learn.sampling.resampled import resampled_labelling
 from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.classifiers.network import NetworkClassifier
 from sepdask.models.features import Features
 from sepdask.models.loading import load
 from sepdask.models.model import Model
+from sepdask.models.spacing import resampling_steps
 
 
 def run(spec: Train) -> Model:
@@ -84,21 +88,29 @@ def _train(spec: Train) -> Model:
         named = class_names(spec.names, labelling, label_index.classes)
         background = background_class(spec.background, label_index.classes, spec.names, labelling)
         channels = inputs.channels
-        sampler = Sampler(
+        sampler_of = partial(
+            Sampler,
             cluster,
-            labelling,
-            label_index,
             channels=channels,
             background=background,
             seed=spec.seed,
             show=spec.progress,
         )
+        sampler, steps = sampler_of(labelling, label_index), None
         if _may_be_partial(labelling, label_index) and background == 0:
             refuse_partial_labels(sampler, spec.seed)
         banks = choice.banks(sampler, _labelled_areas(labelling, label_index), spec.seed)
         if options:
             lengths = spacing[-ndim:] if spacing and min(spacing) > 0 else (1.0,) * ndim
             start = bank if _is_continued(spec, bank, classifier, len(channels)) else banks
+            if start is bank:
+                steps = resampling_steps(bank, spacing, inputs.sources[0].name)
+            elif spec.filters is None and bank is None:  # other filters are for the image's voxels
+                steps = downsampling_for(sampler, lengths)
+            if steps:
+                coarse = resampled_labelling(labelling, [steps] * len(labelling.examples))
+                sampler = sampler_of(coarse, _index_alike(sampler, coarse, label_index))
+                lengths = tuple(np.multiply(lengths, steps).tolist())
             features, fitted = fit_network(sampler, classifier, start, lengths, options, spec.seed)
         else:
             features = Features(sampler.normalisation(), banks)
@@ -119,10 +131,22 @@ def _train(spec: Train) -> Model:
             profiles=profiles,
             held_out=fitted.held_out,
             voxel_size_range=_voxel_size_range(inputs.voxel_sizes, ndim),
+            downsampling=steps,
         )
         if labelling.zero == "instances":
             model = replace(model, instances=fit_instances(sampler, model))
     return model
+
+
+def _index_alike(sampler: Sampler, resampled: Labelling, label_index: LabelIndex) -> LabelIndex:
+    """The index of resampled labels, which must still hold every class."""
+    found = index_labels(sampler.client, resampled, show=sampler.show)
+    if lost := sorted({*label_index.classes} - {*found.classes}):
+        raise InputError(
+            f"The classes {lost} are too thin for the resolution at which the model in bank works. "
+            "Label more of them, or leave bank out."
+        )
+    return found
 
 
 def _may_be_partial(labelling: Labelling, label_index: LabelIndex) -> bool:

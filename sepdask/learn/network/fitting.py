@@ -178,6 +178,8 @@ def _continued(
     classifier = model.classifier
     assert isinstance(classifier, NetworkClassifier)
     last = classifier.stages[-1]
+    if len(classes) == len(model.classes) == 2:  # a mask has 0 and 1, and strokes have 1 and 2
+        classes = (model.background, *model.output_classes)
     names = (*model.output_classes, *classifier.extra_outputs)
     known = dict(zip(names, np.vstack([last.weights, last.biases]).T, strict=True))
     none = np.zeros(len(last.weights) + 1)

@@ -137,17 +137,6 @@ def test_a_swap_with_a_channel_that_is_not_read_is_refused():
         sd.train(image, TRUTH, axes="cyx", channel=0, **QUICK).predict_proba(image[::-1])
 
 
-def test_another_spacing_is_refused_unless_it_was_trained_on(trained, tmp_path):
-    model, out = replace(trained, voxel_size=(0.5, 0.5)), tmp_path / "a"
-    sd.segment(IMAGE, model, out, voxel_size=(0.6, 0.4), dry_run=True)
-    with pytest.raises(sd.InputError, match=r"1 x 1, but .* 0.5 x 0.5.*--level"):
-        sd.segment(IMAGE, model, out, voxel_size=(1, 1))
-    coarse = sd.open_image(IMAGE, voxel_size=(1, 1))
-    with pytest.raises(sd.InputError, match="1 x 1"):
-        model.predict_proba(coarse)
-    replace(model, voxel_size_range=((0.5, 0.5), (0.9, 0.9))).predict_proba(coarse)
-
-
 def test_a_model_that_records_no_intensities_refuses_what_it_cannot_match(trained):
     bare = replace(trained, profiles=None)
     np.testing.assert_array_equal(bare.predict_proba(IMAGE), trained.predict_proba(IMAGE))
