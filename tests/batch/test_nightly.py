@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from scipy import ndimage
 import sepdask as sd
 from sepdask.batch import arrival
 from sepdask.engine import run as engine
+from sepdask.io.output.ownership import RECEIPT
 
 STUDY = """
 version = 1
@@ -257,3 +259,15 @@ def test_the_last_change_of_a_part_is_that_of_its_files(job, location):
     job.add("d/b.tif"), job.add("d/a.tif")
     assert arrival.last_change(f"{job.path}/{location}") == (job.path / "d/a.tif").stat().st_ctime
     assert arrival.last_change(f"{job.path}/d/absent.tif") == 0
+
+
+def test_a_stored_receipt_keeps_an_archived_inputs_numbers(job):
+    job.add("raw/a.tif")
+    job.write(top='summary = "summary.csv"')
+    assert job.run() == 0
+    fixture = Path(__file__).parents[1] / "fixtures/job_v1/receipt.json"
+    shutil.copy(fixture, job.path / "out/a.ome.zarr" / RECEIPT)
+    (job.path / "raw/a.tif").rename(job.path / "raw/b.tif")
+    assert job.run() == 0
+    row = table(job, "summary.csv")["/study/raw/a.ome.tif"]
+    assert (row["state"], row["objects"], row["branch_points"]) == ("archived", "38", "11")
