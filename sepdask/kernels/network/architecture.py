@@ -15,8 +15,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
-from functools import cached_property
+import operator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -94,11 +95,11 @@ class Architecture:
 
     def reach(self, stages: range) -> Shape:
         """How far a run of stages sees, in voxels of its own scale."""
-        return tuple(sum(self.stages[k].reach[a] for k in stages) for a in range(self.ndim))
+        return tuple(map(operator.sub, self._reaches[stages.stop], self._reaches[stages.start]))
 
     def cell(self, scale: int) -> Shape:
         """The image's voxels along each axis of one voxel of a scale."""
-        return tuple(math.prod(f[a] for f in self.pooling[:scale]) for a in range(self.ndim))
+        return self._cells[scale]
 
     def context(self, scale: int, wanted: Region) -> Region:
         """The inputs of a scale on which its outputs in ``wanted`` depend."""
@@ -111,12 +112,7 @@ class Architecture:
     @cached_property
     def halo(self) -> Shape:
         """The farthest that any output depends on the image."""
-        halo = np.zeros(self.ndim, int)
-        for at in range(max(self.cell(len(self.pooling)))):
-            context = self.context(0, Region((at,) * self.ndim, (at + 1,) * self.ndim))
-            halo = np.maximum(halo, np.subtract(at, context.start))
-            halo = np.maximum(halo, np.subtract(context.stop, at + 1))
-        return tuple(halo.tolist())
+        return _halo(self)
 
     def multiply_adds(self) -> int:
         """The cost of each voxel, without halos."""
@@ -150,9 +146,26 @@ class Architecture:
         reaches = [stage.reach[-2:] for stage in self.stages if stage.scale == scale]
         return tuple(np.max([(1, 1), *reaches], axis=0).tolist())
 
+    def row_by_row(self) -> Architecture:
+        """A 2D network as a 3D one whose planes are the rows. Its parameters are the same."""
+        stages = (
+            s._replace(taps=as_planes(s.taps), dilations=as_planes(s.dilations))
+            for s in self.stages
+        )
+        return replace(self, stages=tuple(stages), pooling=tuple(map(as_planes, self.pooling)))
+
     def _taps(self, stage: int) -> Shape:
         taps = self.stages[stage].taps
         return tuple(n if n > 1 or stage == axis == 0 else 0 for axis, n in enumerate(taps))
+
+    @cached_property
+    def _reaches(self) -> list[list[int]]:
+        """Of the first n stages together, for each n."""
+        return np.cumsum([(0,) * self.ndim, *(s.reach for s in self.stages)], axis=0).tolist()
+
+    @cached_property
+    def _cells(self) -> list[Shape]:
+        return list(map(tuple, np.cumprod([(1,) * self.ndim, *self.pooling], axis=0).tolist()))
 
     @cached_property
     def _offsets(self) -> list[int]:
@@ -166,6 +179,16 @@ class Architecture:
     def _runs(self) -> list[range]:
         groups = itertools.groupby(range(len(self.stages)), lambda k: self.stages[k].scale)
         return [range(run[0], run[-1] + 1) for run in (list(group) for _, group in groups)]
+
+
+@lru_cache(16)  # as each adapted copy of a model makes its architecture anew
+def _halo(network: Architecture) -> Shape:
+    halo, ndim = np.zeros(network.ndim, int), network.ndim
+    for at in range(max(network.cell(len(network.pooling)))):
+        context = network.context(0, Region((at,) * ndim, (at + 1,) * ndim))
+        halo = np.maximum(halo, np.subtract(at, context.start))
+        halo = np.maximum(halo, np.subtract(context.stop, at + 1))
+    return tuple(halo.tolist())
 
 
 def coarsened(box: Region, factors: Shape) -> Region:
@@ -182,6 +205,11 @@ def refined(cells: Region, factors: Shape) -> Region:
         tuple(a * f for a, f in zip(cells.start, factors, strict=True)),
         tuple(b * f for b, f in zip(cells.stop, factors, strict=True)),
     )
+
+
+def as_planes(values: Shape, fill: int = 1) -> Shape:
+    """``values`` along three axes, where each row of a 2D image is a plane."""
+    return values if len(values) == 3 else (values[0], fill, values[1])
 
 
 def as_3d(values: Shape, fill: int = 1) -> Shape:

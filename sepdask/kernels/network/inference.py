@@ -3,7 +3,8 @@
 On the way down, each scale runs its encoder over all that the coarser scales need, and keeps only
 the pooled result. On the way up, it runs its encoder again and then its decoder, but only around
 what is wanted. So the wide halo costs little more than the first stage, and no tensor of the
-finest scale is ever stored. Within a tile, each stage keeps a short ring of planes.
+finest scale is ever stored. Within a tile, each stage keeps a short ring of planes, or in 2D
+of rows.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from sepdask.geometry import Grid, Region, Shape
+from sepdask.geometry import Grid, Region, Shape, round_up
 from sepdask.kernels.codegen.jit import LANES
 from sepdask.kernels.codegen.vector import FLOAT_BYTES
-from sepdask.kernels.network.architecture import Architecture, as_3d, coarsened, refined
+from sepdask.kernels.network.architecture import Architecture, as_planes, coarsened, refined
 from sepdask.kernels.network.filtering import apply_filters
 from sepdask.kernels.network.mixing import mix
 from sepdask.kernels.network.resampling import add_upsampled, copy, downsample, pad
@@ -27,7 +28,7 @@ Reader = Callable[[Region], np.ndarray]
 """Returns the float32 values (C, *box.shape) in a box of one scale."""
 
 # Wide enough to share the cost of a scale's own halo, and narrow enough to stay in cache.
-_TILES = {2: (96, 192), 3: (256, 48, 96)}
+_TILES = {2: (512, 1024), 3: (256, 64, 192)}
 _TILE_IN_REACHES = 6
 _PROGRAMS_KEPT = 3  # for the first, middle and last tiles of a row
 
@@ -72,11 +73,12 @@ def working_bytes(network: Architecture, shape: Shape) -> int:
             context = coarsened(Region.whole(shape).padded(network.halo), network.cell(scale))
             stored += network.n_inputs(network.encoder(scale)[0]) * (context.size + region.size)
         tile = Region.whole(tuple(map(min, region.shape, _tile_shape(network, scale))))
-        nz, ny, nx = as_3d(tile.padded(_own_reach(network, scale)).shape)
+        nz, ny, nx = as_planes(tile.padded(_own_reach(network, scale)).shape)
         stages = [k for k, stage in enumerate(network.stages) if stage.scale == scale]
-        rings = (min(2 * as_3d(network.stages[k].reach, 0)[0] + 1, nz) for k in stages)
+        rings = (min(2 * as_planes(network.stages[k].reach, 0)[0] + 1, nz) for k in stages)
         widths = [network.n_inputs(k) for k in stages]
         planes = _PROGRAMS_KEPT * (sum(map(operator.mul, widths, rings)) + 2 * max(widths))
+        planes *= 1 if ny > 1 else 3  # a row has room for one above it and one below
         ends = (network.n_channels + 3 * network.n_outputs) * nz * (scale == 0)
         tiles = max(tiles, (planes + ends) * ny * nx)
     return FLOAT_BYTES * (stored + tiles)
@@ -95,14 +97,18 @@ def _tile_shape(network: Architecture, scale: int) -> Shape:
 def even_cells(box: Region, largest: Shape) -> list[Region]:
     """``box`` cut into cells of about one size, since a sliver would pay for a whole halo."""
     counts = Grid(box.shape, largest).counts
-    cell = tuple(max(-(-n // max(count, 1)), 1) for n, count in zip(box.shape, counts, strict=True))
+    # Even lengths meet the pooled cells alike, so that they can share a program.
+    pairs = zip(box.shape, counts, strict=True)
+    cell = tuple(round_up(max(-(-n // max(count, 1)), 1), 2) for n, count in pairs)
     return [part.shifted(box.start) for part in Grid(box.shape, cell)]
 
 
 class _Evaluation:
     def __init__(self, network: Architecture, parameters: np.ndarray, image: Region) -> None:
         self._network, self._image = network, image
-        self._program = lru_cache(_PROGRAMS_KEPT)(partial(_Program, network, parameters))
+        self._program = lru_cache(_PROGRAMS_KEPT)(
+            partial(_Program, network.row_by_row(), parameters)
+        )
         self._factors = [*network.pooling, (1,) * network.ndim]
 
     def tiles(self, scale: int, box: Region) -> list[Region]:
@@ -165,9 +171,9 @@ class _Program:
     ) -> None:
         memory = self._memory = Memory()
         encoder, decoder = network.encoder(scale), network.decoder(scale) if decodes else range(0)
-        self._factors = factors = as_3d((*network.pooling, (1, 1))[scale])
-        shape, padding, stages = as_3d(shape), network.padding(scale), [*encoder, *decoder]
-        reaches = [as_3d(network.stages[k].reach, 0) for k in stages]
+        self._factors = factors = (*network.pooling, (1, 1, 1))[scale]
+        shape, padding, stages = as_planes(shape), network.padding(scale), [*encoder, *decoder]
+        reaches = [network.stages[k].reach for k in stages]
         depths = [*(2 * reach[0] + 1 for reach in reaches), factors[0]]
         n_channels = network.n_inputs(stages[0]) if scale else network.n_channels
         self._input = values = memory.tensor(n_channels, shape, padding, depths[0])
@@ -209,7 +215,7 @@ class _Program:
         self, inputs: np.ndarray, coarse: np.ndarray | None, part: Region, out: np.ndarray
     ) -> None:
         """Write a ``part`` of the output to ``out``. ``coarse`` is the coarser scale's output."""
-        part = Region(as_3d(part.start, 0), as_3d(part.stop))
+        part = Region(as_planes(part.start, 0), as_planes(part.stop))
         self._tape[0] = copy(self._input, _described(inputs))
         if coarse is not None:
             index, values, lag = self._addition
@@ -221,4 +227,4 @@ class _Program:
 
 
 def _described(array: np.ndarray) -> Tensor:
-    return Tensor.of(array if array.ndim == 4 else array[:, None])
+    return Tensor.of(array if array.ndim == 4 else array[:, :, None])

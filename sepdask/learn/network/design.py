@@ -98,9 +98,9 @@ class Preset:
 
 PRESETS = {
     ("multiscale", 2): Preset(
-        n_filters=12,
-        bank_size=9,
-        widths=(24, 32, 48, 48, 48, 48),
+        n_filters=8,
+        bank_size=7,
+        widths=(16, 32, 48, 64, 64, 64),
         encoder=(1, 1, 1, 1, 1),
         decoder=(2, 1, 1, 1, 1),
         bottom=2,
@@ -112,16 +112,16 @@ PRESETS = {
     ),
     ("multiscale", 3): Preset(
         n_filters=8,
-        bank_size=5,
-        widths=(8, 16, 32, 64, 64),
-        encoder=(0, 1, 1, 1),
+        bank_size=3,
+        widths=(8, 16, 48, 64, 64),
+        encoder=(0, 0, 2, 2),
         decoder=(1, 1, 1, 1),
         bottom=2,
         patch_voxels=32 * 48 * 48,
         step_voxels=32 * 48 * 48,
         learning_rate=6e-3,
-        steps_per_root=2.3,
-        max_steps=9_000,
+        steps_per_root=1.3,
+        max_steps=6_000,
     ),
     ("deep", 2): Preset(
         n_filters=16,
