@@ -34,3 +34,32 @@ def light_sheet(seed, contrast, shape=(96, 144, 144), border=10):
     inside = np.zeros(shape, bool)
     inside[:, border:-border, border:-border] = True
     return (image * inside).astype(np.uint16), radii * inside
+
+
+def vessels(shape, seed=0, pitch=32):
+    """A mask of a vessel network: tubes of radius 1.5 to 8 between the points of a shaken grid."""
+    rng, mask = np.random.default_rng(seed), np.zeros(shape, bool)
+    counts = np.array(shape) // pitch
+    points = pitch * (np.stack(np.indices(counts), -1) + rng.uniform(0.2, 0.8, (*counts, 3)))
+    for index in np.ndindex(*counts):
+        for other in index + np.eye(3, dtype=int):
+            if (other < counts).all() and rng.random() < 0.55:
+                radius = min(1.5 + rng.exponential(1.2), 8)
+                ends = np.array([points[index], points[*other]])
+                corner = np.maximum(ends.min(axis=0) - radius, 0).astype(int)
+                box = mask[*map(slice, corner, (ends.max(axis=0) + radius + 2).astype(int))]
+                box |= tube(box.shape, *(ends - corner), radius)
+    return mask
+
+
+def lattice(counts, pitch, radius, spacing=1.0):
+    """A mask of tubes between the points of a grid, which lie half a pitch from the faces."""
+    steps = np.broadcast_to(spacing, len(counts))
+    places = np.ix_(*(np.arange(0, n * pitch, s) for n, s in zip(counts, steps, strict=True)))
+    across = [(x % pitch - pitch // 2) ** 2 for x in places]
+    beyond = [
+        square * ((x < pitch // 2) | (x > (n - 1) * pitch + pitch // 2))
+        for square, x, n in zip(across, places, counts, strict=True)
+    ]
+    each = (sum(across) - across[i] + beyond[i] <= radius**2 for i in range(len(counts)))
+    return np.any(list(each), axis=0)

@@ -22,6 +22,7 @@ from sepdask.io.output.record import Record
 from sepdask.jobs.declaration.base import declared_jobs
 from sepdask.jobs.declaration.writing import WritingJob
 from sepdask.jobs.inspect.info import info
+from sepdask.jobs.measure.tubes import tracing
 from sepdask.models.denoising.dictionaries import KroneckerDictionary
 
 pytestmark = pytest.mark.filterwarnings("ignore::sepdask.errors.SepdaskWarning")
@@ -72,6 +73,7 @@ def is_finished(out="out"):
 def client():
     with connect() as threads, pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: None)
+        patch.setitem(tracing.TILE_SIDE, 2, SHARD[1])  # so that tubes have as many tiles as shards
         yield threads
 
 

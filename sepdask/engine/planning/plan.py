@@ -102,8 +102,9 @@ def make_plan(
     """Choose each stage's blocks, or refuse the budget. ``timed`` computes a few samples here."""
     blocks = {stage.name: _block_of(stage, layout_options, cluster) for stage in stages}
     first = stages[0]
-    work, block, tiling = first.work, blocks[first.name], first.arrays[0].tiling
-    advice = _decoding_advice(work, block, tiling.shard, cluster)
+    work, block = first.work, blocks[first.name]
+    tiling = next((s for s in stages if s.arrays[0].path == "0"), first).arrays[0].tiling
+    advice = _decoding_advice(work, block, _shard(first), cluster)
     core_hours = None
     if timed:
         rates = time_stage(first)

@@ -7,6 +7,7 @@ import numpy as np
 
 from sepdask.geometry import Region, Shape
 from sepdask.kernels.codegen.jit import helper, kernel
+from sepdask.kernels.morphology.runs import find_runs
 
 # The rows that come before a row and touch it, as steps in z and y.
 _ROWS_BEFORE = ((0, -1), (-1, 0), (-1, -1), (-1, 1))
@@ -20,9 +21,7 @@ class Pieces:
 
     def __init__(self, values: np.ndarray, connectivity: int) -> None:
         self.shape: Shape = values.shape
-        bits = np.require(values, requirements=["C", "W"]).view(f"u{values.itemsize}")
-        self._rows = _row_starts(bits.reshape(-1, self.shape[2]))
-        self._spans, found = _find_runs(bits.reshape(-1, self.shape[2]), self._rows)
+        self._rows, self._spans, found = find_runs(values)
         self._pieces, firsts = _join(self._rows, self._spans, found, self.shape[1], connectivity)
         self.values = found[firsts].view(values.dtype)
         row = np.searchsorted(self._rows, firsts, side="right") - 1
@@ -50,35 +49,6 @@ class Pieces:
         usable = np.float32 if image.dtype == np.float16 else image.dtype
         rows = np.require(image, usable, ["C", "W"]).reshape(-1, self.shape[2])
         return _sums(self._rows, self._spans, self._pieces, rows, len(self))
-
-
-@kernel
-def _row_starts(values: np.ndarray) -> np.ndarray:
-    """Return the number of runs before each row, and their total last."""
-    starts = np.zeros(len(values) + 1, np.int64)
-    for row in range(len(values)):
-        before, here = values[row, :-1], values[row, 1:]
-        count = np.int32(values[row, 0] != 0)
-        for x in range(np.uint64(len(here))):
-            count += np.int32((here[x] != before[x]) & (here[x] != 0))
-        starts[row + 1] = starts[row] + count
-    return starts
-
-
-@kernel
-def _find_runs(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    spans, found = np.empty((rows[-1], 2), np.int32), np.empty(rows[-1], values.dtype)
-    length, one = np.uint64(values.shape[1]), np.uint64(1)
-    for row in range(len(values)):
-        line, x = values[row], np.uint64(0)
-        for run in range(rows[row], rows[row + 1]):
-            while line[x] == 0:
-                x += one
-            spans[run, 0], found[run] = x, line[x]
-            while x < length and line[x] == found[run]:
-                x += one
-            spans[run, 1] = x
-    return spans, found
 
 
 @helper
@@ -133,7 +103,7 @@ def _paint(
         for y in range(out.shape[1]):
             row = (corner[0] + z) * ny + corner[1] + y
             for run in range(rows[row], rows[row + 1]):
-                stop = min(spans[run, 1] - corner[2], out.shape[2])
+                stop = min(spans[run, 1] - corner[2], out.shape[2]) if colours[pieces[run]] else 0
                 for x in range(max(spans[run, 0] - corner[2], 0), stop):
                     out[z, y, x] = colours[pieces[run]]
 

@@ -7,10 +7,13 @@ bar is not eaten from one end. A voxel that is once all that joins two parts sta
 
 import numpy as np
 
-from sepdask.geometry import Shape
+from sepdask.geometry import Shape, round_up
 from sepdask.kernels.codegen.jit import helper, kernel
+from sepdask.kernels.morphology.depths import depths_of_runs
+from sepdask.kernels.morphology.runs import find_runs
 
-_LEVELS_PER_VOXEL = 4
+_LEVELS_PER_VOXEL, _HASH_BITS = 4, 17
+_STAYS, _GOES, _JOINS = range(3)
 
 
 def _bits(wanted: np.ndarray) -> int:
@@ -33,56 +36,70 @@ def thin(
     ``corner`` is where ``mask`` lies in the image, so that overlapping masks are thinned alike.
     What is outside ``mask`` does not count as background for the depths.
     """
-    inside, depths = np.flatnonzero(mask), depths_of(mask, spacing, deepest)
+    rows, spans, _ = find_runs(mask)
+    depths = depths_of_runs(rows, spans, mask.shape, spacing, deepest)
     levels = (depths * np.float32(_LEVELS_PER_VOXEL / spacing.min())).astype(np.uint16)
-    order = np.argsort(levels, kind="stable")
-    padded = np.pad(mask, 1).view(np.uint8)
-    places, fields = _placed(inside[order], mask.shape, corner)
-    offsets = _STEPS @ np.array(padded.strides)
-    _erode(padded.ravel(), places, fields, np.bincount(levels).cumsum(), offsets)
-    kept = np.sort(order[padded.ravel()[places] != 0])
-    return np.column_stack(np.unravel_index(inside[kept], mask.shape)), depths[kept]
-
-
-def depths_of(mask: np.ndarray, spacing: np.ndarray, deepest: float) -> np.ndarray:
-    """Each foreground voxel's distance from the background, up to ``deepest``, in C order."""
-    inside = np.flatnonzero(mask)
-    squares = np.where(mask, np.float32(deepest**2), np.float32(0)).ravel()
-    for axis, length in enumerate(mask.shape):
-        stride = int(np.prod(mask.shape[axis + 1 :]))
-        squares[inside] = _nearer(squares, inside, stride, length, float(spacing[axis]))
-    return np.sqrt(squares[inside])
+    # A bit for each voxel, with a border of background, and rows of whole bytes.
+    row_bits = round_up(mask.shape[2] + 2, 8)
+    plane_bits = (mask.shape[1] + 2) * row_bits
+    volume = np.zeros((mask.shape[0] + 2) * plane_bits // 8 + 1, np.uint8)
+    places, bins = _placed(rows, spans, levels, mask.shape[1], corner, row_bits, volume)
+    _erode(volume, *_binned(places, bins, int(levels.max(initial=0)) + 1), row_bits, plane_bits)
+    kept = _remaining(volume, places)
+    z, in_plane = np.divmod(places[kept], plane_bits)
+    return np.column_stack([z, *np.divmod(in_plane, row_bits)]) - 1, depths[kept]
 
 
 @kernel
-def _nearer(
-    squares: np.ndarray, inside: np.ndarray, stride: int, length: int, step: float
-) -> np.ndarray:
-    """The squared distances at ``inside``, once moves along one more axis are allowed."""
-    found = np.empty(len(inside), np.float32)
-    for i, at in enumerate(inside):
-        best, index, k = squares[at], at // stride % length, 1
-        while k < length and (k * step) ** 2 < best:
-            away = (k * step) ** 2
-            if k <= index:
-                best = min(best, squares[at - k * stride] + away)
-            if index + k < length:
-                best = min(best, squares[at + k * stride] + away)
-            k += 1
-        found[i] = best
-    return found
+def _placed(
+    rows: np.ndarray,
+    spans: np.ndarray,
+    levels: np.ndarray,
+    ny: int,
+    corner: Shape,
+    row_bits: int,
+    volume: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Set each voxel's bit. Return those places, and 8 × level + parity class, where none touch."""
+    places, bins, i = np.empty(len(levels), np.int64), np.empty(len(levels), np.uint16), 0
+    for row in range(len(rows) - 1):
+        z, y = divmod(row, ny)
+        first = ((z + 1) * (ny + 2) + y + 1) * row_bits + 1
+        field = ((z + corner[0]) & 1) * 4 + ((y + corner[1]) & 1) * 2
+        for run in range(rows[row], rows[row + 1]):
+            for x in range(spans[run, 0], spans[run, 1]):
+                places[i], bins[i] = first + x, 8 * levels[i] + field + ((x + corner[2]) & 1)
+                volume[np.uint64(first + x >> 3)] |= 1 << (first + x & 7)
+                i += 1
+    return places, bins
 
 
 @kernel
-def _placed(inside: np.ndarray, shape: Shape, corner: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """Return each voxel's index in the padded mask, and its parity class, in which none touch."""
-    places, fields = np.empty(len(inside), np.int64), np.empty(len(inside), np.uint8)
-    for i, at in enumerate(inside):
-        row, x = divmod(at, shape[2])
-        z, y = divmod(row, shape[1])
-        places[i] = ((z + 1) * (shape[1] + 2) + y + 1) * (shape[2] + 2) + x + 1
-        fields[i] = (z + corner[0]) % 2 * 4 + (y + corner[1]) % 2 * 2 + (x + corner[2]) % 2
-    return places, fields
+def _binned(places: np.ndarray, bins: np.ndarray, n_levels: int) -> tuple[np.ndarray, np.ndarray]:
+    """Sort by parity class and then by level. Also return where each level of each class begins."""
+    counts = np.zeros(8 * n_levels, np.int64)
+    for each in bins:
+        counts[each] += 1
+    bounds, total = np.empty((8, n_levels + 1), np.int64), 0
+    for field in range(8):
+        for level in range(n_levels):
+            count = counts[8 * level + field]
+            bounds[field, level] = counts[8 * level + field] = total
+            total += count
+        bounds[field, n_levels] = total
+    ordered = np.empty_like(places)
+    for i, each in enumerate(bins):
+        ordered[np.uint64(counts[each])] = places[i]
+        counts[each] += 1
+    return ordered, bounds
+
+
+@kernel
+def _remaining(volume: np.ndarray, places: np.ndarray) -> np.ndarray:
+    is_set = np.empty(len(places), np.bool_)
+    for i, at in enumerate(places):
+        is_set[i] = volume[np.uint64(at >> 3)] >> (at & 7) & 1
+    return is_set
 
 
 @helper
@@ -98,10 +115,13 @@ def _flood(seed: int, within: int, diagonally: bool) -> int:
 
 
 @helper
-def _around(volume: np.ndarray, at: int, offsets: np.ndarray) -> int:
-    bits = 0
-    for i in range(27):
-        bits |= (volume[at + offsets[i]] != 0) << i
+def _around(volume: np.ndarray, at: int, row_bits: int, plane_bits: int) -> int:
+    first, bits = at - plane_bits - row_bits - 1, 0
+    for z in range(3):
+        for y in range(3):
+            byte = np.uint64((first >> 3) + z * (plane_bits >> 3) + y * (row_bits >> 3))
+            pair = np.int64(volume[byte]) | np.int64(volume[byte + np.uint64(1)]) << 8
+            bits |= (pair >> (first & 7) & 7) << 9 * z + 3 * y
     return bits & _ALL
 
 
@@ -119,47 +139,39 @@ def _may_go(bits: int) -> bool:
 
 @kernel
 def _erode(
-    volume: np.ndarray,
-    places: np.ndarray,
-    fields: np.ndarray,
-    ends: np.ndarray,
-    offsets: np.ndarray,
+    volume: np.ndarray, places: np.ndarray, bounds: np.ndarray, row_bits: int, plane_bits: int
 ) -> None:
-    """Remove voxels level by level. ``ends`` says where each level stops among the ``places``."""
-    waiting, count, start = np.empty(len(places), np.int64), 0, 0
-    for end in ends:
-        if end > start:
-            waiting[count : count + end - start] = np.arange(start, end)
-            count = _peel(volume, places, fields, offsets, waiting[: count + end - start], False)
-        start = end
-    # What joined two parts only for a while may go now, unless it ends a curve.
-    _peel(volume, places, fields, offsets, np.flatnonzero(volume[places]), True)
-
-
-@helper
-def _peel(
-    volume: np.ndarray,
-    places: np.ndarray,
-    fields: np.ndarray,
-    offsets: np.ndarray,
-    waiting: np.ndarray,
-    keep_ends: bool,
-) -> int:
-    """Remove what may go of ``waiting``. Move the undecided to its front, and count them."""
-    count, changed = len(waiting), True
-    while changed:
-        changed = False
-        for field in (0, 7, 1, 6, 2, 5, 3, 4):
-            left = 0
-            for i in waiting[:count]:
-                if fields[i] == field:
-                    bits = _around(volume, places[i], offsets)
-                    if _joins_parts(bits) and not keep_ends:
-                        continue
-                    is_kept = keep_ends and (bits & (bits - 1) == 0 or _joins_parts(bits))
-                    if not is_kept and _may_go(bits):
-                        volume[places[i]], changed = 0, True
-                        continue
-                waiting[left], left = i, left + 1
-            count = left
-    return count
+    """Remove voxels level by level. Each class's undecided ones wait at the front of its places."""
+    starts, stops = bounds[:, 0].copy(), bounds[:, 0].copy()
+    waiting = np.empty_like(places)
+    # Walls look alike, so a neighbourhood's verdict is kept by a hash of its bits.
+    verdicts = np.full(2**_HASH_BITS, _STAYS, np.int32)
+    n_levels = bounds.shape[1] - 1
+    for level in range(n_levels + 1):
+        # What joined two parts only for a while may go last, unless it ends a curve.
+        is_last, changed = level == n_levels, False
+        for field in range(8):
+            first = bounds[field, 0 if is_last else level]
+            stop = starts[field] if is_last else stops[field]
+            for at in places[first : bounds[field, min(level + 1, n_levels)]]:
+                if not is_last or volume[np.uint64(at >> 3)] >> (at & 7) & 1:
+                    waiting[np.uint64(stop)], stop, changed = at, stop + 1, True
+            stops[field] = stop
+        while changed:
+            changed = False
+            for field in (0, 7, 1, 6, 2, 5, 3, 4):
+                left = starts[field]
+                for i in range(starts[field], stops[field]):
+                    at = waiting[np.uint64(i)]
+                    bits = _around(volume, at, row_bits, plane_bits)
+                    slot = np.uint64((bits * 0x9E3779B1 & 0xFFFFFFFF) >> 32 - _HASH_BITS)
+                    if verdicts[slot] >> 2 != bits:
+                        found = _JOINS if _joins_parts(bits) else _GOES if _may_go(bits) else _STAYS
+                        verdicts[slot] = bits << 2 | found
+                    verdict = verdicts[slot] & 3
+                    if verdict == _GOES and not (is_last and bits & (bits - 1) == 0):
+                        volume[np.uint64(at >> 3)] ^= 1 << (at & 7)
+                        changed = True
+                    elif verdict != _JOINS or is_last:
+                        waiting[np.uint64(left)], left = at, left + 1
+                stops[field] = left

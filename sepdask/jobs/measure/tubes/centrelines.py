@@ -1,101 +1,90 @@
-"""Find the centrelines of a mask in memory, with a length and a radius at each voxel."""
+"""Find the centrelines of a mask in memory, with a place and a radius at each voxel."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from sepdask.geometry import Shape
-from sepdask.jobs.measure.tubes.graph import Graph, smoothing
-from sepdask.jobs.measure.tubes.holes import cavities
-from sepdask.kernels.morphology.sections import ray_lengths
+from sepdask.geometry import Region, Shape
+from sepdask.jobs.measure.tubes.holes import without_cavities
+from sepdask.jobs.measure.tubes.skeleton import Skeleton, smoothing
+from sepdask.kernels.morphology.sections import ray_lengths, section_radii
 from sepdask.kernels.morphology.thinning import thin
-
-_ANGLES = {2: np.array([0, np.pi]), 3: (np.arange(16) + 0.5) * np.pi / 8}
-_FURTHEST = 2.0  # times a section's median ray; beyond that a ray has run into another tube
-_SECTIONS_AT_ONCE = 2**14
 
 
 class Centrelines(NamedTuple):
-    """Centreline ``voxels``, with the length that each stands for and the radius there.
+    """The ``edges`` that touch a box, between ``voxels`` (n, 3) of which some are its ``own``.
 
-    ``too_thick`` are the voxels of curves that were left out, as they lie too deep.
+    ``points`` (n, 4) are the voxels' smoothed places, and the radii there. The curves go on
+    from ``tips`` to the points ``beyond``. ``too_thick`` marks voxels that lie too deep to count.
     """
 
     voxels: np.ndarray
-    lengths: np.ndarray
-    radii: np.ndarray
-    is_branch_point: np.ndarray
-    is_tangled: np.ndarray
+    own: np.ndarray
+    points: np.ndarray
+    depths: np.ndarray
+    edges: np.ndarray
+    is_bridge: np.ndarray
+    tips: np.ndarray
+    beyond: np.ndarray
     too_thick: np.ndarray
 
 
-def halo_for(spacing: np.ndarray, max_radius: float) -> Shape:
+def halo_for(spacing: np.ndarray, max_radius: float, longest_gap: float) -> Shape:
     """The halo for tracing: a radius for a cut tube's end, and two more for a spur's parent."""
-    reach = 3 * max_radius + 2 * smoothing(spacing).max() * spacing.min()
+    reach = 3 * max_radius + 2 * smoothing(spacing).max() * spacing.min() + longest_gap
     return tuple((np.ceil(reach / spacing).astype(int) + 2).tolist())
 
 
 def find_centrelines(
-    mask: np.ndarray, spacing: np.ndarray, corner: Shape, max_radius: float
+    mask: np.ndarray,
+    spacing: np.ndarray,
+    context: Region,
+    box: Region,
+    max_radius: float,
+    bridged: Callable[[Skeleton, np.ndarray], Skeleton] | None = None,
 ) -> Centrelines:
-    """Trace a 2D or 3D ``mask`` at ``corner``. Voxels are (n, mask.ndim), within it."""
+    """Trace ``box`` in a 2D or 3D ``mask`` of its ``context``. Voxels count from the box's corner.
+
+    ``bridged`` may add voxels and edges to the skeleton of a mask, after those that it has.
+    """
     ndim, mask = mask.ndim, np.require(mask[(None,) * (3 - mask.ndim)], bool, ["C", "W"])
     spacing = np.append(spacing.min(), spacing)[-3:]
-    mask = mask | cavities(mask, spacing, max_radius, ndim)
+    mask = without_cavities(mask, spacing, max_radius, ndim)
     deepest = max_radius + spacing.min()  # a depth is to the centre of a voxel outside
-    voxels, depths = thin(mask, spacing, (0, *corner)[-3:], deepest + spacing.min())
-    graph = Graph.of(voxels, depths, spacing).without_spurs().without_spurs()
-    is_branch_point = np.zeros(len(voxels), bool)
-    is_branch_point[graph.branch_points()] = True
-    is_tangled = np.bincount(graph.edges[graph.is_tangled].ravel(), minlength=len(voxels)) > 0
-    places, is_thin = graph.smoothed(), depths <= deepest
-    edges = graph.edges[is_thin[graph.edges].all(axis=1)]
+    thinned = thin(mask, spacing, (0, *context.start)[-3:], deepest + spacing.min())
+    plain = Skeleton.of(*thinned, spacing).without_spurs().without_spurs()
+    skeleton = bridged(plain, mask) if bridged else plain
+    voxels, depths, places = skeleton.voxels, skeleton.depths, skeleton.smoothed()
+    corner = np.array((0, *box.relative_to(context).start)[-3:])
+    own = ((voxels >= corner) & (voxels < corner + (1, *box.shape)[-3:])).all(axis=1)
+    is_thin, (first, second) = depths <= deepest, skeleton.edges.T
+    wanted = np.flatnonzero(is_thin[first] & is_thin[second] & (own[first] | own[second]))
+    edges, is_bridge = skeleton.edges[wanted], wanted >= len(plain.edges)
+
     steps = (places[edges[:, 1]] - places[edges[:, 0]]) * spacing
-    lengths, radii = np.linalg.norm(steps, axis=1), np.empty(len(edges))
-    for start in range(0, len(edges), _SECTIONS_AT_ONCE):
-        some = slice(start, start + _SECTIONS_AT_ONCE)
-        middles = places[edges[some]].mean(axis=1)
-        is_inside = mask[*np.floor(middles + 0.5).astype(int).T]
-        origins = np.where(is_inside[:, None], middles, voxels[edges[some, 0]])
-        directions = _across(steps[some], ndim) / spacing
-        radii[some] = _radii(ray_lengths(mask, origins, directions, 2 * deepest), ndim)
-    radii = np.where(np.isnan(radii), depths[edges[:, 0]], radii)
+    middles = (places[edges[:, 0]] + places[edges[:, 1]]) / 2
+    is_inside = mask[*np.floor(middles + 0.5).astype(int).T]
+    origins = np.where(is_inside[:, None], middles, voxels[edges[:, 0]])
+    radii = section_radii(mask, origins, steps, spacing, 2 * deepest, ndim)
+    radii = np.where(np.isnan(radii) | is_bridge, depths[edges].min(axis=1), radii)
     radii = np.maximum(radii, spacing.min() / 2)  # where voxels meet only at their corners
-    shares, weighted = (
-        np.bincount(edges.ravel(), np.repeat(values / 2, 2), len(voxels)).astype(float)
-        for values in (lengths, lengths * radii)
+    sums, counts = (
+        np.bincount(edges.ravel(), weights, len(voxels)) for weights in (np.repeat(radii, 2), None)
     )
-    kept = shares > 0
-    radii = weighted / np.where(kept, shares, 1)
+    points = np.column_stack([places - corner, sums / np.maximum(counts, 1)])
 
     # Thinning wears ends away. Each goes on to a radius short of the wall, or to the image's edge.
-    ends, sides = np.nonzero((graph.degrees[edges] == 1) & (lengths > 0)[:, None])
-    tips, outward = edges[ends, sides], steps[ends] * ((2 * sides - 1) / lengths[ends])[:, None]
-    rays = ray_lengths(mask, places[tips], (outward / spacing)[:, None], 3 * max_radius)[:, 0]
-    shares[tips] += np.where(rays < 0, -rays, np.maximum(rays - radii[tips], 0))
-    voxels, radii = voxels[:, -ndim:], radii[kept]
+    lengths = np.linalg.norm(steps, axis=1)
+    ends, sides = np.nonzero((skeleton.degrees[edges] == 1) & own[edges] & (lengths > 0)[:, None])
+    tips = edges[ends, sides]
+    outward = steps[ends] * ((2 * sides - 1) / lengths[ends])[:, None] / spacing
+    rays = ray_lengths(mask, places[tips], outward, 3 * max_radius)
+    further = np.where(rays < 0, -rays, rays - points[tips, 3])
+    beyond = points[tips] + np.pad(further[:, None] * outward, [(0, 0), (0, 1)])
+    tips, beyond = tips[further > 0], beyond[further > 0]
     return Centrelines(
-        voxels[kept], shares[kept], radii, is_branch_point[kept], is_tangled[kept], voxels[~is_thin]
+        voxels - corner, own, points, depths, edges, is_bridge, tips, beyond, own & ~is_thin
     )
-
-
-def _across(steps: np.ndarray, ndim: int) -> np.ndarray:
-    """Unit vectors (n, rays, 3) around each step. The first is in the plane of y and x."""
-    heading = np.arctan2(steps[:, 1], steps[:, 2])
-    climb = np.arctan2(steps[:, 0], np.hypot(steps[:, 1], steps[:, 2]))
-    level = np.column_stack([np.zeros(len(steps)), np.cos(heading), -np.sin(heading)])
-    tilt = -np.sin(climb)
-    upward = np.column_stack([np.cos(climb), tilt * np.sin(heading), tilt * np.cos(heading)])
-    angles = _ANGLES[ndim][:, None]
-    return np.cos(angles) * level[:, None] + (ndim == 3) * np.sin(angles) * upward[:, None]
-
-
-def _radii(rays: np.ndarray, ndim: int) -> np.ndarray:
-    """Return each section's radius: by its area in 3D, or its width. NaN if no ray met a wall."""
-    rays = np.where(rays < 0, np.nan, rays)
-    counts = np.isfinite(rays).sum(axis=1)
-    medians = np.sort(rays, axis=1)[np.arange(len(rays)), counts // 2, None]
-    powers = np.nansum(np.minimum(rays, _FURTHEST * medians) ** (ndim - 1), axis=1)
-    return (powers / np.where(counts, counts, np.nan)) ** (1 / (ndim - 1))

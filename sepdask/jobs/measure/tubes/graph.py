@@ -1,118 +1,258 @@
-"""The voxels of thinned curves as a graph, without the artefacts of the grid."""
+"""Join the tiles' segments into one graph, without their points."""
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
-# A branch is a bump on its parent's wall unless it is longer than this many of the parent's radii
-# and of the voxel's longest side.
-_SPUR_RADII, _SPUR_VOXELS = 1.5, 1.5
-_SMOOTHING = 2.0  # nodes, as a standard deviation, along the finest axis
-_MAX_ANISOTROPY = 10
+from sepdask.engine.packs import Packs
+from sepdask.jobs.measure.selection import Selection
+from sepdask.kernels.morphology.chains import find_chains, merge_close
+
+_SAME_POINT = 1e-3  # of a voxel: tiles round a point that they share in different ways
+_FURTHEST_MEND = 16  # voxels
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Pieces of curve between ``vertices`` (n, 4): physical z, y and x, and the radius.
+
+    Each has its two vertices in ``edges``, and its own first and last points in ``ends``. Those
+    differ from its vertices where some were merged, and it then goes straight on to them.
+    ``measures`` are those of a pack. ``spans`` say where its points lie among those of all packs.
+    """
+
+    vertices: np.ndarray
+    edges: np.ndarray
+    ends: np.ndarray
+    measures: np.ndarray
+    spans: np.ndarray
+    frame: np.ndarray
+    region: np.ndarray
+    object: np.ndarray
+
+    @property
+    def degrees(self) -> np.ndarray:
+        return np.bincount(self.edges.ravel(), minlength=len(self.vertices))
+
+    def __getitem__(self, wanted: np.ndarray) -> Segments:
+        rows = {name: values[wanted] for name, values in vars(self).items() if name != "vertices"}
+        return replace(self, **rows)
+
+    def chains(self) -> Chains:
+        return Chains(self.edges, *find_chains(self.edges, np.zeros(len(self.vertices), bool)))
+
+    def merged(self, pairs: np.ndarray, reaches: np.ndarray) -> Segments:
+        """Merge each pair of vertices in turn, unless their groups are beyond its reach."""
+        groups, centres = merge_close(pairs, reaches, self.vertices)
+        return replace(self, vertices=centres, edges=groups[self.edges])
+
+    def reaching_vertices(self) -> Segments:
+        """Add the way from each end to its vertex to the measures."""
+        vertices, measures = self.vertices[self.edges], self.measures.copy()
+        lengths = np.linalg.norm((vertices - self.ends)[..., :3], axis=2)
+        measures[:, 0] += lengths.sum(axis=1)
+        measures[:, 1] += (lengths * (vertices[..., 3] + self.ends[..., 3]) / 2).sum(axis=1)
+        return replace(self, ends=vertices, measures=measures)
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Runs of ``edges`` from one end or junction to the next, as `find_chains` gives them."""
+
+    edges: np.ndarray
+    steps: np.ndarray
+    bounds: np.ndarray
+
+    @property
+    def ends(self) -> np.ndarray:
+        first, last = self.steps[self.bounds[:-1]], self.steps[self.bounds[1:] - 1]
+        return self.edges.ravel()[np.column_stack([first, last ^ 1])]
+
+    @cached_property
+    def of_edges(self) -> np.ndarray:
+        """Each edge's chain."""
+        chains = np.empty(len(self.edges), np.int64)
+        chains[self.steps >> 1] = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+        return chains
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values[self.steps >> 1], self.bounds[:-1])
+
+    def commonest(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The value that has the most weight among each chain's edges."""
+        distinct, which = np.unique(values, return_inverse=True)
+        pairs, which = np.unique(self.of_edges * len(distinct) + which, return_inverse=True)
+        chains, found = np.divmod(pairs, max(len(distinct), 1))
+        order = np.lexsort((-np.bincount(which, weights), chains))
+        return distinct[found[order][np.diff(chains, prepend=-1) > 0]]
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Centreline ``voxels`` (n, 3), their ``depths`` from the wall, and ``edges`` (m, 2)."""
+    """The tubes of all frames. Nodes are their ends and junctions, and one point of each ring.
 
-    voxels: np.ndarray
-    depths: np.ndarray
-    spacing: np.ndarray
-    edges: np.ndarray
+    A branch is a chain of ``segments``. ``tangles`` are the segments that joined junctions within
+    a tube's width; most of them were merged into nodes.
+    """
+
+    packs: Packs
+    selection: Selection
+    segments: Segments
+    tangles: Segments
 
     @classmethod
-    def of(cls, voxels: np.ndarray, depths: np.ndarray, spacing: np.ndarray) -> Graph:
-        """Join touching ``voxels``, given in C order, but not along a triangle's longest side."""
-        strides = np.cumprod([1, *(voxels.max(axis=0, initial=0)[:0:-1] + 3)])[::-1]
-        keys = voxels @ strides
+    def of(cls, packs: Packs, selection: Selection) -> Graph:
+        sizes = np.abs(selection.spacing)
+        segments, depths, is_seam = _read_segments(packs, selection)
+        segments = _mended(segments, is_seam, _FURTHEST_MEND * sizes.min())
+        chains = segments.chains()
+        ends, lengths = chains.ends, chains.sums(segments.measures[:, 0])
+        widths = 2 * depths[ends].max(axis=1) + sizes.max()
+        is_tangled = (segments.degrees[ends] > 2).all(axis=1) & (lengths <= widths)
+        tangled = np.flatnonzero(is_tangled)[np.argsort(lengths[is_tangled], kind="stable")]
+        merged = segments.merged(ends[tangled], widths[tangled])
+        ends = replace(chains, edges=merged.edges).ends
+        is_within_node = is_tangled & (ends[:, 0] == ends[:, 1])
+        kept = merged[~is_within_node[chains.of_edges]].reaching_vertices()
+        return cls(packs, selection, kept, segments[is_tangled[chains.of_edges]])
 
-        def find(nodes: np.ndarray, step: np.ndarray) -> np.ndarray:
-            wanted = keys[nodes] + step @ strides
-            found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-            return np.where(keys[found] == wanted, found, -1)
+    @cached_property
+    def branches(self) -> Chains:
+        return self.segments.chains()
 
-        def order(step: np.ndarray) -> tuple[int, tuple[int, ...]]:
-            return int(step @ step), max(tuple(step), tuple(-step))
+    @cached_property
+    def _node_vertices(self) -> np.ndarray:
+        return np.unique(self.branches.ends)
 
-        steps = [np.array(s) for s in itertools.product((-1, 0, 1), repeat=3) if any(s)]
-        edges = []
-        for step in steps[len(steps) // 2 :]:
-            starts = np.flatnonzero(find(np.arange(len(keys)), step) >= 0)
-            for via in steps:
-                rest = step - via
-                if np.abs(rest).max() == 1 and max(order(via), order(rest)) < order(step):
-                    starts = starts[find(starts, via) < 0]
-            edges.append(np.column_stack([starts, find(starts, step)]))
-        return cls(voxels, depths, spacing, np.concatenate(edges))
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """Each branch's two nodes."""
+        return np.searchsorted(self._node_vertices, self.branches.ends)
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """Each node's z, y, x and radius."""
+        return self.segments.vertices[self._node_vertices]
 
     @cached_property
     def degrees(self) -> np.ndarray:
-        return np.bincount(self.edges.ravel(), minlength=len(self.voxels))
-
-    def keeping(self, edges: np.ndarray) -> Graph:
-        return Graph(self.voxels, self.depths, self.spacing, self.edges[edges])
-
-    def without_spurs(self) -> Graph:
-        branches, lengths, parents, has_tip = self._branches()
-        least = _SPUR_RADII * parents + _SPUR_VOXELS * self.spacing.max()
-        return self.keeping(~(has_tip & (parents > 0) & (lengths < least))[branches])
+        return np.bincount(self.ends.ravel(), minlength=len(self.points))
 
     @cached_property
-    def is_tangled(self) -> np.ndarray:
-        """For each edge, whether its branch joins two junctions within the tube's own width."""
-        branches, lengths, parents, has_tip = self._branches()
-        return (~has_tip & (lengths <= 2 * parents + self.spacing.max()))[branches]
+    def node_segments(self) -> np.ndarray:
+        """A segment at each node, whose frame and region are the node's."""
+        vertices, firsts = np.unique(self.segments.edges.ravel(), return_index=True)
+        return firsts[np.searchsorted(vertices, self._node_vertices)] // 2
 
-    def branch_points(self) -> np.ndarray:
-        """One node for each group of junctions that tangled edges join."""
-        groups = _components(self.edges[self.is_tangled], len(self.voxels))
-        junctions = np.flatnonzero(self.degrees > 2)
-        # A small loop in a tube has junctions too, but only two ways lead out of it.
-        ways_out = np.bincount(groups[self.edges[~self.is_tangled].ravel()], minlength=len(groups))
-        found, firsts = np.unique(groups[junctions], return_index=True)
-        return junctions[firsts[ways_out[found] > 2]]
+    @cached_property
+    def pieces(self) -> np.ndarray:
+        """Each node's connected component, from 0 in the order of their first nodes."""
+        links = coo_array((np.ones(len(self.ends), bool), self.ends.T), (len(self.points),) * 2)
+        return connected_components(links, directed=False)[1]
 
-    def smoothed(self) -> np.ndarray:
-        """The nodes' places in voxels, without the staircase. Ends and junctions stay."""
-        places, n = self.voxels.astype(float), len(self.voxels)
-        is_free, (a, b) = self.degrees == 2, self.edges.T
-        for axis, sigma in enumerate(smoothing(self.spacing)):
-            values = places[:, axis]
-            for _ in range(round(2 * sigma**2)):
-                around = np.bincount(a, values[b], n) + np.bincount(b, values[a], n)
-                values += is_free * (around / 4 - values / 2)
-        return places
+    @cached_property
+    def measures(self) -> np.ndarray:
+        """Each branch's length, radius times length, and bridged length."""
+        return self.branches.sums(self.segments.measures)
 
-    def _branches(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each edge's branch; and each branch's length, deepest junction, and whether it ends."""
-        n, degrees = len(self.voxels), self.degrees[self.edges]
-        apart = np.where(degrees > 2, n + np.arange(self.edges.size).reshape(-1, 2), self.edges)
-        branches = _components(apart, size := n + self.edges.size)[apart[:, 0]]
-        steps = np.diff(self.voxels[self.edges], axis=1)[:, 0] * self.spacing
-        lengths, parents = (
-            np.bincount(branches, np.linalg.norm(steps, axis=1), size),
-            np.zeros(size),
-        )
-        np.maximum.at(parents, branches, (self.depths[self.edges] * (degrees > 2)).max(axis=1))
-        return (
-            branches,
-            lengths,
-            parents,
-            np.bincount(branches, (degrees == 1).any(axis=1), size) > 0,
-        )
+    def counts(self) -> dict[str, int]:
+        nodes, branches, pieces = len(self.points), len(self.ends), len(np.unique(self.pieces))
+        loops = branches - nodes + pieces
+        return {"nodes": nodes, "branches": branches, "pieces": pieces, "loops": loops}
+
+    @contextmanager
+    def curves(self, scratch: Path) -> Iterator[Callable[[int], np.ndarray]]:
+        """Yield a function from a branch to its points (n, 4), which wait in a file meanwhile."""
+        segments, chains = self.segments, self.branches
+        least = (_SAME_POINT * np.abs(self.selection.spacing).min()) ** 2
+
+        def curve(branch: int) -> np.ndarray:
+            parts = []
+            for step in chains.steps[chains.bounds[branch] : chains.bounds[branch + 1]].tolist():
+                start, count = segments.spans[step >> 1].tolist()
+                file.seek(32 * start)
+                points = np.frombuffer(file.read(32 * count)).reshape(count, 4)
+                parts += [
+                    segments.ends[step >> 1, step & 1, None],
+                    points[:: -1 if step & 1 else 1],
+                ]
+            points = np.concatenate([*parts, last := self.points[self.ends[branch, 1:]]])
+            moves = points[1:, :3] - points[:-1, :3]
+            inner = points[1:][np.einsum("ij,ij->i", moves, moves) > least][:-1]
+            return np.concatenate([points[:1], inner, last])
+
+        with (scratch / "points").open("w+b") as file:
+            for number, found in enumerate(_each_pack(self.packs)):
+                if "points" in found:
+                    file.write(_physical(found["points"], number, self.packs, self.selection).data)
+            yield curve
 
 
-def smoothing(spacing: np.ndarray) -> np.ndarray:
-    """The smoothing's sigma along each axis, in nodes. Coarser axes need more."""
-    return _SMOOTHING * np.minimum(spacing / spacing.min(), _MAX_ANISOTROPY)
+def _read_segments(packs: Packs, selection: Selection) -> tuple[Segments, np.ndarray, np.ndarray]:
+    """Return all the segments; and each vertex's depth, and whether it lies between two tiles."""
+    empty = {
+        "keys": np.empty((0, 2), np.int64),
+        "ends": np.empty((0, 2, 4)),
+        "depths": np.empty((0, 2), np.float32),
+        "is_seam": np.empty((0, 2), bool),
+        "measures": np.empty((0, 3)),
+    } | {name: np.empty(0, np.uint8) for name in ("region", "object", "count", "frame")}
+    parts = {name: [values] for name, values in empty.items()}
+    keys_in_frame = 8 * math.prod(selection.source.spatial_shape)
+    for number, found in enumerate(_each_pack(packs)):
+        if "keys" in found:
+            frame = packs.record.shards.locate(number)[0]
+            placed = {
+                "keys": found["keys"] + frame * keys_in_frame,
+                "ends": _physical(found["ends"], number, packs, selection),
+                "frame": np.full(len(found["count"]), frame),
+            }
+            for name, values in parts.items():
+                values.append(placed[name] if name in placed else found[name])
+    rows = {name: np.concatenate(parts.pop(name)) for name in empty}
+    _, firsts, edges = np.unique(rows.pop("keys").ravel(), return_index=True, return_inverse=True)
+    counts = rows.pop("count").astype(np.int64)
+    spans = np.column_stack([counts.cumsum() - counts, counts])
+    depths, is_seam = (rows.pop(name).ravel()[firsts] for name in ("depths", "is_seam"))
+    vertices = rows["ends"].reshape(-1, 4)[firsts]
+    return Segments(vertices, edges.reshape(-1, 2), spans=spans, **rows), depths, is_seam
 
 
-def _components(edges: np.ndarray, n_nodes: int) -> np.ndarray:
-    graph = coo_array((np.ones(len(edges), bool), edges.T), (n_nodes, n_nodes))
-    return connected_components(graph, directed=False)[1]
+def _mended(segments: Segments, is_seam: np.ndarray, reach: float) -> Segments:
+    """Join the loose ends that are left where two tiles thinned a wide sheet differently."""
+    rows, sides = np.nonzero((is_seam & (segments.degrees == 1))[segments.edges])
+    loose = segments.edges[rows, sides]
+    places = np.column_stack([segments.vertices[loose, :3], segments.frame[rows] * 2 * reach])
+    pairs = KDTree(places).query_pairs(reach, output_type="ndarray")
+    distances = np.linalg.norm(places[pairs[:, 0]] - places[pairs[:, 1]], axis=1)
+    taken: set[int] = set()
+    matched = []
+    for pair in loose[pairs[np.lexsort((*pairs.T, distances))]].tolist():
+        if taken.isdisjoint(pair):
+            taken.update(pair)
+            matched.append(pair)
+    return segments.merged(np.array(matched, int).reshape(-1, 2), np.full(len(matched), np.inf))
+
+
+def _each_pack(packs: Packs) -> Iterator:
+    return packs.each(range(len(packs.record.shards)))
+
+
+def _physical(points: np.ndarray, number: int, packs: Packs, selection: Selection) -> np.ndarray:
+    """Convert a tile's points, which count voxels from its corner. In 2D, z is 0."""
+    corner, ndim = packs.record.shards.locate(number)[1].start, len(selection.spacing)
+    placed = points.astype(float)
+    placed[..., 3 - ndim : 3] += corner
+    placed[..., 3 - ndim : 3] *= selection.spacing
+    placed[..., 3 - ndim : 3] += selection.origin
+    return placed

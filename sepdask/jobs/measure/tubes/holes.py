@@ -5,31 +5,56 @@ import numpy as np
 from sepdask.kernels.morphology.components import Pieces
 
 _LARGEST_PINHOLE = 4  # pixels
+_SAMPLED_PLANES = 24
 
 
-def cavities(mask: np.ndarray, spacing: np.ndarray, max_radius: float, ndim: int) -> np.ndarray:
-    """Find closed cavities, around which thinning would keep a surface. In 2D, only pinholes."""
+def without_cavities(
+    mask: np.ndarray, spacing: np.ndarray, max_radius: float, ndim: int
+) -> np.ndarray:
+    """Fill closed cavities, around which thinning would keep a surface. In 2D, only pinholes."""
     most = _LARGEST_PINHOLE if ndim == 2 else mask.size
-    return _enclosed((~mask).view(np.uint8), 2 * max_radius / spacing[-ndim:], most)
+    holes, fits = _enclosed((~mask).view(np.uint8), 2 * max_radius / spacing[-ndim:], most)
+    return mask | holes.paint(fits).view(bool) if fits.any() else mask
 
 
 def lumens(mask: np.ndarray, spacing: np.ndarray, max_radius: float) -> np.ndarray:
     """Find the holes in every plane along the axes, which include the lumens of open tubes."""
     widest = 3 * max_radius / spacing  # a slanting tube's section is longer than it is wide
     if mask.ndim == 2:
-        return _enclosed((~mask[None]).view(np.uint8), widest, mask.size)[0]
+        return _in_planes(mask[None], widest)[0]
     found = np.zeros_like(mask)
     for axis in range(3):
-        planes = np.ascontiguousarray(np.moveaxis(~mask, axis, 0)).view(np.uint8)
-        planes[::2] *= 2  # so that no hole joins those of the next plane
-        found |= np.moveaxis(_enclosed(planes, np.delete(widest, axis), mask.size), 0, axis)
+        holes = _in_planes(np.moveaxis(mask, axis, 0), np.delete(widest, axis))
+        found |= np.moveaxis(holes, 0, axis)
     return found
 
 
-def _enclosed(background: np.ndarray, widest: np.ndarray, most_voxels: int) -> np.ndarray:
-    """Find the components that, along the last axes, touch no edge and fit in ``widest``."""
+def lumen_voxels(mask: np.ndarray, spacing: np.ndarray, max_radius: float) -> int:
+    """Estimate the voxels of the `lumens`, in 3D from some of the planes."""
+    widest = 3 * max_radius / spacing
+    if mask.ndim == 2:
+        return int(np.count_nonzero(_in_planes(mask[None], widest)))
+    counts = []
+    for axis, length in enumerate(mask.shape):
+        step = -(-length // _SAMPLED_PLANES) | 1  # odd, so that it follows no usual period
+        planes = np.moveaxis(mask, axis, 0)[step // 2 :: step]
+        counts.append(step * int(np.count_nonzero(_in_planes(planes, np.delete(widest, axis)))))
+    return max(counts)
+
+
+def _in_planes(planes: np.ndarray, widest: np.ndarray) -> np.ndarray:
+    background = np.ascontiguousarray(~planes).view(np.uint8)
+    background[::2] *= 2  # so that no hole joins those of the next plane
+    holes, fits = _enclosed(background, widest, planes.size)
+    return holes.paint(fits).view(bool)
+
+
+def _enclosed(
+    background: np.ndarray, widest: np.ndarray, most_voxels: int
+) -> tuple[Pieces, np.ndarray]:
+    """Return the components, and which touch no edge along the last axes and fit ``widest``."""
     holes = Pieces(background, 1)
     voxels, starts, stops, _ = holes.geometry()
     is_enclosed = ((starts > 0) & (stops < background.shape))[:, -len(widest) :]
     fits = (is_enclosed & ((stops - starts)[:, -len(widest) :] <= widest)).all(axis=1)
-    return holes.paint((fits & (voxels <= most_voxels)).view(np.uint8)).view(bool)
+    return holes, (fits & (voxels <= most_voxels)).view(np.uint8)

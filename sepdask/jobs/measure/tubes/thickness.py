@@ -11,13 +11,13 @@ from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region
 from sepdask.io.image.lazy import grouped_chunks
 from sepdask.jobs.measure.selection import Selection
-from sepdask.jobs.measure.tubes.holes import cavities, lumens
-from sepdask.kernels.morphology.thinning import depths_of
+from sepdask.jobs.measure.tubes.holes import lumens, without_cavities
+from sepdask.kernels.morphology.depths import depths_of
 
 # In units of the voxel's shortest side.
 MIN_DERIVED_RADIUS, MAX_RADIUS = 10, 200
 _MAX_RADIUS_IN_A_LARGE_VOLUME, _LARGE_VOLUME = 64, 2**26  # beyond it, a halo takes gigabytes
-_BLOCK_VOXELS = 2**22
+_BLOCK_VOXELS = 2**24
 
 
 def largest_radius(client: Client, selection: Selection, *, hollow: bool, show: bool) -> float:
@@ -65,7 +65,13 @@ def _radius_in(
         if hollow:
             mask |= lumens(mask, spacing, radius)
         volume, steps = mask[(None,) * (3 - mask.ndim)], np.append(1.0, spacing)[-3:]
-        volume = volume | cavities(volume, steps, radius, mask.ndim)
+        volume = without_cavities(volume, steps, radius, mask.ndim)
+        # A deep voxel lies within one diagonal of a voxel of this sample, which is nearly as deep.
+        strides = np.where(steps < 2, 2, 1)
+        sample = volume[*(slice(None, None, stride) for stride in strides)]
+        slack = float(np.linalg.norm((strides - 1) * steps))
+        if depths_of(sample, strides * steps, reach).max(initial=0) + slack < radius + 1:
+            return radius
         depths = np.zeros(mask.shape, np.float32)
         depths[volume.reshape(mask.shape)] = depths_of(volume, steps, reach)
         # A depth runs to the centre of a voxel outside, so it exceeds the radius by up to one.

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -10,28 +11,17 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
-from skimage.measure import euler_number
+from skimage.measure import block_reduce, euler_number
 
 import sepdask as sd
 from benchmarks.accuracy.tubes import LENGTH, straight
 from benchmarks.phantoms import tube
 from sepdask.cli import main
-from sepdask.cluster.connect import connect
+from sepdask.jobs.measure.tubes import tracing
 from sepdask.kernels.morphology.thinning import thin
 
 FIXTURE = Path(__file__).parents[3] / "fixtures/objects_v1/tubes"
 BAND = np.pad(np.ones((3, 40), bool), [(3, 3), (0, 0)])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with connect() as client, client.as_current():
-        yield client
-
-
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def measure(mask, **options):
@@ -91,8 +81,16 @@ def test_a_tree_whatever_the_blocks():
     assert mask[radii > 0].all()
     yaozarrs.validate_zarr_store("out")
     cut = measure(mask, max_radius=4, block=(15, 45, 25)).total
-    assert (cut.length, cut.branch_points) == (pytest.approx(whole.length), 1)
-    np.testing.assert_allclose(zarr.open("out/0")[...], radii, rtol=1e-6)
+    assert cut == whole
+    np.testing.assert_array_equal(zarr.open("out/0")[...], radii)
+
+
+def test_each_level_holds_the_greatest_radius_below_it(monkeypatch):
+    monkeypatch.setitem(tracing.TILE_SIDE, 2, 151)
+    measure(tube((31, 1101), (4, 3), (27, 1099), 2.5), shard=(7, 200))
+    levels = [zarr.open(f"out/{level}")[...] for level in range(3)]
+    for finer, coarser in itertools.pairwise(levels):
+        np.testing.assert_array_equal(coarser, block_reduce(finer, 2, np.max))
 
 
 def test_a_coarse_atlas_shares_out_the_totals_of_each_frame():
@@ -155,11 +153,23 @@ def test_nothing_has_no_length():
     assert (total.length, total.mean_radius, total.volume) == (0, None, 210)
 
 
-def test_an_unfinished_output_of_version_1_resumes():
+def test_an_unfinished_output_of_version_1_is_refused_until_it_is_replaced():
     shutil.copytree(FIXTURE, "out")
-    report = sd.measure_tubes(BAND, "out")
-    assert report.voxels == BAND.size / 2
-    assert (report.total.length, report.total.mean_radius) == pytest.approx((40, 1.5), rel=0.02)
+    with pytest.raises(sd.InputError, match=r"earlier version.*--overwrite"):
+        sd.measure_tubes(BAND, "out")
+    assert measure(BAND).total.length == pytest.approx(40, rel=0.02)
+
+
+def test_a_finished_output_of_version_1_keeps_its_totals_and_its_table():
+    shutil.copytree(FIXTURE.with_name("tubes_finished"), "out")
+    table = shutil.copy(FIXTURE.with_name("tubes_finished.csv"), Path("t.csv"))
+    before = table.read_text()
+    report = sd.measure_tubes(BAND, "out", table=table)
+    assert (report.voxels, report.counts, table.read_text()) == (0, None, before)
+    assert report.total.length == pd.read_csv(table).length[0]
+    with pytest.raises(sd.InputError, match=r"kept no graph.*--overwrite"):
+        sd.measure_tubes(BAND, "out", graph="g.swc")
+    assert measure(BAND, graph="g.swc").counts["branches"] == 1
 
 
 @pytest.mark.parametrize(
@@ -169,6 +179,14 @@ def test_an_unfinished_output_of_version_1_resumes():
         ({"max_radius": "5"}, "max_radius is '5'"),
         ({"regions": np.ones((9, 39), int)}, "looks cropped"),
         ({"table": "out/t.csv"}, "would lie inside"),
+        ({"graph": "out/g.swc"}, "would lie inside"),
+        ({"graph": "g.csv"}, r"must end in \.swc or \.graphml"),
+        ({"table": "t.csv", "branches": "./t.csv"}, "Give each its own"),
+        ({"region_names": "names.csv"}, "give regions too"),
+        ({"bridge": 0}, "bridge is 0, but must be from 1 to 64"),
+        ({"probabilities": BAND / 2}, "give bridge"),
+        ({"bridge": 5, "probabilities": BAND}, "neither an output of segment"),
+        ({"bridge": 5, "probabilities": BAND[1:] / 2}, "Give those that it was made from"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(options, message):
