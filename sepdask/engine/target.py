@@ -131,7 +131,7 @@ def begun_target(
     if overwrite and layout_options.ome_version is None:
         layout_options = replace(layout_options, ome_version=OME_05.ome_version)
     with suppress(OutputExistsError, OSError):  # keys to a store may be good for the output only
-        if read_root(folder) is not None:
+        if read_root(folder) is not None and not folder.is_vacant():  # as a half-made one is
             return Target.existing(job, folder, layout_options)
     return None
 

@@ -51,4 +51,4 @@ def test_a_nightly_run_from_bucket_to_bucket(
     made = sd.open_image(f"{bucket}/out/b.ome.zarr")
     assert np.array_equal(made, sd.open_image(tmp_path / "expected"))
     upload("a.tif", 2)
-    assert states("0 s") == ["failed", "finished"]
+    assert states("0 s") == ["stale", "finished"]

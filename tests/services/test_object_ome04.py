@@ -27,10 +27,12 @@ def test_a_0_4_output_in_a_store(make_model, s3, bucket, tmp_path, monkeypatch):
             raise Killed
         write(folder, key, document)
 
-    sd.segment(IMAGE, model, out)
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(ObjectFolder, "_write_if_absent", dying)
-        sd.segment(IMAGE, model, out, overwrite=True, **OLD)
+    def kill_while_creating(**options):
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            patch.setattr(ObjectFolder, "_write_if_absent", dying)
+            sd.segment(IMAGE, model, out, **OLD, **options)
+
+    kill_while_creating()
     sd.segment(IMAGE, model, out, part="0/2")
     assert not info(out)["finished"]
     with pytest.raises(sd.InputError, match="not finished"):
@@ -49,5 +51,12 @@ def test_a_0_4_output_in_a_store(make_model, s3, bucket, tmp_path, monkeypatch):
     assert sd.segment(IMAGE, model, out).voxels == 30 * 512
     assert files() == local
 
+    kill_while_creating(overwrite=True)
+    assert sd.segment(IMAGE, model, out).voxels == 0
+    kill_while_creating(overwrite=True)
+    sd.segment(IMAGE, model, out, overwrite=True, **OLD)
+    assert files() == local
+
     sd.segment(IMAGE, model, out, overwrite=True)
+    assert [path.rpartition("/")[2] for path in s3.ls(bucket, refresh=True)] == ["out"]
     assert not [key for key in files() if "/.z" in f"/{key}"]
