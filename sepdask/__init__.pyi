@@ -31,6 +31,7 @@ from .jobs.measure.objects.spec import label_objects as label_objects
 from .jobs.measure.tubes.spec import measure_tubes as measure_tubes
 from .jobs.segment.spec import segment as segment
 from .jobs.segment.spec import threshold as threshold
+from .jobs.tissue.spec import find_tissue as find_tissue
 from .jobs.train.separate_network import separate_network as separate_network
 from .jobs.train.spec import train as train
 from .learn.dictionary.similarity import dictionary_similarity as dictionary_similarity

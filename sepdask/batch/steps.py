@@ -77,7 +77,8 @@ def parse_steps(tables: object, folder: Path, faults: Faults) -> list[Step]:
             places, settings = _parse_keys(spec, table, folder, faults, where)
             keep = settings.pop("keep", True)
             steps[number] = step = Step(spec, {IMAGE: previous} | places, settings, keep)
-            previous = places.get("out", previous) if step.writes else previous
+            if issubclass(spec, WritingJob):
+                previous = step.places.get(IMAGE if spec.is_mask else "out", previous)
     faults.extend(_misordered(steps))
     faults.extend(_without_result(steps))
     return list(steps.values())

@@ -12,7 +12,7 @@ from sepdask.geometry import Region
 from sepdask.io.image.opening import as_image
 
 _SIDE = 128
-_LABELS = ("objects", "tubes", "threshold")
+_LABELS = ("objects", "tubes", "threshold", "tissue")
 
 
 def thumbnail_of(output: str) -> str:

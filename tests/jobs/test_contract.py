@@ -23,6 +23,7 @@ from sepdask.jobs.declaration.base import declared_jobs
 from sepdask.jobs.declaration.writing import WritingJob
 from sepdask.jobs.inspect.info import info
 from sepdask.jobs.measure.tubes import tracing
+from sepdask.jobs.tissue import job as tissue
 from sepdask.models.denoising.dictionaries import KroneckerDictionary
 
 pytestmark = pytest.mark.filterwarnings("ignore::sepdask.errors.SepdaskWarning")
@@ -56,6 +57,7 @@ JOBS = {
     "convert": Case(GREY, {}, {"region": ":,:500"}),
     "write_features": Case(GREY, {"bank": BANK}, {"region": ":,:500"}),
     "label_objects": Case(MASK, {}, {"min_size": 700}),
+    "find_tissue": Case(GREY + 200 * MASK, {"shard": (4, 17)}, {"margin": 0}),
     "measure_tubes": Case(MASK, {}, {"max_radius": 5}),
 }
 
@@ -74,6 +76,7 @@ def client():
     with connect() as threads, pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: None)
         patch.setitem(tracing.TILE_SIDE, 2, SHARD[1])  # so that tubes have as many tiles as shards
+        patch.setattr(tissue, "TILE_VOXELS", 2**12)
         yield threads
 
 

@@ -30,6 +30,8 @@ class WritingJob(JobSpec[Report], InputOptions, OutputOptions, ResumeOptions, Cl
 
     keeps_shape: ClassVar[bool] = False
     """Its output is an image like its input, so the next step can be planned before it runs."""
+    is_mask: ClassVar[bool] = False
+    """Its output is a mask for later steps, so the next one reads the same image as this one."""
 
     def prepare(self) -> "PreparedJob[Report]":
         """Open and check the inputs, and return the job. Writes nothing."""

@@ -1,0 +1,1 @@
+"""A coarse mask of where the specimen is, made without labels."""
