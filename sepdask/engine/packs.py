@@ -15,10 +15,14 @@ _USUAL_BYTES = 2**20  # by which a store judges how many to fetch ahead
 
 @dataclass(frozen=True)
 class Packs:
-    """The packs of a stage by shard number. Each is checked against its entry in ``record``."""
+    """The packs of a stage by shard number. Each is checked against its entry in ``record``.
+
+    They are the stage's last array, unless ``which`` gives another index.
+    """
 
     folder: OutputFolder
     record: Record
+    which: int = -1
 
     @classmethod
     def of(cls, folder: OutputFolder, stage: str) -> "Packs":
@@ -32,7 +36,7 @@ class Packs:
 
     def __getitem__(self, number: int) -> Pack:
         entry = on_output(self.folder, lambda: self.record.entry(self.folder, number))
-        return Pack(checked_file(self.folder, self.record, -1, number, entry))
+        return Pack(checked_file(self.folder, self.record, self.which, number, entry))
 
     def each(self, numbers: Iterable[int]) -> Iterator[Pack]:
         return self.folder.each(self.__getitem__, numbers, lambda _: _USUAL_BYTES)

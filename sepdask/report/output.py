@@ -24,6 +24,7 @@ from sepdask.io.readers.zarr.images import read_zarr
 from sepdask.report import output_pictures as pictures
 from sepdask.report import panels
 from sepdask.report.job_input import find_input
+from sepdask.report.objects import ObjectSizes, objects_close_up
 from sepdask.report.output_pictures import Input
 from sepdask.report.panels import Legend, Row
 from sepdask.report.sample import Piece, ReportSample
@@ -40,6 +41,7 @@ def output_content(
     axes: str | None,
     level: int | None,
     seed: int,
+    sizes: ObjectSizes | None = None,
 ) -> dict[str, Any]:
     own, kind = inventory.attributes, inventory.attributes["job"]["kind"]
     done = {record.stage: record.finished(folder) for record in inventory.records}
@@ -51,7 +53,8 @@ def output_content(
     has_labels = legend and own.get("probabilities") != "none"
     levels = list(_levels(f"{folder}{SEGMENTATION if has_labels else ''}"))
     result, record = levels[0], next(r for r in inventory.records if r.arrays[0].path == "0")
-    found = find_input(own, result, image, axes, level) if legend or kind == "denoise" else ""
+    has_input = legend or kind in ("denoise", "objects")
+    found = find_input(own, result, image, axes, level) if has_input else ""
     finest = _Finest(
         result,
         record.shards,
@@ -67,15 +70,19 @@ def output_content(
         "doubts": sorted({*read_doubts(folder), *(run.doubts if run else ())}),
         "legend": legend,
         "fractions": {},
+        "advice": sizes and sizes.advice,
+        "histograms": sizes.histograms(result) if sizes else [],
         "overview": [],
         "close_ups": [],
         "no_input": None if finest.image else found,
         "run": run and replace(run, doubts=()).description(),
         "provenance": _provenance(folder, own, result, done),
     }
+    if sizes:
+        content["headlines"] = {"objects": f"{sizes.counts.sum():,}"} | content["headlines"]
     channels = range(min(result.n_channels, panels.MAX_CHANNELS))
     if finished:
-        content["overview"] = [pictures.overview(levels[-1], legend, c) for c in channels]
+        content["overview"] = [pictures.overview(levels[-1], legend, c, as_mask=kind == "objects") for c in channels]
     else:
         content["headlines"]["shards finished"] = f"{finest.done.sum():,} of {len(finest.done):,}"
     if finest.sample.pieces and legend:
@@ -83,6 +90,8 @@ def output_content(
         share, parts = finest.classes(legend, is_masked)
         content["headlines"]["of the voxels are objects"] = f"{share:.2%}"
         content |= parts
+    elif finest.sample.pieces and kind == "objects":
+        content["close_ups"] = finest.objects()
     elif finest.sample.pieces:
         content["close_ups"] = [finest.values(channel) for channel in channels]
     if run and run.voxels:
@@ -121,6 +130,18 @@ class _Finest:
             "counted": counted,
             "close_ups": rows,
         }
+
+    def objects(self) -> list[Row]:
+        """Return close-ups of numbered objects."""
+        sizes = np.array([[box.size] for _, box in self.sample.pieces])
+        filled = sizes - self.sample.class_counts(self.result, [0])
+        rows: dict[str, Row] = {}
+        for title, (frame, box) in _example_pieces(self.sample, filled):
+            plane = self._plane(frame, box, _fullest(self.result.read(box, frame=frame)[0] != 0))
+            place = panels.place_of(self.result, plane, frame)
+            shown = objects_close_up(self.result, plane, frame, self.image)
+            rows.setdefault(place, Row(f"{title}: {place}", shown))
+        return list(rows.values())
 
     def values(self, channel: int) -> Row:
         """Return a close-up of one channel, where it has most contrast."""

@@ -28,11 +28,16 @@ class Input:
         return panels.read_plane(self.source, place, frame, self.channels[channel])
 
 
-def overview(coarse: Image, legend: Legend | None, channel: int) -> Row:
-    """Return projections of a level, or of its middle if it is too large."""
+def overview(coarse: Image, legend: Legend | None, channel: int, *, as_mask: bool = False) -> Row:
+    """Return projections of a level, or of its middle if it is too large.
+
+    ``as_mask`` shows all that is not 0 as one class.
+    """
     shape, axes, spacing = coarse.spatial_shape, coarse.spatial_axes, panels.spacing_of(coarse)
     box = panels.box_around([n // 2 for n in shape], _OVERVIEW[len(shape)], Region.whole(shape))
     values = coarse.read(box, channels=[channel])[0]
+    if as_mask:
+        values, legend = values != 0, Legend((0, 1), 0, {})
     title = f"Level {coarse.stored.level}"
     title += ", whole" if box.size == math.prod(shape) else ", the middle only"
     title += f": {panels.place_of(coarse, box, 0)}"
@@ -44,7 +49,8 @@ def overview(coarse: Image, legend: Legend | None, channel: int) -> Row:
         pixels = panels.grey(values)
         if legend:
             pixels = panels.class_projection(values[None], 0, legend.colours(legend.objects))
-        return Row(title, [Panel.of("classes" if legend else "image", pixels, spacing)])
+        caption = "objects" if as_mask else "classes" if legend else "image"
+        return Row(title, [Panel.of(caption, pixels, spacing, panels.scale_bar(coarse, box.shape[-1]))])
     found = []
     for axis, letter in enumerate(axes):
         if legend:
@@ -52,7 +58,8 @@ def overview(coarse: Image, legend: Legend | None, channel: int) -> Row:
         else:
             pixels = panels.grey(np.fmax.reduce(values, axis=axis))
         caption = f"depth of objects along {letter}" if legend else f"maximum along {letter}"
-        found.append(Panel.of(caption, pixels, np.delete(spacing, axis).tolist()))
+        bar = panels.scale_bar(coarse, pixels.shape[1], 1 if axis == 2 else 2)
+        found.append(Panel.of(caption, pixels, np.delete(spacing, axis).tolist(), bar))
     return Row(title, found)
 
 
@@ -68,7 +75,8 @@ def classes_close_up(
         )
         pictures = {caption: picture, "overlay": panels.tinted(picture, classes, colours)}
     pictures["classes"] = panels.class_projection(classes[None], 0, colours)
-    return [Panel.of(name, p, panels.spacing_of(labels)[-2:]) for name, p in pictures.items()]
+    bar = panels.scale_bar(labels, plane.shape[-1])
+    return [Panel.of(name, p, panels.spacing_of(labels)[-2:], bar) for name, p in pictures.items()]
 
 
 def values_close_up(
@@ -86,4 +94,5 @@ def values_close_up(
             "result, on the same scale": panels.grey(after, limits),
             "what was removed, which should show no structure": panels.grey(removed),
         }
-    return [Panel.of(name, p, panels.spacing_of(result)[-2:]) for name, p in pictures.items()]
+    bar = panels.scale_bar(result, plane.shape[-1])
+    return [Panel.of(name, p, panels.spacing_of(result)[-2:], bar) for name, p in pictures.items()]

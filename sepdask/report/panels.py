@@ -3,11 +3,13 @@
 import colorsys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from sepdask.display import png_uri
 from sepdask.geometry import Region, Shape
+from sepdask.io.image.axes import MICROMETRES
 from sepdask.io.image.image import Image
 
 # Okabe and Ito's colours, which people with any colour vision tell apart.
@@ -27,11 +29,33 @@ class Panel:
     caption: str
     uri: str
     aspect: float
+    bar: "ScaleBar | None" = None
 
     @classmethod
-    def of(cls, caption: str, pixels: np.ndarray, spacing: Sequence[float] = (1, 1)) -> "Panel":
+    def of(cls, caption: str, pixels: np.ndarray, spacing: Sequence[float] = (1, 1), bar: "ScaleBar | None" = None) -> "Panel":
         aspect = pixels.shape[1] * spacing[1] / (pixels.shape[0] * spacing[0])
-        return cls(caption, png_uri(pixels), float(aspect))
+        return cls(caption, png_uri(pixels), float(aspect), bar)
+
+
+class ScaleBar(NamedTuple):
+    share: float  # of the picture's width
+    label: str
+
+
+def unit_of(source: Image) -> str:
+    is_known = all(source.units.get(axis) in MICROMETRES for axis in source.spatial_axes)
+    return "µm" if is_known and source.voxel_size else "pixels"
+
+
+def scale_bar(source: Image, length: int, axis: int = -1) -> ScaleBar | None:
+    """Return a bar of a round length, for a picture that is ``length`` voxels along ``axis``."""
+    unit = unit_of(source)
+    width = length * (abs(source.voxel_size[axis]) if source.voxel_size and unit == "µm" else 1)
+    if not width or (unit == "pixels" and source.stored.level):
+        return None
+    power = 10.0 ** np.floor(np.log10(width / 4))
+    size = max(n * power for n in (1, 2, 5) if n == 1 or n * power <= width / 4)
+    return ScaleBar(size / width, f"{size:,g} {unit}")
 
 
 @dataclass(frozen=True)

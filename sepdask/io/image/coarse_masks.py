@@ -80,6 +80,13 @@ def unstretched(mask: Image) -> Image:
     return pixels.coarse if isinstance(pixels, _StretchedReader) else mask
 
 
+def stored_indices(mask: Image, box: Region) -> list[np.ndarray]:
+    """For each axis, the index in `unstretched` that each index in ``box`` takes."""
+    if isinstance(pixels := mask.stored.pixels, _StretchedReader):
+        return list(map(_Axis.indices, pixels.axes, box.start, box.stop))
+    return list(map(np.arange, box.start, box.stop))
+
+
 def stored_shape(mask: Image) -> Shape:
     """The spatial shape of ``mask`` as it is stored."""
     return unstretched(mask).spatial_shape

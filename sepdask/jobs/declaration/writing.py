@@ -83,12 +83,16 @@ class WritingJob(JobSpec[Report], InputOptions, OutputOptions, ResumeOptions, Cl
 
             report_destination(self.report, [*self.inputs.values(), self._out])
 
+    def report_image(self) -> Any:
+        """The image over which the report draws the result, or None for the recorded one."""
+        return next(iter(self.inputs.values()))
+
     def write_report_file(self, done: Report) -> None:
         """Write the HTML report, if one was asked for."""
         if self.report is not None:
             from sepdask.jobs.inspect.spec import WriteReport
 
-            image = next(iter(self.inputs.values()))
+            image = self.report_image()
             page = WriteReport(done, self.report, images=image, axes=self.axes, level=self.level)
             path = page.execute()
             if self.progress:

@@ -43,11 +43,16 @@ def open_comparison(
     axes: str | None,
     level: int | None,
     voxel_size: Any = None,
+    *,
+    as_ids: bool = False,
 ) -> Comparison:
-    """Open the three images and check that they match. ``voxel_size`` is the truth's."""
+    """Open the three images and check that they match. ``voxel_size`` is the truth's.
+
+    ``as_ids`` numbers each outline of a drawn truth.
+    """
     strokes = None
     if is_drawing(truth):
-        truth, strokes = open_drawn_truth(truth, prediction, axes, level)
+        truth, strokes = open_drawn_truth(truth, prediction, axes, level, as_ids=as_ids)
     found = _open_truth(truth, axes, level, voxel_size)
     predicted = open_prediction(prediction, found, axes, level)
     image = predicted.sources[0]

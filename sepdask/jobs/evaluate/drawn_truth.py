@@ -16,11 +16,11 @@ from sepdask.io.labels.drawings import number_classes, open_drawing
 
 
 def open_drawn_truth(
-    truth: Any, prediction: Any, axes: str | None, level: int | None
+    truth: Any, prediction: Any, axes: str | None, level: int | None, *, as_ids: bool = False
 ) -> tuple[Image, Image | None]:
     """Return the truth, and, if it consists of strokes, the mask of what they cover.
 
-    Classes are matched by name if the prediction has names.
+    Classes are matched by name if the prediction has names. ``as_ids`` numbers each outline.
     """
     if level:
         raise InputError(f"{truth} has no levels. Leave level out, to score the finest one.")
@@ -30,6 +30,10 @@ def open_drawn_truth(
     names = {int(value): name for value, name in legend.get("class_names", {}).items()}
     preview = OutputRegion.recorded_in(grid)
     drawing = open_drawing(truth, grid, whole=preview.whole if preview else None)
+    if as_ids and drawing.is_strokes:
+        raise InputError(f"{truth} holds strokes, but objects are scored against whole outlines.")
+    if as_ids:
+        return drawing.label_image(range(1, len(drawing.shapes) + 1)), None
     drawn = {
         drawing.name_of(s.label).casefold()
         for s in drawing.shapes

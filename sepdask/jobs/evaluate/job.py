@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sepdask.errors import InputError, OutputExistsError
+from sepdask.io.labels.points import is_points
 from sepdask.jobs.evaluate.class_pairs import pair_classes
 from sepdask.jobs.evaluate.comparison import open_comparison
 from sepdask.jobs.evaluate.connectivity import centreline_dice
@@ -29,6 +30,8 @@ _ONE_CLASS_TO_CUT = "A threshold cuts one class from the rest. Say which with la
 
 def run(spec: Evaluate) -> Scores:
     """Compare the prediction with the truth on the cluster, and return the scores."""
+    if spec.iou is not None or spec.distance is not None or is_points(spec.truth):
+        raise InputError("Points, iou and distance are for scoring objects. Add --objects (objects=True).")
     curves = None if spec.curves is None else _curves_destination(spec.curves)
     inputs = open_comparison(spec.prediction, spec.truth, spec.mask, **spec.reading)
     inputs = inputs.within(spec.region)

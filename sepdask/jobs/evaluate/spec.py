@@ -9,10 +9,11 @@ from sepdask.jobs.declaration.parameters import Option
 from sepdask.jobs.declaration.types import Box, ClassValue, ImageInput, StrPath
 
 if TYPE_CHECKING:
+    from sepdask.jobs.evaluate.matching import ObjectScores
     from sepdask.jobs.evaluate.metrics import ClassScores, Scores
 
 
-class Evaluate(JobSpec["Scores"], InputOptions, ClusterOptions):
+class Evaluate(JobSpec["Scores | ObjectScores"], InputOptions, ClusterOptions):
     """Score a prediction against true labels, without loading either whole."""
 
     prediction: ImageInput
@@ -35,18 +36,33 @@ class Evaluate(JobSpec["Scores"], InputOptions, ClusterOptions):
     """Also score connectivity. This takes a second, much slower pass to find skeletons."""
     curves: Annotated[StrPath | None, Option("FILE.png", place="output")] = None
     """A new PNG, SVG or PDF file in which to draw the ROC and precision-recall curves."""
+    objects: bool = False
+    """Score objects, not voxels. The truth numbers each one, or is points in CSV or XML. A
+    segmentation or a plain mask is first numbered as `objects` would."""
+    iou: Annotated[float | None, Option("F")] = None
+    """The least intersection over union of objects that match: 0.5, or 0 for any overlap."""
+    distance: Annotated[float | None, Option("D")] = None
+    """How far a centroid may be from its point: micrometres, or voxels if unknown. By default
+    the predicted objects' usual radius, and at least a voxel's diagonal."""
 
-    def execute(self) -> "Scores":
+    def execute(self) -> "Scores | ObjectScores":
+        if self.objects:
+            from sepdask.jobs.evaluate.objects import score_objects
+
+            return score_objects(self)
         from sepdask.jobs.evaluate.job import run
 
         return run(self)
 
-    def numbers(self, result: "Scores") -> dict[str, Any]:
+    def numbers(self, result: Any) -> dict[str, Any]:
+        if self.objects:
+            shown = ("f1", "precision", "recall", "count_error", "seg")
+            return {f"object_{name}": getattr(result, name) for name in shown}
         names = ("f1", "precision", "recall", "auc", *["cl_dice"] * self.cl_dice)
         return {name: getattr(result, name) for name in names}
 
-    def summarise(self, result: "Scores") -> Summary:
-        return Summary(asdict(result), score_lines(result))
+    def summarise(self, result: Any) -> Summary:
+        return Summary(asdict(result), result.lines() if self.objects else score_lines(result))
 
 
 evaluate = declare(Evaluate, "evaluate")

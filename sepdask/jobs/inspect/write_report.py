@@ -13,6 +13,9 @@ from sepdask.filters.archive import StrPath, located
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.inventory import Inventory, take_inventory
 from sepdask.jobs.inspect.spec import WriteReport
+from sepdask.jobs.measure.objects.sizes import EDGES, merging_advice
+from sepdask.jobs.measure.objects.totals import Totals
+from sepdask.report.objects import ObjectSizes
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.jobs.train.labels import label_sources, open_labels
 from sepdask.learn.sampling.labels import Labelling
@@ -60,6 +63,7 @@ def run(spec: WriteReport) -> Path:
             axes=spec.axes,
             level=spec.level,
             seed=spec.seed,
+            sizes=_object_sizes(folder, inventory),
         )
         write_page(path, "output.html", content)
         return path
@@ -105,6 +109,17 @@ def _as_output(place: StrPath) -> tuple[OutputFolder, Inventory] | None:
     if inventory.damaged:
         raise InputError(f"The metadata of {folder} is damaged. Run 'sepdask verify --repair'.")
     return folder, inventory
+
+
+def _object_sizes(folder: OutputFolder, inventory: Inventory) -> ObjectSizes | None:
+    job = inventory.attributes["job"]
+    if job["kind"] != "objects" or not inventory.finished:
+        return None
+    totals = Totals.of(folder)
+    sizes = totals.count_and_sizes()[1]
+    sizes = totals.sizes() if sizes is None else sizes
+    advice = merging_advice(sizes, job.get("split", "none")) if totals.merged else None
+    return ObjectSizes(EDGES, sizes[0], sizes[1], advice)
 
 
 def _refuse_unused(subject: str, **options: Any) -> None:

@@ -97,7 +97,8 @@ def _train(spec: Train) -> Model:
             show=spec.progress,
         )
         sampler, steps = sampler_of(labelling, label_index), None
-        if _may_be_partial(labelling, label_index) and background == 0:
+        is_clicked = labelling.zero == "instances" and spec.zero is None
+        if background == 0 and (_may_be_partial(labelling, label_index) or is_clicked):
             refuse_partial_labels(sampler, spec.seed)
         banks = choice.banks(sampler, _labelled_areas(labelling, label_index), spec.seed)
         if options:

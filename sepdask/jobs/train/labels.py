@@ -10,6 +10,8 @@ import numpy as np
 
 from sepdask.errors import InputError, counted, one_of, whole_number
 from sepdask.io.image.image import Image
+from sepdask.io.labels.clicks import Clicks, object_radii
+from sepdask.io.labels.points import is_points, read_points
 from sepdask.io.labels.crops import Crop, LabelSource, open_crop
 from sepdask.io.labels.drawings import (
     BACKGROUND_NAMES,
@@ -51,6 +53,8 @@ def open_labels(
     items = _with_images(labels, len(images))
     by_image: list[list[LabelSource]] = [[] for _ in images]
     offsets = _offsets(offsets, len(items))
+    if clicks := _clicks(items, inputs, offsets, zero, trace_units):
+        zero = "instances"
     drawn, is_strokes = _drawn_crops(items, images, offsets, zero, names)
     for number, ((item, indices), offset) in enumerate(zip(items, offsets, strict=True)):
         image, own = images[indices[0]], by_image[indices[0]]
@@ -62,6 +66,8 @@ def open_labels(
             lanes = open_project(item, [images[i] for i in indices])
             for index, crops in zip(indices, lanes, strict=True):
                 by_image[index] += crops
+        elif number in clicks:
+            own.append(clicks[number])
         elif is_trace(item):
             is_complete = zero == "background"
             own.append(open_trace(item, image, offset, units=trace_units, is_complete=is_complete))
@@ -87,6 +93,29 @@ def open_labels(
     ):
         zero = "unlabelled"
     return Labelling(list(map(Example, images, by_image, inputs.masks)), zero)
+
+
+def _clicks(
+    items: Sequence[tuple[Any, list[int]]],
+    inputs: TrainingImages,
+    offsets: Sequence[Any],
+    zero: str | None,
+    units: str | None,
+) -> dict[int, Clicks]:
+    """Return the labels of each item that is points, by index. All have one size of object."""
+    images = {n: inputs.sources[own[0]] for n, (item, own) in enumerate(items) if is_points(item)}
+    if not images:
+        return {}
+    if zero == "unlabelled" or (len(images) < len(items) and zero != "instances"):
+        raise InputError(
+            f"{items[min(images)][0]} holds points, each of which is one object, so it cannot be "
+            "strokes or go with classes. Leave zero out; or, if the other labels number their "
+            "objects, say zero='instances' (--zero instances)."
+        )
+    points = {n: read_points(items[n][0], image, offsets[n], units=units) for n, image in images.items()}
+    radii = object_radii([(points[n], image) for n, image in images.items()], inputs.channels)
+    is_complete = zero == "background"
+    return {n: Clicks(points[n], radii, images[n].spatial_shape, is_complete) for n in images}
 
 
 def _drawn_crops(

@@ -49,7 +49,7 @@ class Train(JobSpec[Model], InputOptions, ClusterOptions):
     """The images."""
     labels: ImageInputs
     """The labels of each image, or several for one: a label image or a crop of one, an ilastik
-    project, Fiji ROIs, QuPath GeoJSON, a Labkit labeling or SWC."""
+    project, Fiji ROIs, QuPath GeoJSON, a Labkit labeling, SWC, or points in CSV or XML."""
     _: KW_ONLY
     out: Annotated[StrPath | None, Option("MODEL", place="output", is_required_flag=True)] = None
     """The file to save the model in. It is checked before training starts."""
@@ -92,7 +92,7 @@ class Train(JobSpec[Model], InputOptions, ClusterOptions):
     """For each item of labels, the index in the image of its first voxel. None or auto for one
     that is as large as the image, or has coordinates that place it."""
     trace_units: TraceUnits = None
-    """The units of SWC traces."""
+    """The units of SWC traces, and of points in CSV, which by default are voxels."""
     per_slice: bool = False
     """Train a 2D model on the slices of stacks."""
     seed: Seed = 0

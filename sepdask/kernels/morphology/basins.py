@@ -15,7 +15,7 @@ import numpy as np
 
 from sepdask.geometry import Region, Shape
 from sepdask.kernels.codegen.jit import helper, kernel
-from sepdask.kernels.morphology.distances import as_bits
+from sepdask.kernels.morphology.runs import as_bits
 
 _SEEN = 2**15  # heights are below this
 _INDEX_BITS = 40
@@ -48,8 +48,10 @@ class Watershed:
     def basins(self, heights: np.ndarray, classes: np.ndarray, region: Region) -> Basins:
         """Return the basins in ``region`` of arrays (z, y, x) that hold its halo, as far as the
         image goes. Class 0 is background."""
-        levels = np.zeros(np.add(classes.shape, 2), np.uint16)
-        levels[1:-1, 1:-1, 1:-1] = heights
+        pads = (int(len(classes) > 1), 1, 1)
+        levels = np.zeros(np.add(classes.shape, np.multiply(pads, 2)), np.uint16)
+        levels[Region.whole(classes.shape).shifted(pads).slices] = heights
+        padded = np.pad(as_bits(classes), [(n, n) for n in pads])
         numbers = np.zeros(levels.shape, np.int32)
         for axis, (start, stop) in enumerate(zip(region.start, region.stop, strict=True)):
             for side, margin in ((1, start), (-2, classes.shape[axis] - stop)):
@@ -59,18 +61,18 @@ class Watershed:
             [
                 move
                 for move in itertools.product((-1, 0, 1), repeat=3)
-                if np.count_nonzero(move) <= self.connectivity and (len(classes) > 1 or not move[0])
+                if np.count_nonzero(move) <= self.connectivity and abs(move[0]) <= pads[0]
             ]
         )
-        inner = region.shifted((1, 1, 1))
+        inner = region.shifted(pads)
         ends = _basins(
-            (levels.ravel(), np.pad(as_bits(classes), 1).ravel(), numbers.ravel()),
+            (levels.ravel(), padded.ravel(), numbers.ravel()),
             np.array([levels.shape, inner.start, inner.stop, self.reach]),
             moves,
             self.depth,
             round(self.share * 256),
         )
-        places = np.column_stack(np.unravel_index(ends, levels.shape)) - 1
+        places = np.column_stack(np.unravel_index(ends, levels.shape)) - pads
         return Basins(numbers[inner.slices], places, levels.ravel()[ends])
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sepdask.kernels.codegen.jit import helper, kernel
+from sepdask.kernels.morphology.runs import as_bits
 
 STEPS = 16
 """Distances are given in this many steps to the shortest side of a voxel."""
@@ -23,11 +24,6 @@ def distances(values: np.ndarray, spacing: Sequence[float], limit: int) -> np.nd
     """
     weights = np.rint((_UNIT * np.minimum(spacing, limit)) ** 2).astype(np.int32)
     return _distances(as_bits(values), weights, np.int32((_UNIT * limit) ** 2))
-
-
-def as_bits(values: np.ndarray) -> np.ndarray:
-    """Return ``values`` as unsigned integers, so that kernels are compiled for few types."""
-    return np.require(values, requirements=["C", "W"]).view(f"u{values.itemsize}")
 
 
 def relative_spacing(spacing: Sequence[float] | None, ndim: int) -> tuple[float, ...]:

@@ -5,14 +5,18 @@ import numpy as np
 from sepdask.kernels.codegen.jit import kernel
 
 
+def as_bits(values: np.ndarray) -> np.ndarray:
+    """Return ``values`` as unsigned integers, so that kernels are compiled for few types."""
+    return np.require(values, requirements=["C", "W"]).view(f"u{values.itemsize}")
+
+
 def find_runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Find the runs of each value but 0 along the last axis.
 
     Return the number of runs before each row, with their total last; each run's start and stop;
     and its value's bits.
     """
-    bits = np.require(values, requirements=["C", "W"]).view(f"u{values.itemsize}")
-    lines = bits.reshape(-1, values.shape[-1])
+    lines = as_bits(values).reshape(-1, values.shape[-1])
     rows = _row_starts(lines)
     return rows, *_spans(lines, rows)
 

@@ -20,17 +20,11 @@ from sepdask.errors import InputError
 from sepdask.io.output.packs import Pack, pack
 from sepdask.jobs.measure.objects.links import PIECE_BITS
 from sepdask.jobs.measure.objects.pieces import Round
+from sepdask.jobs.measure.objects.sizes import size_histogram
 
-SUMS: Mapping[str, np.ufunc] = {
-    "first": np.minimum,
-    "class": np.maximum,
-    "weight": np.add,
-    "start": np.minimum,
-    "stop": np.maximum,
-    "moments": np.add,
-    "light": np.add,
-}
-"""What a pack may say of each piece, and how that is combined for a component."""
+Arrays = dict[str, np.ndarray]
+
+_SUMS: Mapping[str, np.ufunc] = {"first": np.minimum, "weight": np.add, "peak": np.maximum}
 
 
 @dataclass(frozen=True)
@@ -40,8 +34,8 @@ class Merge:
     rule: Round
 
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
-        """For each shard: its pieces' ``ids`` (0 if dropped), which are ``linked``, and the ids and
-        sums of the kept components that cross a border and begin in it."""
+        """For each shard: its pieces' ``ids`` (0 if dropped), and the whole frame's ``count`` of
+        components and `size_histogram` of their weights."""
         frame = _Frame(self, block.frame)
         for number, found in frame.numbered():
             if number in block.shards:
@@ -64,13 +58,13 @@ class _Frame:
         self._components = connected_components(graph, directed=False)[1]
 
     def numbered(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        sums, inner_counts, before, around = self._survey()
+        sums, inner_counts, before, common = self._survey()
         inner_before = inner_counts.cumsum() - inner_counts
         order = np.lexsort((sums["first"], self._components))
         bounds = np.flatnonzero(np.diff(self._components[order], prepend=-1))
-        totals = {name: SUMS[name].reduceat(sums[name][order], bounds) for name in sums}
+        totals = {name: _SUMS[name].reduceat(sums[name][order], bounds) for name in sums}
         leaders = order[bounds]  # each component's linked piece with its first voxel
-        kept = self._keeps(totals["weight"])
+        kept = self._keeps(totals)
         crossing = np.sort(totals["first"][kept])
 
         def ids_of(firsts: np.ndarray, in_strip: np.ndarray) -> np.ndarray:
@@ -78,30 +72,30 @@ class _Frame:
             return 1 + earlier + in_strip
 
         ids = np.where(kept, ids_of(totals["first"], before[leaders]), 0)
-        common = {"count": np.array([inner_counts.sum() + len(crossing)]), "around": around}
+        common["count"] = np.array([inner_counts.sum() + len(crossing)])
+        common["sizes"] += size_histogram(totals["weight"][kept])
         for band, inner in self._bands():
             for shard, found in band:
                 span, linked = self._linked(shard)
-                firsts, components = found["first"], self._components[span]
-                own = ids_of(firsts, self._rank(inner, firsts)) * self._keeps(found["weight"])
-                own[linked] = ids[components]
-                led = components[leaders[components] == np.arange(span.start, span.stop)]
-                result = {name: values[led[kept[led]]] for name, values in totals.items()}
-                result |= {"id": ids[led[kept[led]]], "ids": own, "linked": linked}
-                yield self._numbers[shard], result | common
+                firsts = found["first"]
+                own = ids_of(firsts, self._rank(inner, firsts)) * self._keeps(found)
+                own[linked] = ids[self._components[span]]
+                yield self._numbers[shard], {"ids": own} | common
 
-    def _survey(self) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
+    def _survey(self) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, Arrays]:
         """The linked pieces' sums; the kept inner pieces of each strip; how many of those come
-        before each linked piece in its strip; and the class that is around holes."""
+        before each linked piece in its strip; the class around holes, and the inner sizes."""
         parts: dict[str, list[np.ndarray]] = {}
         counts, before, around = np.zeros(self._shape[0] * self._n_bands, np.int64), [], set()
+        sizes = size_histogram(np.empty(0))
         for band, inner in self._bands():
             np.add.at(counts, self._strips(inner), 1)
             for shard, found in band:
                 linked = self._linked(shard)[1]
-                for name in filter(found.__contains__, SUMS):
+                for name in filter(found.__contains__, _SUMS):
                     parts.setdefault(name, []).append(found[name][linked])
                 before.append(self._rank(inner, parts["first"][-1]))
+                sizes += size_histogram(found["weight"][self._is_inner(shard, found)])
                 around.update(found.get("around", np.empty(0)).tolist())
         if len(around) > 1:
             raise InputError(
@@ -109,26 +103,31 @@ class _Frame:
                 f"{max(around)}. Choose one (--label), and start again (--overwrite)."
             )
         sums = {name: np.concatenate(values) for name, values in parts.items()}
-        return sums, counts, np.concatenate(before), np.array(list(around), np.int64)
+        common = {"around": np.array(list(around), np.int64), "sizes": sizes}
+        return sums, counts, np.concatenate(before), common
 
     def _bands(self) -> Iterator[tuple[list[tuple[int, Pack]], np.ndarray]]:
         """Each band's shards, and the first voxels of its kept inner pieces, in order."""
         packs = enumerate(self._merge.pieces.each(self._numbers))
         while band := list(itertools.islice(packs, self._per_band)):
-            firsts = []
-            for shard, found in band:
-                is_inner = self._keeps(found["weight"])
-                is_inner[self._linked(shard)[1]] = False
-                firsts.append(found["first"][is_inner])
+            firsts = [found["first"][self._is_inner(shard, found)] for shard, found in band]
             yield band, np.sort(np.concatenate(firsts), kind="stable")
+
+    def _is_inner(self, shard: int, found: Pack) -> np.ndarray:
+        """Which of a shard's pieces are kept, and have no links."""
+        is_inner = self._keeps(found)
+        is_inner[self._linked(shard)[1]] = False
+        return is_inner
 
     def _linked(self, shard: int) -> tuple[slice, np.ndarray]:
         """Where a shard's linked pieces are among the keys, and their indices in the shard."""
         span = slice(*np.searchsorted(self._keys, [shard << PIECE_BITS, shard + 1 << PIECE_BITS]))
         return span, self._keys[span] - (shard << PIECE_BITS)
 
-    def _keeps(self, weights: np.ndarray) -> np.ndarray:
-        return (weights >= self._merge.rule.least) & (weights <= self._merge.rule.most)
+    def _keeps(self, sums: Mapping[str, np.ndarray]) -> np.ndarray:
+        rule, weights = self._merge.rule, sums["weight"]
+        kept = (weights >= rule.least) & (weights <= rule.most)
+        return kept & (sums["peak"] >= rule.least_peak) if rule.least_peak else kept
 
     def _strips(self, voxels: np.ndarray) -> np.ndarray:
         """Return the strip of each voxel. A strip is one plane of one band."""

@@ -1,7 +1,8 @@
-"""Find and paint the pieces of each shard. They are found anew, which is quicker than storage."""
+"""Find the pieces of each shard, and paint any box from the stored pieces."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +11,11 @@ import numpy as np
 
 from sepdask.engine.job import Block
 from sepdask.engine.packs import Packs
-from sepdask.errors import JobError
-from sepdask.geometry import Region, Shape
-from sepdask.io.image.image import Image
+from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.output.packs import pack
+from sepdask.jobs.measure.objects.splitting import Splitting
 from sepdask.jobs.measure.selection import Selection
-from sepdask.kernels.morphology.components import Pieces
+from sepdask.kernels.morphology.components import Pieces, Runs
 
 SEEDS, HOLES, OBJECTS = "seeds", "holes", "objects"
 
@@ -25,19 +25,15 @@ class Round:
     """One pass of labelling. It keeps components whose weight is from ``least`` to ``most``.
 
     The weight counts voxels over the high threshold, touches of the image's edge, or voxels.
+    With ``splitting``, the components are basins, whose peak must reach ``least_peak``.
     """
 
     name: str
     connectivity: int
     least: int
     most: float = math.inf
-
-
-def rounds_for(selection: Selection, connectivity: int, min_size: int, fill: bool) -> list[Round]:
-    rounds = [Round(SEEDS, connectivity, 1)] if selection.hysteresis else []
-    if fill:
-        rounds.append(Round(HOLES, 1, 0, 0))
-    return [*rounds, Round(OBJECTS, connectivity, min_size)]
+    splitting: Splitting | None = None
+    least_peak: int = 0
 
 
 def in_3d(region: Region) -> Region:
@@ -45,95 +41,105 @@ def in_3d(region: Region) -> Region:
 
 
 @dataclass(frozen=True)
+class Numbered:
+    """A finished round: each shard's ``runs``, and the ids that were ``merged`` for its pieces."""
+
+    rule: Round
+    runs: Packs
+    merged: Packs
+
+    def shards(self, box: Region, frame: int) -> Iterator[tuple[int, Shape, Runs, np.ndarray]]:
+        """Yield the number, corner (z, y, x), runs and ids of each shard that ``box`` touches."""
+        grid = self.runs.record.shards
+        indices = map(range, grid.index(box), Grid(box.stop, grid.space.cell).counts)
+        numbers = [grid.number(frame, index) for index in itertools.product(*indices)]
+        both = zip(numbers, self.runs.each(numbers), self.merged.each(numbers), strict=True)
+        for number, runs, merged in both:
+            yield number, in_3d(grid.locate(number)[1]).start, Runs.of_arrays(runs), merged["ids"]
+
+    def kept(self, box: Region, frame: int) -> np.ndarray:
+        """Return uint8 (z, y, x) that is 1 in the components that were kept."""
+        whole = in_3d(box)
+        result = np.zeros(whole.shape, np.uint8)
+        for _, corner, runs, ids in self.shards(box, frame):
+            runs.paint_into(result, np.subtract(whole.start, corner), (ids > 0).view(np.uint8))
+        return result
+
+
+@dataclass(frozen=True)
 class Finder:
-    """Finds the pieces of the last of ``rounds``. ``merges`` are the finished rounds' results."""
+    """Finds the pieces of the round ``rule``, in what the ``earlier`` rounds left."""
 
     selection: Selection
-    intensity: Image | None
-    rounds: tuple[Round, ...]
-    merges: tuple[Packs, ...]
+    rule: Round
+    earlier: tuple[Numbered, ...] = ()
 
-    def describe(self, block: Block) -> Iterator[list[np.ndarray]]:
-        """Yield a pack of each shard's faces and its pieces' sums, in image coordinates (zyx)."""
-        kind, light = self.rounds[-1].name, None
-        if self.intensity is not None and kind == OBJECTS:
-            light = self.intensity.read(block.region, frame=block.frame)
-        whole = in_3d(Region.whole(self.selection.source.spatial_shape))
-        for number, values, objects, pieces in self._shards(block):
-            shard = block.shards[number]
-            corner = np.array(in_3d(shard).start)
-            voxels, starts, stops, moments = pieces.geometry()
-            first = np.ravel_multi_index(tuple((pieces.first_voxels + corner).T), whole.stop)
-            found = {
-                "first": first,
-                "class": pieces.values.astype(np.int64),
-                **_faces(pieces, len(shard.shape)),
-            }
-            if kind == SEEDS and self.selection.hysteresis:
-                strong = self.selection.reaching(values, self.selection.hysteresis[1])
-                found["weight"] = pieces.sums(strong).astype(np.int64)
-            elif kind == HOLES:
-                at_edge = (starts + corner == 0) | (stops + corner == whole.stop)
-                found["weight"] = at_edge[:, -len(shard.shape) :].sum(axis=1)
-                found["around"] = _extreme_classes(objects)
+    @property
+    def halo(self) -> Shape:
+        halo = self.rule.splitting.halo if self.rule.splitting else (0, 0, 0)
+        return halo[-len(self.selection.source.spatial_shape) :]
+
+    def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
+        """Yield two packs for each shard: its runs, and what the merge needs of its pieces."""
+        shape, splitting = self.selection.source.spatial_shape, self.rule.splitting
+        box = block.region.grown(self.halo, shape)
+        values = self.selection.read(box, block.frame).reshape(in_3d(box).shape)
+        objects, heights = self._objects(values, box, block.frame), None
+        if splitting and objects.any():
+            heights = splitting.heights(objects, box, block.frame)
+        for shard in map(in_3d, block.shards.values()):
+            own = shard.relative_to(in_3d(box))
+            if splitting:
+                runs, found = _basins(splitting, objects, heights, own)
+                found["ends"] += in_3d(box).start
             else:
-                found |= {"weight": voxels, "start": starts + corner, "stop": stops + corner}
-                found["moments"] = moments + voxels[:, None] * corner
-            if light is not None:
-                channels = light[:, *shard.relative_to(block.region).slices]
-                found["light"] = np.column_stack([pieces.sums(channel) for channel in channels])
-            yield [pack(found)]
+                runs, found = self._components(values[own.slices], objects[own.slices], shard)
+            firsts = runs.first_voxels + shard.start
+            found["first"] = np.ravel_multi_index(tuple(firsts.T), (1, *shape)[-3:])
+            yield [pack(runs.arrays()), pack(found)]
 
-    def paint(self, dtype: np.dtype, block: Block) -> Iterator[list[np.ndarray]]:
-        merged = self.merges[-1].each(block.shards)
-        for (number, _, _, pieces), found in zip(self._shards(block), merged, strict=True):
-            ids = pieces.paint(_of_each(pieces, found["ids"]).astype(dtype))
-            yield [ids.reshape(1, *block.shards[number].shape)]
+    def _objects(self, values: np.ndarray, box: Region, frame: int) -> np.ndarray:
+        objects = self.selection.objects(values)
+        for done in self.earlier:
+            if done.rule.name == SEEDS:
+                objects = done.kept(box, frame)
+            elif len(around := done.merged[done.merged.of_frame(frame)[0]]["around"]):
+                objects = np.where(done.kept(box, frame), around.astype(objects.dtype)[0], objects)
+        return objects
 
-    def _shards(self, block: Block) -> Iterator[tuple[int, np.ndarray, np.ndarray, Pieces]]:
-        """Yield each shard's number, values, objects before this round, and this round's pieces."""
-        data = self.selection.read(block.region, block.frame)
-        for number, shard in block.shards.items():
-            values = data[shard.relative_to(block.region).slices].reshape(in_3d(shard).shape)
-            objects = self.selection.objects(values)
-            for earlier, merge in zip(self.rounds[:-1], self.merges, strict=False):
-                pieces, found = _pieces(objects, earlier), merge[number]
-                kept = pieces.paint((_of_each(pieces, found["ids"]) > 0).view(np.uint8))
-                if earlier.name == SEEDS:
-                    objects = kept
-                elif len(around := found["around"]):
-                    objects = np.where(kept, around.astype(objects.dtype)[0], objects)
-            yield number, values, objects, _pieces(objects, self.rounds[-1])
-
-
-def _pieces(objects: np.ndarray, kind: Round) -> Pieces:
-    return Pieces(
-        (objects == 0).view(np.uint8) if kind.name == HOLES else objects, kind.connectivity
-    )
+    def _components(
+        self, values: np.ndarray, objects: np.ndarray, shard: Region
+    ) -> tuple[Runs, dict[str, np.ndarray]]:
+        rule, selection = self.rule, self.selection
+        if rule.name == HOLES:
+            shape = selection.source.spatial_shape
+            pieces = Pieces((objects == 0).view(np.uint8), rule.connectivity)
+            starts, stops = (np.add(end, shard.start) for end in pieces.geometry()[1:3])
+            at_edge = (starts[:, -len(shape) :] == 0) | (stops[:, -len(shape) :] == shape)
+            return pieces, {"weight": at_edge.sum(axis=1), "around": _extreme_classes(objects)}
+        pieces = Pieces(objects, rule.connectivity)
+        if rule.name == SEEDS and selection.hysteresis:
+            strong = selection.reaching(values, selection.hysteresis[1])
+            return pieces, {"weight": pieces.sums(strong).astype(np.int64)}
+        return pieces, {"weight": pieces.sizes}
 
 
-def _of_each(pieces: Pieces, ids: np.ndarray) -> np.ndarray:
-    if len(ids) != len(pieces):
-        raise JobError(
-            "The segmentation changed while its objects were being found. "
-            "Run the job again with --overwrite (overwrite=True)."
+def _basins(
+    splitting: Splitting, objects: np.ndarray, heights: np.ndarray | None, shard: Region
+) -> tuple[Runs, dict[str, np.ndarray]]:
+    """Also says which basins are ``leaving`` the shard, and where each of those ``ends``."""
+    if heights is None or not objects[shard.slices].any():
+        runs: Runs = Pieces(objects[shard.slices], 1)
+        ends, peaks = np.empty((0, 3), np.int64), np.empty(0, np.uint16)
+    else:
+        near = shard.grown(splitting.watershed.halo, objects.shape)
+        numbers, ends, peaks = splitting.watershed.basins(
+            heights[near.slices], objects[near.slices], shard.relative_to(near)
         )
-    return ids
-
-
-def _faces(pieces: Pieces, ndim: int) -> dict[str, np.ndarray]:
-    """The first and last plane along each axis, with the pieces counted from 1."""
-
-    def plane(axis: int, index: int) -> np.ndarray:
-        shape: Shape = (*pieces.shape[:axis], 1, *pieces.shape[axis + 1 :])
-        return pieces.paint(
-            numbers, Region.whole(shape).shifted(index * np.eye(3, dtype=int)[axis])
-        )
-
-    numbers = np.arange(1, len(pieces) + 1, dtype=np.uint32)
-    axes = range(3 - ndim, 3)
-    ends = {f"low{axis}": plane(axis, 0) for axis in axes}
-    return ends | {f"high{axis}": plane(axis, pieces.shape[axis] - 1) for axis in axes}
+        ends += near.start
+        runs = Runs.of_numbers(numbers, objects[*ends.T])
+    leaving = np.flatnonzero(((ends < shard.start) | (ends >= shard.stop)).any(axis=1))
+    return runs, {"weight": runs.sizes, "peak": peaks, "leaving": leaving, "ends": ends[leaving]}
 
 
 def _extreme_classes(objects: np.ndarray) -> np.ndarray:

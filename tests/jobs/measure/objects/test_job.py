@@ -16,24 +16,12 @@ from hypothesis import strategies as st
 
 import sepdask as sd
 from sepdask.cli import main
-from sepdask.cluster.connect import connect
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.inventory import take_inventory
-from sepdask.jobs.measure.objects import stages, table
+from sepdask.jobs.measure.objects import stages, totals
 
 FIXTURE = Path(__file__).parents[3] / "fixtures/objects_v1"
 SPECKS = np.arange(6 * 7).reshape(6, 7) * 37 % 11 < 5
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with connect() as client, client.as_current():
-        yield client
-
-
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def ids(image, **options):
@@ -123,7 +111,7 @@ def test_a_hollow_ball_across_blocks_is_filled_with_its_own_class():
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
 def test_the_table_is_regionprops_in_physical_units(name, monkeypatch):
-    monkeypatch.setattr(table, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(totals, "_ROWS_AT_ONCE", 7)
     rng, spacing, origin = np.random.default_rng(0), (2, 0.5, 0.25), (10, -4, 3)
     classes = rng.choice(3, (9, 10, 11), p=(0.6, 0.2, 0.2)).astype(np.uint8)
     light = rng.integers(0, 60_000, (2, *classes.shape), np.uint16)
@@ -148,7 +136,7 @@ def test_the_table_is_regionprops_in_physical_units(name, monkeypatch):
         )
         for r in known
     ]
-    np.testing.assert_allclose(rows.to_numpy(float), expected, atol=1e-9)
+    np.testing.assert_allclose(rows.iloc[:, :15].to_numpy(float), expected, atol=1e-9)
     assert {path.name for path in Path().iterdir()} == {"out", name}
 
 
@@ -208,7 +196,7 @@ def test_parts_damage_and_repair_end_in_the_same_valid_output(version):
     yaozarrs.validate_zarr_store("clean")
     assert sd.label_objects(mask, "out", part="1/2", table="t.csv", **options).objects is None
     sd.label_objects(mask, "out", **options)
-    for key in ("holes_pieces/1", "objects_merge/2"):
+    for key in ("holes_pieces/1", "objects_measures/2"):
         Path("out/sepdask/packs", key).write_bytes(b"damaged")
     with pytest.raises(sd.SepdaskError, match="verify --repair"):
         sd.label_objects(mask, "out", table="t.csv", **options)
@@ -222,14 +210,15 @@ def test_parts_damage_and_repair_end_in_the_same_valid_output(version):
         sd.label_objects(mask, "out", min_size=2, **options)
 
 
-def test_an_unfinished_output_of_version_1_resumes():
-    shutil.copytree(FIXTURE / "objects", "out")
-    report = sd.label_objects(SPECKS, "out", table="t.csv")
-    assert report.blocks_skipped >= 3
-    np.testing.assert_array_equal(zarr.open("out/0")[...], scipy_ids(SPECKS))
-    assert (
-        pd.read_csv("t.csv").voxels.tolist() == np.bincount(scipy_ids(SPECKS).ravel())[1:].tolist()
-    )
+def test_an_output_of_version_1_is_kept_if_finished_and_else_refused():
+    shutil.copytree(FIXTURE / "objects", "begun")
+    with pytest.raises(sd.InputError, match=r"another version of sepdask.*--overwrite"):
+        sd.label_objects(SPECKS, "begun")
+    assert sd.label_objects(SPECKS, "begun", overwrite=True).objects == scipy_ids(SPECKS).max()
+    shutil.copytree(FIXTURE / "finished", "out")
+    options = {"intensity": np.arange(42.0).reshape(6, 7), "min_size": 2}
+    assert sd.label_objects(SPECKS, "out", table="t.csv", **options).voxels == 0
+    assert Path("t.csv").read_text() == (FIXTURE / "finished.csv").read_text()
 
 
 @pytest.mark.parametrize(
@@ -245,6 +234,12 @@ def test_an_unfinished_output_of_version_1_resumes():
         ({"table": "mine.csv"}, "not this job's table"),
         ({"intensity": np.ones((6, 8))}, "that was segmented"),
         ({"channel": 0}, "give that image too"),
+        ({"split": "learned"}, "no learned separation"),
+        ({"split": "watershed"}, "split is 'watershed'"),
+        ({"keep_ids": True}, "holds classes"),
+        ({"counts": "c.csv"}, "give regions too"),
+        ({"region_names": "mine.csv"}, "give regions too"),
+        ({"regions": SPECKS, "counts": "c.csv", "table": "c.csv"}, "its own file"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(options, message):
