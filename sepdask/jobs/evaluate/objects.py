@@ -1,0 +1,208 @@
+"""Compare numbered objects with true ones or with points, block by block.
+
+The driver holds a row for each object in each block, and never the voxels.
+"""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from sepdask.cluster.executor import map_unordered
+from sepdask.cluster.progress import progress
+from sepdask.engine.output_region import OutputRegion
+from sepdask.errors import InputError
+from sepdask.geometry import Grid, Region
+from sepdask.io.image.image import Image, read_mask
+from sepdask.io.image.lazy import grouped_chunks
+from sepdask.io.image.opening import as_image, open_aligned
+from sepdask.io.image.views import cropped
+from sepdask.io.labels.points import is_points, read_points
+from sepdask.jobs.evaluate.comparison import open_comparison
+from sepdask.jobs.evaluate.matching import ObjectScores, matched_by_distance, overlap_scores
+from sepdask.jobs.evaluate.spec import Evaluate
+from sepdask.jobs.measure.objects.spec import LabelObjects
+from sepdask.jobs.measure.selection import Selection, whole_values
+
+_BLOCK_VOXELS = 2**22
+
+
+def score_objects(spec: Evaluate) -> ObjectScores:
+    """A segmentation or a plain mask is first numbered, into a temporary folder."""
+    _check_options(spec, against_points := is_points(spec.truth))
+    selection = Selection.open(spec.prediction, label=spec.label, **spec.reading)
+    selection.check_values(may_touch=True)
+    whole, truth, points = selection.source, None, None
+    if against_points:
+        preview, box = OutputRegion.recorded_in(whole), OutputRegion.of(whole, spec.region).box
+        points = read_points(
+            spec.truth, whole, spec.offset, units=spec.trace_units, whole=preview and preview.whole
+        )
+        box = box.shifted(preview.box.start) if preview else box
+        is_inside = ((points.voxels >= box.start) & (points.voxels < box.stop)).all(axis=1)
+        points = replace(points, places=points.places - box.start)[is_inside & points.is_object]
+        mask = None
+        if spec.mask is not None:
+            mask = open_aligned(spec.mask, whole, "mask", axes=spec.axes, level=spec.level)
+            mask = cropped(mask, spec.region)
+    else:
+        inputs = open_comparison(whole, spec.truth, spec.mask, **spec.reading | {"level": None}, as_ids=True)
+        truth, mask = (inputs := inputs.within(spec.region)).truth, inputs.mask
+    with spec.connect([whole, truth, mask]) as client, tempfile.TemporaryDirectory() as scratch:
+        run = _Run(client, Path(scratch), spec.progress)
+        predicted = cropped(whole, spec.region)
+        if selection.segmented or selection.threshold or selection.only is not None:
+            predicted = run.numbered(spec.prediction, "predicted", label=spec.label, region=spec.region, **spec.reading)
+        if truth is not None:
+            return run.against_objects(predicted, truth, mask, 0.5 if spec.iou is None else spec.iou)
+        assert points is not None
+        frames, centres, sizes = run.centres(predicted, mask)
+        if mask is not None:
+            frames, centres, sizes = (a[_in_mask(mask, frames, centres)] for a in (frames, centres, sizes))
+            points = points[_in_mask(mask, points.frames, points.places)]
+    spacing = np.abs(selection.spacing)
+    distance = spec.distance or _usual_radius(sizes, spacing)
+    matched = sum(
+        matched_by_distance(points.places[points.frames == t] * spacing, centres[frames == t] * spacing, distance)
+        for t in np.unique(points.frames)
+    )
+    return ObjectScores.of(matched, len(points.frames), len(frames), distance=distance, unit=selection.unit)
+
+
+def _check_options(spec: Evaluate, against_points: bool) -> None:
+    others = {"threshold": spec.threshold, "cl_dice": spec.cl_dice or None, "curves": spec.curves}
+    others |= {"iou": spec.iou} if against_points else {"distance": spec.distance}
+    if given := [name for name, value in others.items() if value is not None]:
+        kind = "points" if against_points else "labelled objects"
+        raise InputError(f"{given[0]} is not for scoring objects against {kind}. Leave it out.")
+    for name, value, rule in (("iou", spec.iou, "from 0 to 1"), ("distance", spec.distance, "above 0")):
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        fits = is_number and (0 <= value <= 1 if name == "iou" else 0 < value < math.inf)
+        if value is not None and not fits:
+            raise InputError(f"{name} is {value!r}, but must be a number {rule}.")
+
+
+@dataclass(frozen=True)
+class _Run:
+    client: Client
+    scratch: Path
+    show: bool
+
+    def numbered(self, item: Any, name: str, **options: Any) -> Image:
+        job = LabelObjects(item, self.scratch / name, progress=self.show, **options).prepare()
+        return as_image(job.run(self.client).output)
+
+    def against_objects(
+        self, predicted: Image, truth: Image, mask: Image | None, iou: float
+    ) -> ObjectScores:
+        keys, voxels = self._summed(_overlaps, [truth, predicted], mask)
+        if any(is_mask := [_is_mask(ids) for ids in keys.T[1:]]):
+            if is_mask[0]:
+                truth = self.numbered(truth, "true", connectivity=len(truth.spatial_shape))
+            if is_mask[1]:
+                predicted = self.numbered(predicted, "mask") if predicted.stored.provenance is None else predicted
+            keys, voxels = self._summed(_overlaps, [truth, predicted], mask)
+        sides = []
+        for ids in keys.T[1:]:
+            sides.append(np.zeros(len(ids), np.int64))
+            sides[-1][ids != 0] = _groups(np.column_stack([keys[:, 0], ids])[ids != 0])[1] + 1
+        return overlap_scores(sides[0], sides[1], voxels[:, 0], float(iou))
+
+    def centres(self, predicted: Image, mask: Image | None) -> tuple[np.ndarray, ...]:
+        """Return each object's frame, its centroid in voxels, and its size."""
+        keys, sums = self._summed(_moments, [predicted], None)
+        if _is_mask(keys[:, 1]) and predicted.stored.provenance is None:
+            keys, sums = self._summed(_moments, [self.numbered(predicted, "mask")], None)
+        return keys[:, 0].astype(np.int64), sums[:, 1:] / sums[:, :1], sums[:, 0]
+
+    def _summed(
+        self, measure: Callable[..., Any], images: Sequence[Image], mask: Image | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return rows of a frame and an id of each image, and the sums of what was measured."""
+        grid = Grid(images[0].spatial_shape, grouped_chunks(images, _BLOCK_VOXELS))
+        blocks = ((frame, region) for frame in range(images[0].n_frames) for region in grid)
+        parts = []
+        with progress("Scoring", len(grid) * images[0].n_frames, show=self.show) as advance:
+            for _, part in map_unordered(self.client, _block, blocks, measure, images, mask):
+                parts.append(part)
+                advance(1)
+        return _added(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _block(
+    block: tuple[int, Region], measure: Callable[..., Any], images: Sequence[Image], mask: Image | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Measure the runs along x in which no image changes, and add them up by their ids."""
+    frame, region = block
+    lines = []
+    for image in images:
+        values = image.read(region, frame=frame)[0]
+        if values.dtype.kind == "f":
+            values = whole_values(values, image, "Number the objects first (sepdask objects).")
+        lines.append((values if mask is None else values * read_mask(mask, region, frame)).ravel())
+    is_start = np.zeros(region.size, bool)
+    is_start[:: region.shape[-1]] = True
+    for line in lines:
+        is_start[1:] |= line[1:] != line[:-1]
+    starts = np.flatnonzero(is_start)
+    keys = np.full((len(starts), 1 + len(lines)), frame, np.uint64)
+    keys[:, 1:] = np.column_stack([line[starts].astype(np.uint64) for line in lines])
+    kept, lengths = keys[:, 1:].any(axis=1), np.diff(starts, append=region.size)
+    return _added(keys[kept], measure(starts[kept], lengths[kept, None], region))
+
+
+def _overlaps(starts: np.ndarray, lengths: np.ndarray, region: Region) -> np.ndarray:
+    return lengths
+
+
+def _moments(starts: np.ndarray, lengths: np.ndarray, region: Region) -> np.ndarray:
+    sums = lengths * (np.column_stack(np.unravel_index(starts, region.shape)) + region.start)
+    sums[:, -1:] += lengths * (lengths - 1) // 2
+    return np.hstack([lengths, sums])
+
+
+def _groups(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As np.unique of rows with their inverse, which is many times slower."""
+    order = np.lexsort(keys.T)
+    is_new = np.ones(len(keys), bool)
+    is_new[1:] = (keys[order[1:]] != keys[order[:-1]]).any(axis=1)
+    inverse = np.empty(len(keys), np.int64)
+    inverse[order] = is_new.cumsum() - 1
+    return keys[order[is_new]], inverse
+
+
+def _added(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    distinct, inverse = _groups(keys)
+    sums = np.zeros((len(distinct), values.shape[1]), np.int64)
+    np.add.at(sums, inverse, values)
+    return distinct, sums
+
+
+def _is_mask(ids: np.ndarray) -> bool:
+    return len(np.unique(ids[ids != 0])) == 1
+
+
+def _in_mask(mask: Image, frames: np.ndarray, places: np.ndarray) -> np.ndarray:
+    grid = Grid(mask.spatial_shape, grouped_chunks([mask], _BLOCK_VOXELS))
+    cells, voxels = np.divmod(np.floor(places + 0.5).astype(np.int64), grid.cell)
+    numbers = frames * len(grid) + np.ravel_multi_index(tuple(cells.T), grid.counts)
+    inside = np.zeros(len(frames), bool)
+    for number in np.unique(numbers).tolist():
+        frame, cell = divmod(number, len(grid))
+        inside[numbers == number] = read_mask(mask, grid[cell], frame)[*voxels[numbers == number].T]
+    return inside
+
+
+def _usual_radius(sizes: np.ndarray, spacing: np.ndarray) -> float:
+    """That of a ball of the median size, but at least a voxel's diagonal, by which clicks err."""
+    volume = np.median(sizes) * spacing.prod() if len(sizes) else 0
+    radius = (volume / (np.pi * (len(spacing) + 1) / 3)) ** (1 / len(spacing))
+    return float(max(radius, np.linalg.norm(spacing)))
