@@ -45,7 +45,9 @@ def find_input(
     channels = job.get("channel") or views.get("channels") or range(source.n_channels)
     needed = result.n_channels if job["kind"] == "denoise" else 1
     fits = (len(source.spatial_shape), source.n_frames) == (len(start), result.n_frames)
-    fits = fits and source.spatial_shape == (whole or tuple(map(max, source.spatial_shape, box.stop)))
+    fits = fits and source.spatial_shape == (
+        whole or tuple(map(max, source.spatial_shape, box.stop))
+    )
     if not fits or len(channels) < needed or max(channels) >= source.n_channels:
         raise InputError(
             f"{source.name} has the sizes {source.sizes}, and so is not the image that "
@@ -54,7 +56,9 @@ def find_input(
     return Input(source, box.start, list(channels))
 
 
-def _first_job(own: Mapping[str, Any], shape: Shape) -> tuple[Mapping[str, Any], Shape, Shape | None]:
+def _first_job(
+    own: Mapping[str, Any], shape: Shape
+) -> tuple[Mapping[str, Any], Shape, Shape | None]:
     """Follow the results that a job measured or cut back to the job that read an image, as far
     as they are unchanged. Also return the output's corner in that job's input, and the input's
     shape if it is known."""

@@ -38,7 +38,10 @@ class ObjectSizes:
         edges = self.edges[used.start : used.stop + 1] * size
         plots = {
             "objects by size": (self.counts[used], "objects"),
-            "where the volume lies": (100 * self.voxels[used] / self.voxels.sum(), "% of the total"),
+            "where the volume lies": (
+                100 * self.voxels[used] / self.voxels.sum(),
+                "% of the total",
+            ),
         }
         found = [Panel.of(name, _plot(edges, *plot, measure)) for name, plot in plots.items()]
         return [Row("Of all objects. Merged ones form a second hump or a tail to the right", found)]
@@ -50,7 +53,9 @@ def _plot(edges: np.ndarray, heights: np.ndarray, name: str, measure: str) -> np
     axes.stairs(heights, edges, fill=True, color="#0072b2")
     low, high = np.log10(edges[[0, -1]])
     spare = max(1.2 - (high - low), 0.1) / 2  # a decade at least, so that there is a plain tick
-    axes.set(xscale="log", xlim=(10 ** (low - spare), 10 ** (high + spare)), xlabel=measure, ylabel=name)
+    axes.set(
+        xscale="log", xlim=(10 ** (low - spare), 10 ** (high + spare)), xlabel=measure, ylabel=name
+    )
     axes.tick_params(which="minor", labelbottom=False)
     (canvas := FigureCanvasAgg(figure)).draw()
     return np.asarray(canvas.buffer_rgba())[..., :3] / 255

@@ -82,7 +82,9 @@ def output_content(
         content["headlines"] = {"objects": f"{sizes.counts.sum():,}"} | content["headlines"]
     channels = range(min(result.n_channels, panels.MAX_CHANNELS))
     if finished:
-        content["overview"] = [pictures.overview(levels[-1], legend, c, as_mask=kind == "objects") for c in channels]
+        content["overview"] = [
+            pictures.overview(levels[-1], legend, c, as_mask=kind == "objects") for c in channels
+        ]
     else:
         content["headlines"]["shards finished"] = f"{finest.done.sum():,} of {len(finest.done):,}"
     if finest.sample.pieces and legend:

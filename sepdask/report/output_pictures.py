@@ -50,7 +50,9 @@ def overview(coarse: Image, legend: Legend | None, channel: int, *, as_mask: boo
         if legend:
             pixels = panels.class_projection(values[None], 0, legend.colours(legend.objects))
         caption = "objects" if as_mask else "classes" if legend else "image"
-        return Row(title, [Panel.of(caption, pixels, spacing, panels.scale_bar(coarse, box.shape[-1]))])
+        return Row(
+            title, [Panel.of(caption, pixels, spacing, panels.scale_bar(coarse, box.shape[-1]))]
+        )
     found = []
     for axis, letter in enumerate(axes):
         if legend:

@@ -32,7 +32,13 @@ class Panel:
     bar: "ScaleBar | None" = None
 
     @classmethod
-    def of(cls, caption: str, pixels: np.ndarray, spacing: Sequence[float] = (1, 1), bar: "ScaleBar | None" = None) -> "Panel":
+    def of(
+        cls,
+        caption: str,
+        pixels: np.ndarray,
+        spacing: Sequence[float] = (1, 1),
+        bar: "ScaleBar | None" = None,
+    ) -> "Panel":
         aspect = pixels.shape[1] * spacing[1] / (pixels.shape[0] * spacing[0])
         return cls(caption, png_uri(pixels), float(aspect), bar)
 

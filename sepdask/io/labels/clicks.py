@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import Image
@@ -13,6 +14,7 @@ from sepdask.io.labels.crops import overlap
 from sepdask.io.labels.points import Points
 
 _CORE, _RING = 0.8, 1.5  # as shares of the objects' radius
+_NEIGHBOURS = 13
 _PROFILES, _PROFILE_LENGTH = 120, {2: 96, 3: 48}
 
 
@@ -36,7 +38,9 @@ class Clicks:
     def boxes(self, *, with_zeros: bool) -> Iterator[tuple[int, Region]]:
         if with_zeros:
             return ((int(frame), self._box(frame)) for frame in np.unique(self.points.frames))
-        return ((int(self.points.frames[i]), box) for i, box in self._near(Region.whole(self.shape)))
+        return (
+            (int(self.points.frames[i]), box) for i, box in self._near(Region.whole(self.shape))
+        )
 
     def read(self, region: Region, frame: int) -> tuple[Region, np.ndarray, np.ndarray] | None:
         if frame not in self.points.frames or not (part := overlap(region, self._box(frame))):
@@ -76,7 +80,10 @@ class Clicks:
 
 
 def object_radii(clicked: Sequence[tuple[Points, Image]], channels: Sequence[int]) -> np.ndarray:
-    """Return, for each axis, how far from a point its contrast has usually fallen to half."""
+    """Return, for each axis, how far from a point its contrast has usually fallen to half.
+
+    Where objects touch it hardly falls, so this is at most how far their borders usually are.
+    """
     every = [(p, i, image) for p, image in clicked for i in np.flatnonzero(p.is_object)]
     ndim = len(clicked[0][1].spatial_shape)
     length = _PROFILE_LENGTH[ndim]
@@ -85,7 +92,9 @@ def object_radii(clicked: Sequence[tuple[Points, Image]], channels: Sequence[int
     for row, (points, i, image) in enumerate(every[n] for n in chosen):
         centre = points.voxels[i].tolist()
         for axis, reach in enumerate(length * np.eye(ndim, dtype=int)):
-            box = Region.whole((1,) * ndim).shifted(centre).grown(reach.tolist(), image.spatial_shape)
+            box = (
+                Region.whole((1,) * ndim).shifted(centre).grown(reach.tolist(), image.spatial_shape)
+            )
             line = image.read(box, channels=channels, frame=int(points.frames[i]))
             first = box.start[axis] - centre[axis] + length
             lines[axis, :, row, first : first + box.size] = line.reshape(len(channels), -1)
@@ -97,7 +106,22 @@ def object_radii(clicked: Sequence[tuple[Points, Image]], channels: Sequence[int
     noise = np.ma.median(np.abs(both[-2:, ..., 1]), axis=(0, 2)).filled(0)
     best = np.argmax(contrasts / np.maximum(noise, 1e-3 * contrasts + 1e-30))
     contrast = max(contrasts[best], changes[-2:, best].max() / 2)
-    return np.array([_crossing(profile, contrast / 2) for profile in changes[:, best]])
+    radii = [_crossing(profile, contrast / 2) for profile in changes[:, best]]
+    return np.minimum(radii, np.median(np.concatenate([_room(*pair) for pair in clicked]), axis=0))
+
+
+def _room(points: Points, image: Image) -> np.ndarray:
+    """Return the voxels from each point, each way along each axis, until another is nearer."""
+    spacing, rooms = np.abs(image.voxel_size or [1.0] * points.places.shape[1]), []
+    for frame in np.unique(points.frames[points.is_object]):
+        places = points.places[points.is_object & (points.frames == frame)] * spacing
+        nearest = KDTree(places).query(places, range(1, min(len(places), _NEIGHBOURS) + 1))[1]
+        steps = places[nearest] - places[:, None]
+        squares = np.sum(steps**2, axis=-1, keepdims=True)
+        for way in (steps, -steps):
+            halves = np.divide(squares, 2 * way, out=np.full(way.shape, np.inf), where=way > 0)
+            rooms.append(halves.min(axis=1) / spacing)
+    return np.concatenate(rooms)
 
 
 def _crossing(profile: np.ndarray, level: float) -> float:

@@ -72,7 +72,9 @@ def read_points(
     frames = np.rint(found.get("t", np.zeros(len(places)))).astype(np.int64)
     is_object = found.get("is_object", np.ones(len(places), bool))
     points = Points(name, frames, places + shift_of(offset, axes), is_object)
-    inside = ((points.places >= -0.5) & (points.places + 0.5 < [sizes[a] for a in axes])).all(axis=1)
+    inside = ((points.places >= -0.5) & (points.places + 0.5 < [sizes[a] for a in axes])).all(
+        axis=1
+    )
     inside &= (frames >= 0) & (frames < image.n_frames)
     if not is_object[inside].any() or (offset is None and 1 - inside.mean() > _MAX_OUTSIDE):
         raise InputError(

@@ -31,7 +31,9 @@ _ONE_CLASS_TO_CUT = "A threshold cuts one class from the rest. Say which with la
 def run(spec: Evaluate) -> Scores:
     """Compare the prediction with the truth on the cluster, and return the scores."""
     if spec.iou is not None or spec.distance is not None or is_points(spec.truth):
-        raise InputError("Points, iou and distance are for scoring objects. Add --objects (objects=True).")
+        raise InputError(
+            "Points, iou and distance are for scoring objects. Add --objects (objects=True)."
+        )
     curves = None if spec.curves is None else _curves_destination(spec.curves)
     inputs = open_comparison(spec.prediction, spec.truth, spec.mask, **spec.reading)
     inputs = inputs.within(spec.region)

@@ -78,7 +78,10 @@ def overlap_scores(
     counts, is_pair = (len(true_sizes) - 1, len(sizes) - 1), (true > 0) & (predicted > 0)
     true, predicted, voxels = true[is_pair], predicted[is_pair], voxels[is_pair]
     ious = voxels / (true_sizes[true] + sizes[predicted] - voxels)
-    matched = {least: _matched(true[ious >= least], predicted[ious >= least]) for least in sorted({*_IOUS, iou})}
+    matched = {
+        least: _matched(true[ious >= least], predicted[ious >= least])
+        for least in sorted({*_IOUS, iou})
+    }
     covers, lies_in = 2 * voxels > true_sizes[true], 2 * voxels > sizes[predicted]
     return ObjectScores.of(
         matched[iou],

@@ -25,7 +25,7 @@ from sepdask.io.image.image import Image, read_mask
 from sepdask.io.image.lazy import grouped_chunks
 from sepdask.io.image.opening import as_image, open_aligned
 from sepdask.io.image.views import cropped
-from sepdask.io.labels.points import is_points, read_points
+from sepdask.io.labels.points import Points, is_points, read_points
 from sepdask.jobs.evaluate.comparison import open_comparison
 from sepdask.jobs.evaluate.matching import ObjectScores, matched_by_distance, overlap_scores
 from sepdask.jobs.evaluate.spec import Evaluate
@@ -40,41 +40,52 @@ def score_objects(spec: Evaluate) -> ObjectScores:
     _check_options(spec, against_points := is_points(spec.truth))
     selection = Selection.open(spec.prediction, label=spec.label, **spec.reading)
     selection.check_values(may_touch=True)
-    whole, truth, points = selection.source, None, None
+    whole, mask = selection.source, None
+    truth: Image | Points
     if against_points:
-        preview, box = OutputRegion.recorded_in(whole), OutputRegion.of(whole, spec.region).box
-        points = read_points(
-            spec.truth, whole, spec.offset, units=spec.trace_units, whole=preview and preview.whole
-        )
-        box = box.shifted(preview.box.start) if preview else box
-        is_inside = ((points.voxels >= box.start) & (points.voxels < box.stop)).all(axis=1)
-        points = replace(points, places=points.places - box.start)[is_inside & points.is_object]
-        mask = None
+        truth = _points_in(spec, whole)
         if spec.mask is not None:
             mask = open_aligned(spec.mask, whole, "mask", axes=spec.axes, level=spec.level)
             mask = cropped(mask, spec.region)
     else:
-        inputs = open_comparison(whole, spec.truth, spec.mask, **spec.reading | {"level": None}, as_ids=True)
+        inputs = open_comparison(
+            spec.prediction, spec.truth, spec.mask, **spec.reading, as_ids=True
+        )
         truth, mask = (inputs := inputs.within(spec.region)).truth, inputs.mask
-    with spec.connect([whole, truth, mask]) as client, tempfile.TemporaryDirectory() as scratch:
-        run = _Run(client, Path(scratch), spec.progress)
-        predicted = cropped(whole, spec.region)
+    read = [whole, mask, truth if isinstance(truth, Image) else None]
+    with spec.connect(read) as client, tempfile.TemporaryDirectory() as scratch:
+        run, predicted = _Run(client, Path(scratch), spec.progress), cropped(whole, spec.region)
         if selection.segmented or selection.threshold or selection.only is not None:
-            predicted = run.numbered(spec.prediction, "predicted", label=spec.label, region=spec.region, **spec.reading)
-        if truth is not None:
-            return run.against_objects(predicted, truth, mask, 0.5 if spec.iou is None else spec.iou)
-        assert points is not None
-        frames, centres, sizes = run.centres(predicted, mask)
-        if mask is not None:
-            frames, centres, sizes = (a[_in_mask(mask, frames, centres)] for a in (frames, centres, sizes))
-            points = points[_in_mask(mask, points.frames, points.places)]
+            options = {"label": spec.label, "region": spec.region, **spec.reading}
+            predicted = run.numbered(spec.prediction, "predicted", **options)
+        if isinstance(truth, Image):
+            return run.against_objects(
+                predicted, truth, mask, 0.5 if spec.iou is None else spec.iou
+            )
+        frames, centres, sizes = run.centres(predicted)
+    if mask is not None:
+        inside, truth = (
+            _in_mask(mask, frames, centres),
+            truth[_in_mask(mask, truth.frames, truth.places)],
+        )
+        frames, centres = frames[inside], centres[inside]
     spacing = np.abs(selection.spacing)
-    distance = spec.distance or _usual_radius(sizes, spacing)
-    matched = sum(
-        matched_by_distance(points.places[points.frames == t] * spacing, centres[frames == t] * spacing, distance)
-        for t in np.unique(points.frames)
+    distance = float(spec.distance or _usual_radius(sizes, spacing))
+    pairs = ((truth.places[truth.frames == t], centres[frames == t]) for t in np.unique(frames))
+    matched = sum(matched_by_distance(a * spacing, b * spacing, distance) for a, b in pairs)
+    return ObjectScores.of(
+        matched, len(truth.frames), len(frames), distance=distance, unit=selection.unit
     )
-    return ObjectScores.of(matched, len(points.frames), len(frames), distance=distance, unit=selection.unit)
+
+
+def _points_in(spec: Evaluate, whole: Image) -> Points:
+    """Return the true points in the box that is scored, counted from its corner."""
+    preview, box = OutputRegion.recorded_in(whole), OutputRegion.of(whole, spec.region).box
+    box, shape = (box.shifted(preview.box.start), preview.whole) if preview else (box, None)
+    offset = spec.offset[0] if np.ndim(spec.offset) == 2 and len(spec.offset) == 1 else spec.offset
+    points = read_points(spec.truth, whole, offset, units=spec.trace_units, whole=shape)
+    is_inside = ((points.voxels >= box.start) & (points.voxels < box.stop)).all(axis=1)
+    return replace(points, places=points.places - box.start)[is_inside & points.is_object]
 
 
 def _check_options(spec: Evaluate, against_points: bool) -> None:
@@ -83,7 +94,10 @@ def _check_options(spec: Evaluate, against_points: bool) -> None:
     if given := [name for name, value in others.items() if value is not None]:
         kind = "points" if against_points else "labelled objects"
         raise InputError(f"{given[0]} is not for scoring objects against {kind}. Leave it out.")
-    for name, value, rule in (("iou", spec.iou, "from 0 to 1"), ("distance", spec.distance, "above 0")):
+    for name, value, rule in (
+        ("iou", spec.iou, "from 0 to 1"),
+        ("distance", spec.distance, "above 0"),
+    ):
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         fits = is_number and (0 <= value <= 1 if name == "iou" else 0 < value < math.inf)
         if value is not None and not fits:
@@ -104,11 +118,12 @@ class _Run:
         self, predicted: Image, truth: Image, mask: Image | None, iou: float
     ) -> ObjectScores:
         keys, voxels = self._summed(_overlaps, [truth, predicted], mask)
-        if any(is_mask := [_is_mask(ids) for ids in keys.T[1:]]):
-            if is_mask[0]:
-                truth = self.numbered(truth, "true", connectivity=len(truth.spatial_shape))
-            if is_mask[1]:
-                predicted = self.numbered(predicted, "mask") if predicted.stored.provenance is None else predicted
+        are_masks = _is_mask(truth, keys[:, 1]), _is_mask(predicted, keys[:, 2])
+        if are_masks[0]:
+            truth = self.numbered(truth, "true", connectivity=len(truth.spatial_shape))
+        if are_masks[1]:
+            predicted = self.numbered(predicted, "mask")
+        if any(are_masks):
             keys, voxels = self._summed(_overlaps, [truth, predicted], mask)
         sides = []
         for ids in keys.T[1:]:
@@ -116,10 +131,10 @@ class _Run:
             sides[-1][ids != 0] = _groups(np.column_stack([keys[:, 0], ids])[ids != 0])[1] + 1
         return overlap_scores(sides[0], sides[1], voxels[:, 0], float(iou))
 
-    def centres(self, predicted: Image, mask: Image | None) -> tuple[np.ndarray, ...]:
+    def centres(self, predicted: Image) -> tuple[np.ndarray, ...]:
         """Return each object's frame, its centroid in voxels, and its size."""
         keys, sums = self._summed(_moments, [predicted], None)
-        if _is_mask(keys[:, 1]) and predicted.stored.provenance is None:
+        if _is_mask(predicted, keys[:, 1]):
             keys, sums = self._summed(_moments, [self.numbered(predicted, "mask")], None)
         return keys[:, 0].astype(np.int64), sums[:, 1:] / sums[:, :1], sums[:, 0]
 
@@ -138,7 +153,10 @@ class _Run:
 
 
 def _block(
-    block: tuple[int, Region], measure: Callable[..., Any], images: Sequence[Image], mask: Image | None
+    block: tuple[int, Region],
+    measure: Callable[..., Any],
+    images: Sequence[Image],
+    mask: Image | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Measure the runs along x in which no image changes, and add them up by their ids."""
     frame, region = block
@@ -186,8 +204,9 @@ def _added(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return distinct, sums
 
 
-def _is_mask(ids: np.ndarray) -> bool:
-    return len(np.unique(ids[ids != 0])) == 1
+def _is_mask(image: Image, ids: np.ndarray) -> bool:
+    kind = (image.stored.provenance or {}).get("job", {}).get("kind")
+    return kind != "objects" and len(np.unique(ids[ids != 0])) == 1
 
 
 def _in_mask(mask: Image, frames: np.ndarray, places: np.ndarray) -> np.ndarray:

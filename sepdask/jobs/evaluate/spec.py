@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from sepdask.jobs.declaration.base import JobSpec, Summary, declare
 from sepdask.jobs.declaration.groups import ClusterOptions, InputOptions
 from sepdask.jobs.declaration.parameters import Option
-from sepdask.jobs.declaration.types import Box, ClassValue, ImageInput, StrPath
+from sepdask.jobs.declaration.types import Box, ClassValue, ImageInput, Offsets, StrPath, TraceUnits
 
 if TYPE_CHECKING:
     from sepdask.jobs.evaluate.matching import ObjectScores
@@ -44,6 +44,10 @@ class Evaluate(JobSpec["Scores | ObjectScores"], InputOptions, ClusterOptions):
     distance: Annotated[float | None, Option("D")] = None
     """How far a centroid may be from its point: micrometres, or voxels if unknown. By default
     the predicted objects' usual radius, and at least a voxel's diagonal."""
+    trace_units: TraceUnits = None
+    """The units of points in CSV, which by default are voxels."""
+    offset: Offsets = None
+    """Shift the points by this many voxels."""
 
     def execute(self) -> "Scores | ObjectScores":
         if self.objects:

@@ -15,7 +15,6 @@ from sepdask.io.output.inventory import Inventory, take_inventory
 from sepdask.jobs.inspect.spec import WriteReport
 from sepdask.jobs.measure.objects.sizes import EDGES, merging_advice
 from sepdask.jobs.measure.objects.totals import Totals
-from sepdask.report.objects import ObjectSizes
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.jobs.train.labels import label_sources, open_labels
 from sepdask.learn.sampling.labels import Labelling
@@ -24,6 +23,7 @@ from sepdask.models.loading import load_model
 from sepdask.models.model import Model
 from sepdask.models.spacing import resampling_steps
 from sepdask.report.model import Assessment, model_content
+from sepdask.report.objects import ObjectSizes
 from sepdask.report.output import output_content
 from sepdask.report.page import report_destination, write_page
 from sepdask.storage.local import expand_path

@@ -11,7 +11,6 @@ import numpy as np
 from sepdask.errors import InputError, counted, one_of, whole_number
 from sepdask.io.image.image import Image
 from sepdask.io.labels.clicks import Clicks, object_radii
-from sepdask.io.labels.points import is_points, read_points
 from sepdask.io.labels.crops import Crop, LabelSource, open_crop
 from sepdask.io.labels.drawings import (
     BACKGROUND_NAMES,
@@ -23,6 +22,7 @@ from sepdask.io.labels.drawings import (
     overlay_if_own,
 )
 from sepdask.io.labels.ilastik import is_project, open_project
+from sepdask.io.labels.points import is_points, read_points
 from sepdask.io.labels.traces import TRACE_UNITS, is_trace, open_trace
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.learn.sampling.labels import ZERO_MEANINGS, Example, Labelling
@@ -112,7 +112,9 @@ def _clicks(
             "strokes or go with classes. Leave zero out; or, if the other labels number their "
             "objects, say zero='instances' (--zero instances)."
         )
-    points = {n: read_points(items[n][0], image, offsets[n], units=units) for n, image in images.items()}
+    points = {
+        n: read_points(items[n][0], image, offsets[n], units=units) for n, image in images.items()
+    }
     radii = object_radii([(points[n], image) for n, image in images.items()], inputs.channels)
     is_complete = zero == "background"
     return {n: Clicks(points[n], radii, images[n].spatial_shape, is_complete) for n in images}
