@@ -14,6 +14,7 @@ from sepdask.engine.run import JobReport
 from sepdask.jobs.declaration.base import declared_jobs
 from sepdask.jobs.declaration.groups import GROUPS
 from sepdask.jobs.declaration.parameters import parameters_of
+from sepdask.jobs.evaluate.matching import ObjectScores
 from sepdask.jobs.evaluate.metrics import ClassScores, Scores
 from sepdask.jobs.inspect.verify import Verification
 from sepdask.jobs.measure.objects.job import ObjectsReport
@@ -38,6 +39,7 @@ RESULTS = (
     TissueReport,
     Scores,
     ClassScores,
+    ObjectScores,
     Verification,
 )
 

@@ -63,7 +63,9 @@ def test_points_match_by_physical_distance(client, capsys):
     assert (near.matched, far.matched, far.true_objects, far.unit) == (1, 2, 3, "micrometer")
     assert sd.evaluate("found.npy", "p.csv", region=":,8:", distance=7, **options).recall == 1
     with pytest.raises(SystemExit, match=r"^0$"):
-        main(["evaluate", "found.npy", "p.csv", "--objects", "--offset", "0,-3", "--json"])
+        main(
+            ["evaluate", "found.npy", "--truth", "p.csv", "--objects", "--offset", "0,-3", "--json"]
+        )
     assert json.loads(capsys.readouterr().out)["matched"] == 1
     for wrong, message in [({}, "Add --objects"), ({"objects": True, "iou": 0.5}, "iou is not")]:
         with pytest.raises(sd.InputError, match=message):
