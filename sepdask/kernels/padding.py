@@ -15,7 +15,8 @@ from sepdask.geometry import Region, Shape
 
 _MIN_RUN = 8  # a power of two
 _MAX_DEPTH = 20  # bounds the extra reading for a wide halo
-_MAX_BORDER_SHARE = 0.05
+# Of the non-zero voxels, the share that may touch padding: if there are other zeros, and if not.
+_MAX_BORDER_SHARE, _MAX_CLEAN_BORDER_SHARE = 0.05, 0.33
 _MIN_BORDER_HEIGHT = 0.4  # of the median of all non-zero values
 
 
@@ -90,17 +91,19 @@ def zeros_are_padding(boxes: Iterable[np.ndarray]) -> bool:
 
     They are real where zeros are mingled with other values, or the image fades into them.
     """
-    others, borders = [np.empty(0)], [np.empty(0)]
+    others, borders, n_stray = [np.empty(0)], [np.empty(0)], 0
     for data in boxes:
         height = np.abs(data, dtype=float).max(axis=0)
         others.append(height[height > 0])
         if (padding := find_padding(data)) is not None:
             borders.append(height[_beside(padding) & (height > 0)])
+            n_stray += np.count_nonzero((height == 0) & ~padding)
     other, border = np.concatenate(others), np.concatenate(borders)
     if not border.size:
         return True
     is_steep = np.median(border) > _MIN_BORDER_HEIGHT * np.median(other)
-    return bool(is_steep and border.size < _MAX_BORDER_SHARE * other.size)
+    limit = _MAX_CLEAN_BORDER_SHARE if n_stray < border.size / 10 else _MAX_BORDER_SHARE
+    return bool(is_steep and border.size < limit * other.size)
 
 
 def _run_margin(ndim: int) -> Sequence[int]:

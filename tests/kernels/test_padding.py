@@ -44,13 +44,18 @@ def test_blocks_do_not_show(seed, reach, side):
         assert everywhere[box.slices].all() or np.array_equal(values, whole[:, *box.slices])
 
 
-@pytest.mark.parametrize("kind", ["padded", "no zeros", "clipped", "fading"])
+@pytest.mark.parametrize(
+    "kind", ["padded", "seams", "disc", "no zeros", "clipped", "speckled", "fading"]
+)
 def test_real_zeros_are_told_from_padding(kind):
     noise, x = np.random.default_rng(0).normal(0, 20, (1, 128, 128)), np.arange(128)
     data = {
         "padded": (300 + noise) * (x < 70),
+        "seams": (300 + noise) * (x % 32 > 2) * (x % 32 > 2)[:, None],
+        "disc": (300 + noise) * (np.hypot(x - 64, x[:, None] - 64) < 20),
+        "speckled": (noise - 2).clip(0),
         "no zeros": 300 + noise,
         "clipped": (noise - 15).clip(0),
         "fading": (noise + 20 * (70 - x)).clip(0),
     }[kind]
-    assert zeros_are_padding([data]) == (kind in ("padded", "no zeros"))
+    assert zeros_are_padding([data]) == (kind in ("padded", "seams", "disc", "no zeros"))
