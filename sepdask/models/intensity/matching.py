@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,13 +52,13 @@ class Comparison:
     def change(self) -> Change:
         """The change to undo; none if the image matches, or if the evidence is weak."""
         misfits, measures = self.misfits(1.0), self._measures
-        gain = self._step_ratio() if misfits or self.is_pooled else None
-        if gain and self._excess(gain) <= self._excess(1.0):
-            return self._with_offset(gain, is_exact=True)
+        if (misfits or self.is_pooled) and (gain := self._step_ratio()):
+            rest = replace(self, found=self.found.scaled(1 / gain)).change()
+            return Change(gain * rest.gain, gain * rest.offset)
         gain = self.pure_gain() or 1.0
         if abs(math.log(gain)) > _MIN_GAIN and self.misfits(gain) <= misfits - 2:
             return Change(gain)
-        if not self._overlaps(1.0):
+        if not self._overlaps(1.0) or self._is_shifted():
             return self._with_offset(self._gain_beside_offset())
         gains = [self._ratio(name) for name in measures]
         if len(gains) == 2 and not any(self._fits(name, 1.0) for name in measures):
@@ -157,14 +157,31 @@ class Comparison:
             found.low <= one.level * gain <= found.high for one in self.trained
         )
 
+    def _is_shifted(self) -> bool:
+        """Whether an uneven background has moved as a whole, so is no mere part of a known one."""
+        found = self.found
+        for one in self.trained:
+            width, low, high = one.high - one.low, found.low - one.low, found.high - one.high
+            least = max(width / 3, 0.75 * one.noise)
+            if width < 1.5 * one.noise or abs(low) < least or abs(low - high) > abs(low) / 4:
+                return False
+        return not self._level_fits(1.0)
+
     def _step_ratio(self) -> float | None:
         """The exact gain, if the image was rescaled after it had been quantised."""
         steps = self._values("step")
         if not (self.found.step and len(steps) == len(self.trained)):
             return None
         ratio = self.found.step / float(np.median(steps))
-        fits = all(self._fits(name, ratio, _GROSS) for name in self._measures[:1])
-        return ratio if fits and abs(math.log(ratio)) > 0.05 else None
+        is_better = self._excess(ratio) <= self._excess(1.0)
+        return ratio if is_better and abs(math.log(ratio)) > 0.05 else None
+
+    def _level_gain(self, below: float, above: float) -> float | None:
+        """The ratio of the backgrounds, if that of the contrasts is within these factors of it."""
+        if not (_has_clear_level(self.found) and self._typical("level") > 0):
+            return None
+        gain = self._ratio("level")
+        return gain if gain / below < self._ratio("contrast") < gain * above else None
 
     def _gain_beside_offset(self) -> float:
         """The gain of an image whose background is not where it was in training."""
@@ -179,6 +196,8 @@ class Comparison:
             if _has_clear_level(found) and 0 < found.level < self._typical("level"):
                 return self._ratio("level")
             return self._spread_gain()
+        if measures and (gain := self._level_gain(1.3, 1.3)):
+            return gain
         return 1.0 if all(self._fits(m, 1.0, _GROSS) for m in measures) else self._spread_gain()
 
     def _spread_gain(self) -> float:
@@ -187,6 +206,10 @@ class Comparison:
         is_clear = found.contrast > _MIN_CLEAR_CONTRAST * max(found.noise, found.step)
         if measures == ["contrast"]:
             gain = self._ratio("contrast")
+            # A cut in bit depth lowers the background too, which is the surer measure of it.
+            by_level = self._level_gain(2 if is_clear else _GROSS**2.5, 2)
+            if by_level and by_level < 1 / 2:
+                return by_level
             return gain if gain > 1 or is_clear else 1.0
         if len(measures) < 2:
             return self._ratio("noise") if measures else 1.0
@@ -194,11 +217,12 @@ class Comparison:
         gain = contrast if self.is_pooled else math.sqrt(noise * contrast)
         return gain if is_clear else max(gain, noise / _MAX_NOISE_AMPLIFIED)
 
-    def _with_offset(self, gain: float, *, is_exact: bool = False) -> Change:
-        # A pool's range of levels is so wide that an inexact gain may land in it by chance.
-        if self._level_fits(gain) and (is_exact or gain == 1 or not self.is_pooled):
+    def _with_offset(self, gain: float) -> Change:
+        # A pool's range of levels is so wide that a gain may land in it by chance.
+        if self._level_fits(gain) and (gain == 1 or not self.is_pooled):
             return Change(gain)
-        return Change(gain, self.found.level - gain * self._typical("level"))
+        now, then = self.found.level, gain * self._typical("level")
+        return Change(gain, 0.0 if math.isclose(now, then) else now - then)
 
     def _ratio(self, name: str) -> float:
         return float(getattr(self.found, name) / self._typical(name))

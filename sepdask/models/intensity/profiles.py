@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +57,11 @@ class Profile:
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, astuple(self))) or min(self.noise, self.contrast) < 0:
             raise InputError("an intensity profile must be finite, with no negative spread")
+
+    def scaled(self, gain: float) -> Profile:
+        """The profile of the image times a positive ``gain``."""
+        names = ("level", "low", "high", "floor", "noise", "contrast", "step")
+        return replace(self, **{name: gain * getattr(self, name) for name in names})
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from sepdask.models.intensity.profiles import ChannelSample, Profile
 # Where `Model.intensities` are taken. Part of the file format, so never changed.
 INTENSITY_QUANTILES = (0.001, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 0.999)
 _MAX_SHAPE_ERROR = 0.15  # in units of the background's spread
+_MAX_SPREAD_ERROR = 0.1
 
 
 def compare_quantiles(
@@ -46,6 +47,8 @@ def compare_quantiles(
         # Where the background's spread is not noise, the objects' side must agree too.
         stop = 5 if local.noise > 0.6 * found.noise else 8
         if np.abs(errors[1:stop]).max() < _MAX_SHAPE_ERROR + min(rounding, _MAX_SHAPE_ERROR):
+            if abs(found.noise / trained.noise - 1) < _MAX_SPREAD_ERROR:  # so no mere part of it
+                found = replace(found, low=found.level, high=found.level)
             return Comparison(found, [trained])
     # Where objects make a long tail, no background reaches into it.
     low, high = sorted([then[0], then[6 if has_tail else 7]])

@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import dask.array as da
 import numpy as np
@@ -97,6 +97,38 @@ def test_every_way_to_apply_a_model_undoes_a_cut_to_8_bits(model, tmp_path):
     assert read(part).tobytes() == read(full)[:, 20:70, 100:].tobytes()
     with pytest.raises(sd.InputError, match="renormalise"):
         sd.segment(dim, model, full, renormalise=False, **EXACT)
+
+
+def test_a_cut_in_bit_depth_that_hides_the_noise_is_undone(model):
+    assert change(model, (IMAGE / 48).astype("u1")).gain == pytest.approx(1 / 48, rel=0.2)
+
+
+def test_a_pool_of_unlike_images_is_matched_after_a_cut_to_8_bits(trained):
+    pool = np.quantile([IMAGE * 4, IMAGE * 6, IMAGE * 9], INTENSITY_QUANTILES)
+    old = replace(trained, profiles=None, intensities=(tuple(pool.tolist()),))
+    found = change(old, (IMAGE / 5).astype("u1"))
+    assert found.offset == 0
+    assert 1 / 45 < found.gain < 1 / 20
+
+
+def test_an_exact_rescaling_hides_no_other_change():
+    model = sd.train(blobs(0)[0].round(), blobs(0)[1], **QUICK)
+    image = (IMAGE * 2.5 + 900).round()
+    whole, scaled = change(model, image), change(model, image / 4096)
+    assert whole.gain == pytest.approx(2.5, rel=0.1)
+    assert (scaled.gain * 4096, scaled.offset * 4096) == pytest.approx(astuple(whole), rel=0.01)
+
+
+@pytest.mark.parametrize("recorded", ["profiles", "quantiles"])
+def test_an_uneven_background_is_told_from_an_offset(recorded):
+    slope = np.linspace(0, 300, 384, dtype="f4")
+    (image, truth), other = blobs(0, (384, 384), 2), blobs(1, (384, 384), 2)[0] + slope
+    model = sd.train(image + slope, truth, **QUICK)
+    if recorded == "quantiles":
+        quantiles = tuple(np.quantile(image + slope, INTENSITY_QUANTILES).tolist())
+        model = replace(model, profiles=None, intensities=(quantiles,))
+    assert change(model, other) == change(model, other[:, 220:]) == Change()
+    assert change(model, other + 90) == Change(1, pytest.approx(90, abs=15))
 
 
 def test_features_of_a_model_are_adapted(trained, tmp_path):
