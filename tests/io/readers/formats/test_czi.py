@@ -3,6 +3,7 @@ import pytest
 
 import sepdask as sd
 from sepdask.io.image.opening import as_image
+from sepdask.io.readers.formats.czi_tiles import decode, subblocks
 from sepdask.io.readers.locations import list_images
 
 czi = pytest.importorskip("pylibCZIrw.czi")
@@ -49,12 +50,49 @@ def test_absent_tiles_and_planes_are_refused_or_left_out_on_request(tmp_path, ch
     check(path / "partial", VALUES[:1], "tczyx")
 
 
-def test_tiles_that_hide_each_other_are_refused(tmp_path):
+@pytest.mark.parametrize("step", [0, 9, 15])
+@pytest.mark.parametrize(
+    "compression", ["uncompressed:", "zstd0:", "zstd1:", "zstd1:PreProcess=HiLoByteUnpack"]
+)
+def test_tiles_that_overlap_or_leave_gaps_are_separate_images(tmp_path, check, step, compression):
+    with czi.create_czi(str(path := tmp_path / "a.czi"), compression_options=compression) as file:
+        for c, z, tile in np.ndindex(2, 3, 2):
+            file.write(VALUES[tile, c, z], (step * tile, 0), {"C": c, "Z": z})
+        file.write_metadata(scale_x=5e-7, scale_y=5e-7)
+    with pytest.raises(sd.InputError, match=r"holds 0, 1.*a\.czi/mosaic"):
+        as_image(path)
+    for inner, values in zip(list_images(str(path)), VALUES, strict=True):
+        image = check(inner, values, "czyx")
+    assert image.origin.get("x", 0) == step / 2
+    if step:
+        placed = np.zeros((2, 3, 10, 12 + step), "u2")
+        placed[..., :12], placed[..., step:] = VALUES
+        check(path / "mosaic", placed, "czyx")
+
+
+def test_a_tile_in_colour_is_red_green_blue(tmp_path, check):
+    with czi.create_czi(str(tmp_path / "a.czi")) as file:
+        for tile, rgb in enumerate(VALUES[0]):
+            file.write(np.moveaxis(rgb[::-1], 0, -1).copy(), (tile * 9, 0))
+    check(tmp_path / "a.czi/0", VALUES[0, 0], "cyx")
+
+
+def test_a_real_tile_is_decoded_as_the_library_does(data):
+    path = data / "formats_field/czi/RGB-multichannel.czi"
+    with path.open("rb") as stream, czi.open_czi(str(path)) as file:
+        planes = []
+        file.enumerate_subblocks(lambda _, tile: not planes.append(tile.coordinate.to_dict()))
+        for entry, plane in zip(list(subblocks(stream)), planes, strict=True):
+            expected = file.read(plane={"C": plane["C"]})
+            assert np.array_equal(decode(stream, entry, (81, 147), expected.dtype), expected)
+
+
+def test_tiles_that_hide_each_other_are_no_mosaic(tmp_path):
     with czi.create_czi(str(tmp_path / "a.czi")) as file:
         for plane in VALUES[0, 0]:
             file.write(plane)
     with pytest.raises(sd.InputError, match="several tiles at one place"):
-        as_image(tmp_path / "a.czi")
+        as_image(tmp_path / "a.czi/mosaic")
 
 
 @pytest.mark.parametrize("kept", [0.2, 0.6, 0.95])
