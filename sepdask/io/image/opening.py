@@ -7,6 +7,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -100,8 +101,13 @@ def open_aligned(
 
     ``axes`` and ``level`` are those given for the image, and are used as far as they apply.
     Only a mask may have a single frame that stands for all, or be coarser. Of a mask's pyramid,
-    the finest level that is no larger than the image is used, down to the image's own level.
+    the finest level that is no larger than the image is used: down to the image's own level, or
+    to one of exactly its shape. A mask may also be a drawing.
     """
+    from sepdask.io.labels.drawings import is_drawing, open_drawn_mask  # which imports this
+
+    if role == "mask" and is_drawing(item):
+        item = open_drawn_mask(item, image)
 
     def at(level: int | None) -> Image:
         found = find_labels(item, level)
@@ -135,11 +141,14 @@ def open_aligned(
 
 
 def _finest_within(image: Image, at: Callable[[int | None], Image]) -> Image:
-    found = at(None)
+    found = candidate = at(None)
     with suppress(InputError):  # it has no more levels, and is refused for its shape
-        for level in range(1, image.stored.level + 1):
-            if any(map(operator.gt, found.spatial_shape, image.spatial_shape)):
-                found = at(level)
+        for level in count(1):
+            is_larger = any(map(operator.gt, candidate.spatial_shape, image.spatial_shape))
+            if not is_larger or (candidate := at(level)).stored.level != level:
+                break
+            if level <= image.stored.level or candidate.spatial_shape == image.spatial_shape:
+                found = candidate
     return found
 
 

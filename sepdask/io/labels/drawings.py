@@ -122,12 +122,25 @@ def merged(drawings: Sequence[Drawing]) -> Drawing:
     )
 
 
+def open_drawn_mask(item: Any, image: Image) -> Image:
+    """Return an image that holds each shape's class, and 0 outside them and in any background."""
+    drawing = open_drawing(item, image, fills_stack=True)
+    numbers = number_classes([drawing], {}, background=0)
+    return drawing.label_image([numbers[shape.label] for shape in drawing.shapes])
+
+
 def open_drawing(
-    item: Any, image: Image, offset: Any = None, whole: Shape | None = None
+    item: Any,
+    image: Image,
+    offset: Any = None,
+    whole: Shape | None = None,
+    *,
+    fills_stack: bool = False,
 ) -> Drawing:
     """Read the shapes that were drawn on ``image``. ``offset`` shifts them, in voxels.
 
-    If ``image`` is a preview, ``whole`` is the spatial shape of what was drawn on.
+    If ``image`` is a preview, ``whole`` is the spatial shape of what was drawn on. With
+    ``fills_stack``, a shape that names no plane is on all of them, as Fiji shows it.
     """
     name = os.fspath(item)
     sizes = image.sizes | dict(zip(image.spatial_axes, whole or image.spatial_shape, strict=True))
@@ -146,6 +159,13 @@ def open_drawing(
     extent = (image.n_frames, sizes.get("z", 1), sizes["y"], sizes["x"])
     if extent[:2] == (1, 1) and len({(shape.z or 0, shape.t or 0) for shape in shapes}) == 1:
         shapes = [replace(shape, z=0, t=0) for shape in shapes]  # that plane, saved on its own
+    if fills_stack:
+        shapes = [
+            replace(shape, z=z, t=t)
+            for shape in shapes
+            for t in (range(extent[0]) if shape.t is None else [shape.t])
+            for z in (range(extent[1]) if shape.z is None else [shape.z])
+        ]
     placed = []
     for shape in shapes:
         z, t = _plane(shape, name, extent, has_offset=offset is not None)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from sepdask.errors import InputError, SepdaskWarning
+from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.axes import MICROMETRES
 from sepdask.io.image.image import Image
@@ -96,7 +95,7 @@ def open_trace(
         origin = [image.origin.get(a, 0) * MICROMETRES.get(image.units.get(a, ""), 1) for a in axes]
         points, radii = (points - origin) / spacing, radii / spacing[-1]
     points = points + shift_of(offset, axes)
-    _check_inside(points, name, image)
+    _check_inside(points, name, image, is_placed=offset is not None)
     per_pixel = spacing[-1] / spacing
     radii = np.maximum(np.maximum(radii, _MIN_RADIUS)[:, None] * per_pixel, 1)
     pieces = _cut(np.stack([points, radii]), parents, name)
@@ -112,16 +111,15 @@ def shift_of(offset: Any, axes: str) -> np.ndarray:
     return shift
 
 
-def _check_inside(points: np.ndarray, name: str, image: Image) -> None:
+def _check_inside(points: np.ndarray, name: str, image: Image, *, is_placed: bool) -> None:
     share = ((points > -1) & (points < image.spatial_shape)).all(axis=1).mean()
-    message = (
-        f"{1 - share:.0%} of the nodes of {name} lie outside {image.name}, {image.spatial_shape}. "
-        "Check the trace's units (trace_units=, --trace-units), its offset and the level."
-    )
-    if share == 0:
-        raise InputError(message)
-    if share < 0.9:
-        warnings.warn(message, SepdaskWarning, stacklevel=2)
+    if share == 0 or (share < 0.9 and not is_placed):
+        raise InputError(
+            f"{1 - share:.0%} of the nodes of {name} lie outside {image.name}, "
+            f"{image.spatial_shape}. Check the trace's units (trace_units=, --trace-units) and the "
+            "level. If the image is a part of what was traced, shift the trace with offsets= "
+            "(--offset), by 0 if need be."
+        )
 
 
 def _cut(nodes: np.ndarray, parents: np.ndarray, name: str) -> np.ndarray:

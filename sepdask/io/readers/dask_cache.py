@@ -19,6 +19,7 @@ import locket
 import numpy as np
 
 from sepdask.geometry import Shape
+from sepdask.storage.local import atomic_write
 
 _MAX_BYTES = 16 * 2**30  # that one process keeps
 _BATCH_BYTES, _BATCH_CHUNKS = 2**26, 64  # computed together, which shares the steps before them
@@ -90,9 +91,8 @@ class ChunkCache:
             while self._written and self._is_full(values.nbytes):
                 self._written.popleft().unlink(missing_ok=True)
             if not self._is_full(values.nbytes):
-                with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+                with atomic_write(path, sync=False) as draft, draft.open("wb") as file:
                     np.save(file, values)
-                Path(file.name).replace(path)
                 self._written.append(path)
         with suppress(OSError):  # whoever waits for it finds the chunk
             Path(f"{path}.lock").unlink()

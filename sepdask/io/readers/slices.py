@@ -15,7 +15,7 @@ from sepdask.errors import InputError, MissingInputError, UnreachableError, Unre
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import ArrayReader, RawImage
 from sepdask.io.readers.files import unreadable
-from sepdask.io.readers.numbering import in_order, numbers_in
+from sepdask.io.readers.numbering import DIGITS, in_order, numbers_in
 from sepdask.io.readers.pictures import PictureSlice, read_picture
 from sepdask.io.readers.series import PARTIAL
 from sepdask.io.readers.tiff.reader import linked_files, read_tiff
@@ -24,11 +24,14 @@ from sepdask.storage.patterns import name_matches
 from sepdask.storage.ranges import concurrently
 
 _SLICE = re.compile(r"[^.].*\.(tiff?|png|jpe?g|gif)", re.IGNORECASE | re.DOTALL)
-# Micro-Manager's names for files of one plane, in its versions 2 and 1.
-_MICRO_MANAGER = (
-    re.compile(r"img_channel(?P<c>\d+)_position(?P<position>\d+)_time(?P<t>\d+)_z\d+\.tif"),
-    re.compile(r"img_(?P<t>\d{9})_.*_\d{3}\.tif"),
-)
+# What precedes a number in a file's name, if that counts something other than slices.
+_COUNTED = {
+    "t": re.compile(r"(?<![a-z])(t|tp|tm|time|timepoint)[-_ =]?$"),
+    "position": re.compile(r"(?<![a-z])(pos|position|fov)[-_ =]?$"),
+    "tile": re.compile(r"(?<![a-z])tile[-_ =]?$"),
+    "angle": re.compile(r"(?<![a-z])(angle|tilt)[-_ =]?$"),
+}
+_MICRO_MANAGER_1 = re.compile(r"img_(\d{9})(?=_.*_\d{3}\.tif)")
 _SAMPLED_SLICES = 8
 
 
@@ -95,7 +98,7 @@ def read_slices(
     """
     if names := linked_to(files[0]):
         return _read_linked(location, files, names, inner)
-    if inner not in ("", PARTIAL):
+    if inner not in ("", PARTIAL):  # the caller then picks any position or tile
         raise MissingInputError(f"{location} is one stack, so it has no image {inner}.")
     files = in_order(location, files)
     is_tiff = _is_tiff(files[0])
@@ -193,11 +196,11 @@ def _check_alike(file: Location, pixels: ArrayReader, first: Location, like: Arr
 
 def _counted_axis(files: Sequence[Location]) -> str | None:
     """Return the axis that the files count, if their names declare that it is not z."""
-    for convention in _MICRO_MANAGER:
-        first, last = (convention.fullmatch(files[i].name) for i in (0, -1))
-        if first and last:
-            return next((axis for axis in first.groupdict() if first[axis] != last[axis]), None)
-    return None
+    names = (_MICRO_MANAGER_1.sub(r"t\1", files[i].name).lower() for i in (0, -1))
+    first, last = map(DIGITS.split, names)
+    before = [first[i - 1] for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b]
+    found = (axis for axis, word in _COUNTED.items() if before and all(map(word.search, before)))
+    return next(found, None)
 
 
 def _is_tiff(file: Location) -> bool:

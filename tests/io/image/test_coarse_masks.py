@@ -109,6 +109,7 @@ def test_a_level_of_an_output_is_a_mask(make_model):
     for mask in ("out/2", "out/labels/segmentation/2", sd.open_image("out", level=2)):
         np.testing.assert_array_equal(as_read(mask, wide), expected)
     np.testing.assert_array_equal(as_read("out", "out", level=1), labels[1])
+    np.testing.assert_array_equal(as_read("out", wide[::2, ::2]), labels[1])
     with pytest.raises(sd.InputError, match="larger"):
         as_read("out", wide[:, :-1])
 

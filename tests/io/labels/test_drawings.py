@@ -12,6 +12,7 @@ from skimage.draw import polygon2mask
 
 import sepdask as sd
 from sepdask.geometry import Region
+from sepdask.io.image.opening import as_image, open_aligned
 from sepdask.io.labels.shapes import DrawnShape, ShapeReader
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.jobs.train.labels import class_names, open_labels
@@ -226,3 +227,16 @@ def test_real_files(data):
     )
     strokes = opened(files / "ilastik/5t2d1c.h5", files / "ilastik/pc-oc-133.ilp")
     assert [(seen(strokes) == value).sum() for value in (1, 2)] == [13, 11]
+
+
+def test_a_drawing_is_a_mask(tmp_path):
+    image = np.random.default_rng(0).normal(100, 10, STACK.shape).astype("f4")
+    hole = box(4, 6, 6, 9, name="background", position=3)
+    roiwrite(tmp_path / "RoiSet.zip", [box(2, 3, 12, 20, name="brain"), hole])
+    inside = np.zeros(STACK.shape, bool)
+    inside[:, 2:12, 3:20], inside[2, 4:6, 6:9] = True, False
+    sd.apply(image, np.negative, tmp_path / "out", halo=0, mask=tmp_path / "RoiSet.zip")
+    np.testing.assert_array_equal(sd.open_image(tmp_path / "out"), -image * inside)
+    outline = saved(tmp_path / "a.geojson", feature([ring(2, 3, 12, 20)]))
+    mask = open_aligned(outline, as_image(PLANE), "mask")
+    np.testing.assert_array_equal(mask.read(Region.whole(PLANE.shape))[0], inside[0])

@@ -201,3 +201,10 @@ def test_a_real_trace_gives_the_mask_that_was_computed_from_it(data):
     found = seen(opened(folder / "OP_6.tif", folder / "OP_6.swc", **options)) == 1
     mask = tifffile.imread(folder / "OP_6_mask.tif") != 0
     assert (found & mask).sum() / (found | mask).sum() > 0.97
+
+
+def test_a_trace_that_is_largely_outside_needs_an_offset(tmp_path):
+    (tmp_path / "t.swc").write_text("1 2 5 5 0 1 -1\n2 2 500 5 0 1 1")
+    with pytest.raises(sd.InputError, match=r"50% of the nodes.*--offset"):
+        opened(np.zeros((20, 30)), tmp_path / "t.swc")
+    assert (seen(opened(np.zeros((20, 30)), tmp_path / "t.swc", offsets=(0, 0)))[5, 5:] == 1).all()

@@ -73,17 +73,22 @@ def system(name):
 
 
 @pytest.mark.parametrize("refer", [str, lambda name: {"name": name}])
-def test_ome_zarr_06(tmp_path, refer):
+@pytest.mark.parametrize("has_units", [True, False])
+def test_ome_zarr_06(tmp_path, refer, has_units):
     moves = [{"type": "scale", "scale": [4, 3, 2]}, {"type": "translation", "translation": [5] * 3}]
     own = {"type": "sequence", "transformations": moves, "output": refer("own")}
     affine = [[2, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0]]
     onward = {"type": "affine", "affine": affine, "input": refer("own"), "output": refer("stage")}
     systems = [system("stage"), system("own")]
+    if not has_units:
+        systems[1]["axes"] = [{"name": name, "type": "space"} for name in "zyx"]
     path = write_ome(
         tmp_path, "0.6rc0", [own], coordinateSystems=systems, coordinateTransformations=[onward]
     )
     image = as_image(path)
-    assert (image.scale, image.origin) == ({"z": 8, "y": 3, "x": 2}, {"z": 11, "y": 5, "x": 5})
+    step, start = (4, 5) if has_units else (8, 11)
+    assert image.scale == {"z": step, "y": 3, "x": 2}
+    assert image.origin == {"z": start, "y": 5, "x": 5}
     assert image.units == dict.fromkeys("zyx", "nanometer")
 
 

@@ -101,7 +101,7 @@ def test_a_changed_slice_changes_the_fingerprint(tmp_path):
 
 def test_a_folder_of_stacks_needs_its_axes(tmp_path):
     stacks = VALUES.reshape(2, 6, 40, 48)
-    write(tmp_path, ["t1.tif", "t2.tif"], stacks, imagej=True, metadata={"axes": "ZYX"})
+    write(tmp_path, ["a1.tif", "a2.tif"], stacks, imagej=True, metadata={"axes": "ZYX"})
     with pytest.raises(sd.InputError, match="--axes"):
         sd.open_image(tmp_path)
     np.testing.assert_array_equal(sd.open_image(tmp_path, axes="tzyx"), stacks)
@@ -196,9 +196,30 @@ def test_slices_up_to_where_the_acquisition_stopped(tmp_path, suffix, kept):
         np.testing.assert_array_equal(sd.open_image(str(refusal.value).split("'")[-2]), VALUES[:3])
 
 
-def test_micro_managers_frames_are_time(tmp_path):
-    write(tmp_path, [f"img_channel000_position000_time{t:09}_z000.tif" for t in range(3)])
-    assert sd.open_image(tmp_path).dims == ("t", "y", "x")
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [
+        ("img_channel000_position000_time{:09}_z000.tif", "t"),
+        ("img_{:09}_DAPI_000.tif", "t"),
+        ("img_000000000_DAPI_{:03}.tif", "z"),
+        ("t{:03}.tif", "t"),
+        ("t001_z{:03}.tif", "z"),
+        ("out{}.tif", "z"),
+        ("frame_{}.tif", "z"),
+    ],
+)
+def test_names_say_whether_the_files_are_time_points(tmp_path, name, axis):
+    write(tmp_path, [name.format(n) for n in range(3)])
+    assert sd.open_image(tmp_path).dims == (axis, "y", "x")
+
+
+@pytest.mark.parametrize("name", ["scan_Pos{}.tif", "tile_{}.tif", "Angle{}.tif"])
+def test_positions_tiles_and_angles_are_picked_by_number(tmp_path, name):
+    write(tmp_path, [name.format(n) for n in range(3)])
+    with pytest.raises(sd.InputError, match="not one image"):
+        sd.open_image(tmp_path)
+    np.testing.assert_array_equal(sd.open_image(tmp_path / "2"), VALUES[2])
+    np.testing.assert_array_equal(sd.open_image(tmp_path, axes="zyx"), VALUES[:3])
 
 
 def test_channels_up_to_where_the_acquisition_stopped(tmp_path):

@@ -42,10 +42,12 @@ def geometry_of(multiscale: Json, level: int, shape: Shape) -> Geometry:
     if systems := multiscale.get("coordinateSystems"):
         axes_of = {system["name"]: system["axes"] for system in systems}
         name = (transforms and _system(transforms[-1].get("output"))) or systems[0]["name"]
-        # Of several ways on to other systems, none is the image's own.
+        # Ways on lead to other systems, such as an atlas's. Only one that gives bare indices
+        # their units is the image's own.
         further = [each for each in further if _system(each.get("input", name)) == name]
         further = [each for each in further if _system(each.get("output", name)) in axes_of]
-        further = further if len(further) == 1 else []
+        has_units = any(axis.get("unit") for axis in axes_of[name])
+        further = further if len(further) == 1 and not has_units else []
         declared = axes_of[_system(further[0].get("output", name)) if further else name]
     else:  # before 0.4, axes were bare names, or left out and always five
         declared = multiscale.get("axes", "tczyx")
