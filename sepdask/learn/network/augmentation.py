@@ -45,7 +45,7 @@ class Augmentation:
 
     transposes: bool
     offsets: np.ndarray  # the spread of each channel's offset
-    noises: list[np.ndarray]  # fields (C, *spatial) of unit variance, larger than a patch
+    noises: list[np.ndarray]  # fields (C, *spatial), larger than a patch
 
     @classmethod
     def of(
@@ -55,19 +55,23 @@ class Augmentation:
         shape: Shape,
         *,
         transposes: bool,
+        strength: float,
         rng: np.random.Generator,
     ) -> Augmentation:
-        """For patches of ``shape``. Offsets vary at least as much as the images' backgrounds do."""
+        """For patches of ``shape``. Offsets vary at least as much as the images' backgrounds do.
+
+        ``strength`` scales the noise and the other offsets.
+        """
         anchors = pool.anchors
         examples = np.array([crop.example for crop in pool.crops])[anchors.crops]
         examples, values = examples[anchors.classes == 0], anchors.values[anchors.classes == 0]
         levels = [np.median(values[examples == one], axis=0) for one in np.unique(examples)]
-        offsets = np.hypot(np.std(levels, axis=0) * normalisation.scale, _OFFSET)
+        offsets = np.hypot(np.std(levels, axis=0) * normalisation.scale, strength * _OFFSET)
         size = (len(offsets), *shape[:-2], *(n + _NOISE_SLACK for n in shape[-2:]))
         white = rng.standard_normal(size, np.float32)
         noises = [gaussian_filter(white, blur, axes=(-2, -1)) for blur in _NOISE_BLURS]
         is_square = shape[-1] == shape[-2]
-        return cls(transposes and is_square, offsets, [noise / noise.std() for noise in noises])
+        return cls(transposes and is_square, offsets, [n / n.std() * strength for n in noises])
 
     def mirrored(self, arrays: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
         """Views of a patch (C, *spatial) and its targets, mirrored and transposed at random."""

@@ -24,6 +24,7 @@ from sepdask.learn.network.initialisation import bank_whitening, random_paramete
 from sepdask.learn.network.loss import Loss
 from sepdask.learn.network.patches import Patches
 from sepdask.learn.network.pool import Pool, gather_pool
+from sepdask.learn.network.priors import prior_shifts
 from sepdask.learn.network.rounds import NetworkCheckpoint, Schedule, Trainer
 from sepdask.learn.network.scoring import Counts
 from sepdask.learn.network.task import TrainingTask
@@ -42,6 +43,8 @@ _WHITENING_PATCHES, _WHITENING_SIDE = 12, {2: 40, 3: 12}
 _ALIKE = 1.1  # the most by which the spacings of y and x may differ, for them to be swapped
 _RAREST_SHARE = 0.05
 _STROKE_WORTH = 30  # a painted voxel is trained on as long as this many of dense labels
+_ENOUGH_FOR_FEW_STROKES = 600  # steps, up to which they get twice as many
+_STROKE_AUGMENTATION = 0.3  # more would drown the faint edges that few strokes show
 _RETRAINING_STEPS, _RETRAINING_RATE = 70, 0.3
 
 
@@ -85,6 +88,7 @@ def fit_network(
     pool, has_strokes = gather_pool(sampler, margin, rng), sampler.has_strokes()
     steps = preset.steps(sampler.n_labelled * (_STROKE_WORTH if has_strokes else 1))
     if has_strokes:
+        steps = max(steps, min(2 * steps, _ENOUGH_FOR_FEW_STROKES))
         preset = replace(preset, patch_voxels=preset.patch_voxels // 3)
     if has_strokes and isinstance(start, Model):
         steps, preset = _RETRAINING_STEPS, replace(preset, step_voxels=2 * preset.patch_voxels)
@@ -107,12 +111,15 @@ def fit_network(
         if threshold is None:
             threshold = Counts(*np.sum(trainer.counts(state.parameters), axis=0)).best_threshold()
 
-    parameters = state.parameters.copy()
-    if (n_classes := len(sampler.classes)) > 2:  # a model's logits are in the classes' own order
-        last = task.network.mixing(parameters, len(task.network.stages) - 1)
-        last[:, :n_classes] = last[:, np.argsort(sampler.classes)]
+    parameters, n_logits = state.parameters.copy(), task.loss.n_logits
+    order = np.argsort(sampler.classes) if n_logits > 1 else [0]  # as a model has its logits
+    shifts = prior_shifts(task, parameters, rng)[order] if has_strokes else np.zeros(0)
+    last = task.network.mixing(parameters, len(task.network.stages) - 1)
+    last[:, :n_logits] = last[:, order]
+    last[-1, : len(shifts)] += shifts
     extra = _extra_outputs(pool)
     banks, classifier = NetworkClassifier.from_parameters(task.network, parameters, name, extra)
+    classifier = replace(classifier, prior_shifts=tuple(shifts.tolist()))
     fitted = Fitted(classifier, threshold, state.held_out and HeldOutScore(*state.held_out))
     return Features(task.patches.normalisation, banks), fitted
 
@@ -153,7 +160,10 @@ def _prepare(
     augmentation = None
     if augment:
         is_alike = bool(max(spacing[-2:]) <= _ALIKE * min(spacing[-2:]))
-        augmentation = Augmentation.of(pool, normalisation, shape, transposes=is_alike, rng=rng)
+        strength = _STROKE_AUGMENTATION if has_strokes else 1.0
+        augmentation = Augmentation.of(
+            pool, normalisation, shape, transposes=is_alike, strength=strength, rng=rng
+        )
     share = 1 / len(totals) if has_strokes else 1 / 3
     patches, taps = Patches(pool, normalisation, shape, share, augmentation), bank_taps(banks)
 
@@ -177,7 +187,8 @@ def _continued(
     """A model's network with logits for ``classes``. Those of classes that it lacks start at 0."""
     classifier = model.classifier
     assert isinstance(classifier, NetworkClassifier)
-    last = classifier.stages[-1]
+    last, shifts = classifier.stages[-1], classifier.prior_shifts
+    last = replace(last, biases=last.biases - np.pad(shifts, (0, len(last.biases) - len(shifts))))
     if len(classes) == len(model.classes) == 2:  # a mask has 0 and 1, and strokes have 1 and 2
         classes = (model.background, *model.output_classes)
     names = (*model.output_classes, *classifier.extra_outputs)
@@ -187,7 +198,7 @@ def _continued(
     if n_logits == 1:
         logits = np.hstack([logits[:, 1:2] - logits[:, :1], logits[:, 2:]])
     stages = (*classifier.stages[:-1], replace(last, weights=logits[:-1], biases=logits[-1]))
-    classifier = replace(classifier, stages=stages, extra_outputs=extra)
+    classifier = replace(classifier, stages=stages, prior_shifts=(), extra_outputs=extra)
     return classifier.architecture(model.features), classifier.parameters(model.features)
 
 

@@ -42,8 +42,7 @@ class Patches:
         high = np.maximum(np.where(is_filled, box.stop, data.shape[1:]) - shape, 0)
         start = np.clip(anchors.positions[index] - rng.integers(shape), low, high)
         region = Region.whole(self.shape).shifted(start.tolist())
-        image = np.empty((len(data), *self.shape), np.float32)
-        read_box(data, region, self.normalisation.scaling, image)
+        image = self._read(data, region)
         both = Region(
             tuple(map(max, region.start, box.start)), tuple(map(min, region.stop, box.stop))
         )
@@ -61,6 +60,19 @@ class Patches:
             return drawn
         self.augmentation.vary(image, rng)
         return drawn if is_final else self.augmentation.mirrored(drawn, rng)
+
+    def anywhere(self, rng: np.random.Generator) -> np.ndarray:
+        """A normalised patch from any place in the pool, labelled or not."""
+        sizes = np.array([crop.weight * crop.data.size for crop in self.pool.crops])
+        data = self.pool.crops[rng.choice(len(sizes), p=sizes / sizes.sum())].data
+        # Reflected past the crop's edges, so that every voxel is as likely.
+        start = rng.integers(data.shape[1:]) - np.floor_divide(self.shape, 2)
+        return self._read(data, Region.whole(self.shape).shifted(start.tolist()))
+
+    def _read(self, data: np.ndarray, region: Region) -> np.ndarray:
+        image = np.empty((len(data), *self.shape), np.float32)
+        read_box(data, region, self.normalisation.scaling, image)
+        return image
 
     @cached_property
     def _cumulative_chances(self) -> np.ndarray:

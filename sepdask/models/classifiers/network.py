@@ -76,6 +76,7 @@ class NetworkClassifier:
     pooling: tuple[Shape, ...] = ()
     name: str = "deep"
     extra_outputs: tuple[str, ...] = ()
+    prior_shifts: tuple[float, ...] = ()  # within the logits' biases; further training undoes them
 
     def __post_init__(self) -> None:
         one_of("the network's name", self.name, PRESETS)
@@ -92,6 +93,7 @@ class NetworkClassifier:
             or shapes[0] != StageShape(shapes[0].width, ones, ones)
             or not Architecture(1, 1, tuple(shapes), self.pooling).is_u_shaped()
             or not all(isinstance(name, str) for name in self.extra_outputs)
+            or len(self.prior_shifts) not in (0, self.n_outputs)
         ):
             raise InputError("the classifier's stages do not fit one another")
 
@@ -202,6 +204,7 @@ class NetworkClassifier:
         if is_plain:
             return Archive.of_parts("deep", {"n_stages": len(parts)}, parts)
         fields = {"pooling": self.pooling, "name": self.name, "extra_outputs": self.extra_outputs}
+        fields |= {"prior_shifts": self.prior_shifts} if self.prior_shifts else {}
         return replace(
             Archive.of_parts("network", {"n_stages": len(parts), **fields}, parts), version=2
         )
@@ -220,7 +223,8 @@ class NetworkClassifier:
             tuple(whole_number("a pooling factor", f, maximum=2) for f in factors)
             for factors in meta["pooling"]
         )
-        return cls(tuple(stages), pooling, meta["name"], tuple(meta["extra_outputs"]))
+        shifts = tuple(map(float, meta.get("prior_shifts", ())))
+        return cls(tuple(stages), pooling, meta["name"], tuple(meta["extra_outputs"]), shifts)
 
 
 def network_outputs(

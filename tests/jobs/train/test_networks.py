@@ -239,3 +239,16 @@ def test_the_command_gives_the_functions_model_and_prints_its_score(tmp_path, mo
     same = sd.train(image, labels == 1, **BRIEF, replicas=3, augment=False)
     assert (status, sd.load("m").fingerprint()) == (0, same.fingerprint())
     assert f"On held-out labels: F1 {same.held_out.f1:.3f}" in out
+
+
+def test_strokes_do_not_make_a_rare_class_common(tmp_path):
+    rng = np.random.default_rng(0)
+    truth = ndi.binary_dilation(rng.random((128, 128)) < 0.006, np.ones((3, 3)))
+    image = truth + rng.normal(0, 0.8, truth.shape)
+    strokes = np.where(rng.random(truth.shape) < np.where(truth, 0.25, 0.015), truth + 1, 0)
+    sd.train(image, strokes, **QUICK | {"zero": "unlabelled"}).save(tmp_path / "m")
+    model = sd.load(tmp_path / "m")
+    assert found(model, image).sum() == pytest.approx(truth.sum(), rel=0.7)
+    assert model.classifier.prior_shifts[0] < -0.5
+    further = sd.train(image, strokes, zero="unlabelled", bank=model, steps=1)
+    assert found(further, image).sum() == pytest.approx(found(model, image).sum(), rel=0.3)
