@@ -16,7 +16,7 @@ from sepdask.storage.locations import Location
 BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _LASERS = "405|445|458|488|514|515|532|552|555|561|568|594|633|635|638|640|642|647|680|730|785"
 _DYES = "dapi|hoechst|e?[gryc]fp|fitc|tritc|mcherry|tdtomato|red|green|blue"
-_NUMBERED = r"(?<![a-z])(?:ch|chan|channel|ex|em|cy)[ _-]?\d+|(?<![a-z0-9])c\d+"
+_NUMBERED = r"(?<![a-z])(?:ch|chan|channel|ex|em|cy)[ _-]?\d+|(?<![a-z0-9])[cw]\d+"
 _NAMED = rf"(?<![a-z0-9.])(?:\d{{3}} ?nm|{_LASERS}|{_DYES})(?![a-z0-9])"
 # The narrower pattern is tried first, as a slice's number may be that of a laser line.
 _CHANNELS = [re.compile(words, re.IGNORECASE) for words in (_NUMBERED, f"{_NUMBERED}|{_NAMED}")]

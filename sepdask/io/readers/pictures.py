@@ -98,7 +98,9 @@ def _refusing_damage(path: Location) -> Iterator[None]:
         yield
     except Image.DecompressionBombError as error:
         raise InputError(f"{path} is too large to decode whole. Save it as a TIFF.") from error
-    except (OSError, SyntaxError, ValueError, imagecodecs.PngError) as error:
+    except (MemoryError, Warning):
+        raise
+    except Exception as error:  # Pillow's parsers give one fault many types
         raise damaged(path, error) from error
 
 

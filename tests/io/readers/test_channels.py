@@ -89,3 +89,10 @@ def test_a_job_file_takes_each_specimen_as_one_image(tmp_path, run, pattern):
     )
     assert run("run", tmp_path / "job.toml")[0] == 0
     np.testing.assert_array_equal(sd.open_image(tmp_path / "out/right.zarr"), VALUES + 1)
+
+
+def test_metamorphs_wavelengths_are_channels(tmp_path):
+    for n in (1, 2):
+        tifffile.imwrite(tmp_path / f"cells_w{n}.tif", np.full((4, 6), n, "u1"))
+    image = sd.open_image(tmp_path)
+    assert (image.dims, image.values[:, 0, 0].tolist()) == (("c", "y", "x"), [1, 2])

@@ -161,3 +161,13 @@ def test_info_of_a_path_into_a_file(tmp_path, capsys):
     shown = capsys.readouterr().out
     for row in ("2×1×6×10×12, 2×1×6×5×6", "0 view 1", "x 0.5 micrometer", "x 10 micrometer"):
         assert row in shown
+
+
+def test_a_raw_part_that_is_cut_short_is_refused(tmp_path):
+    values, part = np.arange(24, dtype="u1").reshape(4, 6), tmp_path / "a.bin"
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=values, external=str(part))
+    np.testing.assert_array_equal(sd.open_image(tmp_path / "a.h5"), values)
+    part.write_bytes(part.read_bytes()[:-1])
+    with pytest.raises(sd.InputError, match=r"a\.bin is cut short"):
+        sd.open_image(tmp_path / "a.h5")

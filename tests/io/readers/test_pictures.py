@@ -81,3 +81,15 @@ def test_the_drive_observers_agree_as_published(data):
         for n in range(1, 21)
     ]
     assert np.mean(scores) == pytest.approx(0.788, abs=5e-4)
+
+
+def test_an_animation_that_is_cut_short_is_refused(tmp_path):
+    first, *rest = map(
+        Image.fromarray, np.random.default_rng(0).integers(0, 250, (3, 40, 48), "u1")
+    )
+    first.save(tmp_path / "a.gif", save_all=True, append_images=rest)
+    content = (tmp_path / "a.gif").read_bytes()
+    for length in range(len(content) // 2, len(content) - 9, 400):
+        (tmp_path / f"{length}.gif").write_bytes(content[:length])
+        with pytest.raises(sd.InputError, match="damaged"):
+            sd.open_image(tmp_path / f"{length}.gif")

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -177,3 +178,13 @@ def test_files_from_other_software(data, path, array):
     np.testing.assert_array_equal(
         sd.open_image(data / "formats" / path).squeeze(), expected.squeeze()
     )
+
+
+def test_zipped_chunks_under_the_other_separator(tmp_path):
+    values, nested = np.arange(24).reshape(4, 6), {"name": "v2", "separator": "/"}
+    options = {"chunks": (2, 3), "zarr_format": 2, "chunk_key_encoding": nested}
+    zarr.create_array(tmp_path / "a.zarr", data=values, **options)
+    metadata = tmp_path / "a.zarr/.zarray"
+    metadata.write_text(metadata.read_text().replace('"/"', '"."'))
+    path = shutil.make_archive(tmp_path / "a", "zip", tmp_path, "a.zarr")
+    np.testing.assert_array_equal(sd.open_image(path), values)

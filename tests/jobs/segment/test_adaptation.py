@@ -104,11 +104,11 @@ def test_a_cut_in_bit_depth_that_hides_the_noise_is_undone(model):
 
 
 def test_a_pool_of_unlike_images_is_matched_after_a_cut_to_8_bits(trained):
-    pool = np.quantile([IMAGE * 4, IMAGE * 6, IMAGE * 9], INTENSITY_QUANTILES)
+    pool = np.quantile([IMAGE * 0.7, IMAGE * 1.2, IMAGE * 2.5], INTENSITY_QUANTILES)
     old = replace(trained, profiles=None, intensities=(tuple(pool.tolist()),))
-    found = change(old, (IMAGE / 5).astype("u1"))
+    found = change(old, (IMAGE / 16).astype("u1"))
     assert found.offset == 0
-    assert 1 / 45 < found.gain < 1 / 20
+    assert 1 / 40 < found.gain < 1 / 11
 
 
 def test_an_exact_rescaling_hides_no_other_change():

@@ -7,6 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from sepdask.errors import InputError, MissingInputError
+from sepdask.geometry import axis_letter
 from sepdask.io.image.axis_names import standard_names
 from sepdask.io.image.image import ArrayReader, RawImage
 from sepdask.io.readers.arrays import MemoryReader
@@ -95,7 +96,7 @@ def _axes(header: dict[str, Any]) -> list[Axis]:
     for number, (i, direction) in enumerate(in_space):
         along = int(np.abs(direction).argmax())
         steps[i] = float(np.linalg.norm(direction))
-        units[i] = header["space units"][along] if "space units" in header else None
+        units[i] = header["space units"][along] if "space units" in header else units[i]
         if "space origin" in header and along == number and direction[along] == steps[i]:
             origins[i] = header["space origin"][along]
     names = _names(header, [row is not None for row in directions])
@@ -105,8 +106,9 @@ def _axes(header: dict[str, Any]) -> list[Axis]:
 
 def _names(header: dict[str, Any], has_direction: list[bool]) -> list[str | None]:
     kinds = [kind.lower() for kind in header.get("kinds", ["none"] * len(has_direction))]
-    if not any(has_direction) and set(kinds) <= {*_UNKNOWN_KINDS}:
-        labels = header.get("labels", [None] * len(kinds))
+    labels = header.get("labels", [None] * len(kinds))
+    vague = {*_UNKNOWN_KINDS, *["domain"] * ({"x", "y"} <= set(map(axis_letter, labels)))}
+    if not any(has_direction) and set(kinds) <= vague:
         return standard_names(labels[::-1], tuple(header["sizes"][::-1]))[::-1]
     letters = iter("xyzt")
     names: list[str | None] = []

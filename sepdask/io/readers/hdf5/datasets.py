@@ -190,8 +190,9 @@ def _other_files(path: Location, dataset: h5py.Dataset) -> list[Path]:
     """Return the files that hold the pixels. HDF5 itself would read a lost one as zeros."""
     names = {part.file_name for part in dataset.virtual_sources()} if dataset.is_virtual else set()
     names -= {"."}
+    raw_parts = dataset.external or ()  # which HDF5 looks for in the working folder
     if isinstance(path, Url):
-        if names:
+        if names or raw_parts:
             raise InputError(f"{path} keeps its pixels in other files. Copy them all to a disk.")
         return []
     home = Path(dataset.file.filename)
@@ -199,4 +200,10 @@ def _other_files(path: Location, dataset: h5py.Dataset) -> list[Path]:
     for file in files:
         if not file.exists():
             raise damaged(path, f"its part {file} is missing")
+    left = dataset.nbytes
+    for name, offset, size in raw_parts:
+        files.append(file := Path(name).absolute())
+        if file.stat().st_size < offset + min(size, left):
+            raise damaged(path, f"its part {file} is cut short")
+        left -= min(size, left)
     return files

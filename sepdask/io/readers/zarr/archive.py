@@ -50,10 +50,14 @@ class ArchiveStore(ReadOnlyStore):
     async def exists(self, key: str) -> bool:
         return key in self._members
 
-    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+    def names_in(self, prefix: str) -> list[str]:
+        """The files and folders directly in a folder."""
         start = f"{prefix.strip('/')}/".lstrip("/")
         inside = (name.removeprefix(start) for name in self._members if name.startswith(start))
-        for name in sorted({name.partition("/")[0] for name in inside}):
+        return sorted({name.partition("/")[0] for name in inside})
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        for name in self.names_in(prefix):
             if not name.startswith(".") and name not in ("Thumbs.db", "mimetype"):
                 yield name
 

@@ -36,7 +36,7 @@ _RANDOM_PROBES = 64
 class ZarrReader:
     def __init__(self, array: zarr.Array) -> None:
         self.folder = folder_of(array)
-        self.array = array = as_stored(array, self.folder) if self.folder else array
+        self.array = array = as_stored(array, self.folder)
         self.listing: ChunkListing | None = None
         self.shape: Shape = array.shape
         self.dtype = array.dtype

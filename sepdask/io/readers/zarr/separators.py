@@ -14,6 +14,8 @@ from typing import Any
 import zarr
 
 from sepdask.errors import InputError
+from sepdask.io.readers.zarr.archive import ArchiveStore
+from sepdask.io.readers.zarr.nodes import location_of
 
 _MAX_NAMES_SEEN = 1000
 _NAMES = {"/": re.compile(r"c|\d+"), ".": re.compile(r"(c|\d+)(\.\d+)+")}
@@ -35,17 +37,18 @@ def with_other_separator(metadata: Any) -> Any:
     return replace(metadata, chunk_key_encoding=encoding)
 
 
-def as_stored(array: zarr.Array, folder: Path) -> zarr.Array:
-    """Return ``array`` with the separator that the files in its ``folder`` really use."""
-    names: list[str] = []
-    with suppress(OSError), os.scandir(folder) as entries:
-        names = [entry.name for entry in islice(entries, _MAX_NAMES_SEEN)]
+def as_stored(array: zarr.Array, folder: Path | None) -> zarr.Array:
+    """Return ``array`` with the separator that the files in its ``folder`` or zip really use."""
+    names = array.store.names_in(array.path) if isinstance(array.store, ArchiveStore) else []
+    if folder:
+        with suppress(OSError), os.scandir(folder) as entries:
+            names = [entry.name for entry in islice(entries, _MAX_NAMES_SEEN)]
     used = {mark for mark, pattern in _NAMES.items() if any(map(pattern.fullmatch, names))}
     if array.ndim < 2 or used <= {separator_of(array.metadata)}:
         return array
     if len(used) > 1:
         raise InputError(
-            f"{folder} holds chunks both in nested folders (0/0) and under dotted names (0.0), so "
-            "it is not clear which are the image. Move away those that are stale."
+            f"{location_of(array)} holds chunks both in nested folders (0/0) and under dotted "
+            "names (0.0), so it is not clear which are the image. Move away those that are stale."
         )
     return zarr.Array(zarr.AsyncArray(with_other_separator(array.metadata), array.store_path))

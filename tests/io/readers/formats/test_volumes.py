@@ -144,3 +144,11 @@ def test_without_the_extra(tmp_path, monkeypatch, name, content, module, package
     with pytest.raises(sd.InputError, match=package) as refusal:
         as_image(tmp_path / name)
     assert "pip install '.[formats]'" in str(refusal.value)
+
+
+def test_nrrd_labels_and_units_of_single_axes(tmp_path):
+    nrrd, path, values = pytest.importorskip("nrrd"), str(tmp_path / "a.nrrd"), np.ones((4, 3, 2))
+    nrrd.write(path, values, {"kinds": ["domain"] * 3, "labels": ["x", "y", "time"]})
+    assert as_image(path).axes == "tyx"
+    nrrd.write(path, values, {"space directions": np.diag([1.0, 2, 3]), "units": ["mm"] * 3})
+    assert as_image(path).voxel_size == (3000, 2000, 1000)
