@@ -13,6 +13,7 @@ from sepdask.overlap import is_xarray
 
 _MAX_COLOURS = 4  # an unnamed axis that is no longer may hold colours, and not slices
 _MICROMETRES = {"nanometer": 1e-3, "micrometer": 1.0, "um": 1.0, "µm": 1.0, "millimeter": 1e3}
+_MICROMETRES |= {"angstrom": 1e-4, "nm": 1e-3, "mm": 1e3, "centimeter": 1e4, "meter": 1e6}
 
 
 @dataclass(frozen=True)

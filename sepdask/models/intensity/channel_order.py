@@ -1,6 +1,7 @@
 """Notices that an image has its channels in another order than the training images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,13 +14,22 @@ _MIN_COST, _MAX_SHARE_LEFT = 0.8, 0.35
 def better_order(comparisons: Sequence[Comparison]) -> list[int] | None:
     """The image's channel for each of the model's, if that fits far better than their own order.
 
-    A gain that all channels share plays no part.
+    A gain that all channels share plays no part. Where no channel is as in training, each may
+    have been stretched on its own, so they are also compared without their gains.
     """
     is_pooled = any(comparison.is_pooled for comparison in comparisons)
-    found = _traits([comparison.found for comparison in comparisons], is_pooled)
+    order = _order_by(partial(_traits, is_pooled=is_pooled), comparisons)
+    is_stretched = all(c.found.contrast and c.found.noise and c.misfits(1) for c in comparisons)
+    return order or (_order_by(_shapes, comparisons) if is_stretched and not is_pooled else None)
+
+
+def _order_by(
+    traits: Callable[[Sequence[Profile]], np.ndarray], comparisons: Sequence[Comparison]
+) -> list[int] | None:
+    found = traits([comparison.found for comparison in comparisons])
     images = zip(*(comparison.trained for comparison in comparisons), strict=False)
     # (training images, the model's channels, the image's channels, traits)
-    gaps = np.array([np.abs(_traits(image, is_pooled)[:, None] - found) for image in images])
+    gaps = np.array([np.abs(traits(image)[:, None] - found) for image in images])
     costs = gaps.sum(axis=-1)
     as_given = costs.trace(axis1=1, axis2=2).min()
     if as_given < _MIN_COST:
@@ -47,3 +57,9 @@ def _traits(channels: Sequence[Profile], is_pooled: bool) -> np.ndarray:
     traits = np.array(rows)
     logs = np.log(np.where(traits.all(axis=0), traits, 1))
     return logs - logs.mean(axis=0)
+
+
+def _shapes(channels: Sequence[Profile]) -> np.ndarray:
+    """Those of the `_traits` that a channel's own gain and offset leave as they are."""
+    _, grain, contrast, detail = _traits(channels, is_pooled=False).T
+    return np.column_stack([contrast - grain, detail])

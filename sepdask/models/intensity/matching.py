@@ -23,7 +23,8 @@ _MAX_NOISE_AMPLIFIED = 2.0
 _MIN_CLEAR_CONTRAST = 30  # in units of the noise, for objects that cannot be mere specks
 _POOLED_TOLERANCE = 3.0
 # Measures whose sign inversion flips, with the least that counts. Faint ones must both agree.
-_SKEWS, _FAINT_SKEWS = {"skew": 0.2, "fine_skew": 0.2}, {"noise_skew": 0.015, "islands": 0.012}
+_SKEWS = {"skew": 0.2, "fine_skew": 0.2}
+_FAINT_PAIRS = {"skew": 0.05, "fine_skew": 0.05}, {"noise_skew": 0.015, "islands": 0.012}
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,7 @@ class Comparison:
             return False  # the usual background, so objects merely fill most of the field, or none
         if reversals := self._reversals(_SKEWS):
             return max(reversals) > 1 and sum(reversals) > 0.5
-        faint = self._reversals(_FAINT_SKEWS)
-        return len(faint) == len(_FAINT_SKEWS) and min(faint) > 1
+        return any(len(both) == 2 and min(both) > 1 for both in map(self._reversals, _FAINT_PAIRS))
 
     def misfits(self, gain: float) -> int:
         """How many of level, noise and contrast are unlike training, once ``gain`` is undone."""

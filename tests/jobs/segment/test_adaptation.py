@@ -163,6 +163,30 @@ def test_swapped_channels_are_refused_with_their_order(second):
     assert sd.evaluate(both.predict_proba(3 * image), TRUTH).f1 > 0.93
 
 
+def test_swapped_channels_that_were_each_stretched_are_refused():
+    image = np.stack([IMAGE, blobs(8, noise=12)[0] / 3, blobs(9, size=1)[0] * 2])
+    model = sd.train(image, TRUTH, axes="cyx", **QUICK)
+    stretched = image / image.max(axis=(1, 2), keepdims=True)
+    with pytest.raises(sd.InputError, match="--channel 1,2,0"):
+        model.predict_proba(np.roll(stretched, 1, axis=0))
+    assert sd.evaluate(model.predict_proba(stretched), TRUTH).f1 > 0.9
+
+
+def test_inverted_objects_are_refused_though_they_are_faint():
+    def tubes(seed):
+        rng = np.random.default_rng(seed)
+        a, b = ndimage.gaussian_filter(rng.normal(size=(2, 48, 96, 96)), (0, 6, 6, 6), mode="wrap")
+        truth = np.hypot(a, b) < 0.25 * a.std()
+        ground = np.linspace(400, 550, 96)[:, None]
+        return rng.normal(ground + ndimage.gaussian_filter(truth * 120.0, 1), 40), truth
+
+    model = sd.train(*tubes(0), **QUICK | {"bank": sd.gaussian_bank([1.0], (1, 1, 1), order=0)})
+    image = tubes(1)[0]
+    assert change(model, image) == Change()
+    with pytest.raises(sd.InputError, match="inverted"):
+        change(model, 2000 - image)
+
+
 def test_a_swap_with_a_channel_that_is_not_read_is_refused():
     image = np.stack([IMAGE, blobs(8)[0] / 2])
     with pytest.raises(sd.InputError, match="--channel 1"):
