@@ -11,6 +11,7 @@ from sepdask.cli.info import info
 from sepdask.cli.jobs import command_for
 from sepdask.cli.log_flags import with_log_flags
 from sepdask.cli.run import run
+from sepdask.cli.view import view
 from sepdask.jobs.declaration.base import declared_jobs
 
 app = typer.Typer(
@@ -39,6 +40,6 @@ def _before_any_command(
 
 
 _commands = {spec.command: command_for(spec) for spec in declared_jobs() if spec.command}
-_commands |= {command.__name__: command for command in (demo, info, run)}
+_commands |= {command.__name__: command for command in (demo, info, run, view)}
 for name, command in sorted(_commands.items()):
     app.command(name)(with_log_flags(name, command))

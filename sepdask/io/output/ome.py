@@ -30,7 +30,7 @@ def image_attributes(
         top = 1 if array.dtype.kind == "f" else int(np.iinfo(array.dtype).max)
         window = {"min": 0, "max": top, "start": 0, "end": top}
         channels = [
-            {"label": label, "color": bytes(_colour(i)).hex().upper(), "window": window}
+            {"label": label, "color": bytes(class_colour(i)).hex().upper(), "window": window}
             for i, label in enumerate(channel_names)
         ]
         ome["omero"] = {"channels": [channel | {"active": True} for channel in channels]}
@@ -51,7 +51,7 @@ def label_attributes(
     names: Mapping[int, str],
 ) -> dict[str, Any]:
     """Return the attributes of ``labels/name``, in which ``values`` get a colour."""
-    colours = [{"label-value": v, "rgba": [*_colour(i), 255]} for i, v in enumerate(values)]
+    colours = [{"label-value": v, "rgba": [*class_colour(i), 255]} for i, v in enumerate(values)]
     label = {"colors": colours, "source": {"image": "../../"}}
     if named := [{"label-value": v, "name": names[v]} for v in values if v in names]:
         label["properties"] = named
@@ -81,7 +81,7 @@ def _multiscales(
     return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": levels}]}
 
 
-def _colour(index: int) -> list[int]:
+def class_colour(index: int) -> list[int]:
     """Return an RGB colour. The hues stay far apart however many are used."""
     hue = (1 / 3 + index * _GOLDEN_RATIO) % 1
     return [round(255 * part) for part in colorsys.hsv_to_rgb(hue, 1, 1)]

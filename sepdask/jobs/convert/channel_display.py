@@ -37,7 +37,7 @@ def sampled_windows(
             picks = np.arange(count) if count <= most else random.integers(count, size=most)
             places = np.unravel_index(picks, values.shape[1:])
             rows.append(np.stack([channel[places] for channel in values]))
-    return [_window(channel) for channel in np.concatenate(rows, axis=1)]
+    return [window_of(channel) for channel in np.concatenate(rows, axis=1)]
 
 
 def plain_windows(n_channels: int, end: float = 1.0) -> Estimates:
@@ -51,7 +51,7 @@ def _boxes(image: Image, random: np.random.Generator) -> list[tuple[int, Region]
     return random_boxes(grid, count, n_frames=image.n_frames, seed=random)
 
 
-def _window(values: np.ndarray) -> dict[str, float]:
+def window_of(values: np.ndarray) -> dict[str, float]:
     finite = values[np.isfinite(values)].astype(float)
     if not finite.size:
         finite = np.zeros(1)

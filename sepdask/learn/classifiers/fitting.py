@@ -28,7 +28,7 @@ from sepdask.models.held_out_score import HeldOutScore
 from sepdask.models.model import Classifier
 
 CLASSIFIERS = ("multiscale", "deep", "mlp", "logistic", "forest")
-_HIDDEN = (32, 16)
+HIDDEN = (32, 16)
 _FIRST_SAMPLES, _DENSE_SAMPLES = 100_000, 600_000
 _FIRST_STEPS, _PROJECTION_STEPS, _FINAL_STEPS = 3_000, 8_000, 30_000
 _RARE = 30  # times fewer voxels than the commonest class
@@ -82,8 +82,8 @@ def _fitted_to_strokes(sampler: Sampler, features: Features, count: int, seed: i
     A fitted threshold would suit the painter's habits, not the image.
     """
     with threadpool_limits(1):
-        network, whitening = fit_to_strokes(sampler, features, _HIDDEN, count, seed)
-    return Fitted(_as_classifier(network, whitening, sampler.classes), 0.5)
+        network, whitening = fit_to_strokes(sampler, features, HIDDEN, count, seed)
+    return Fitted(as_dense(network, whitening, sampler.classes), 0.5)
 
 
 class _Fitter:
@@ -167,13 +167,13 @@ class _Fitter:
         data, client = self._boosted(samples, self._whitening), self._sampler.client
         if kind == "logistic":
             return fit_logistic(data, self._n_classes, client=client)
-        widths = (len(self._features), *_HIDDEN, self._n_classes - 1)
+        widths = (len(self._features), *HIDDEN, self._n_classes - 1)
         steps = int(np.clip(_EPOCHS * len(data) // 512, 500, most_steps))
         start = start or Network.random(widths, self._rng)
         return fit_perceptron(data, start, steps, self._rng, client=client)
 
     def _as_dense(self, network: Network) -> DenseClassifier:
-        return _as_classifier(network, self._whitening, self._sampler.classes)
+        return as_dense(network, self._whitening, self._sampler.classes)
 
 
 def best_threshold(scored: Samples) -> float:
@@ -197,9 +197,7 @@ def best_threshold(scored: Samples) -> float:
     return float(candidates[best])
 
 
-def _as_classifier(
-    network: Network, whitening: Whitening, classes: tuple[int, ...]
-) -> DenseClassifier:
+def as_dense(network: Network, whitening: Whitening, classes: tuple[int, ...]) -> DenseClassifier:
     """Fold the whitening into the first layer, and put the logits in the classes' own order."""
     layers = [layer.astype(np.float64) for layer in network.layers()]
     first = whitening.matrix @ layers[0][:-1]

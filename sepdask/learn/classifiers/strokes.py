@@ -29,8 +29,15 @@ def fit_to_strokes(
     sampler: Sampler, features: Features, hidden: tuple[int, ...], count: int, seed: int
 ) -> tuple[Network, Whitening]:
     """Fit a network to strokes, shifted to the image's class priors, and its whitening."""
-    n_classes, rng = len(sampler.classes), np.random.default_rng(seed)
     turned = _flipped_samples(sampler, features, count)
+    return fit_to_flipped(turned, sampler.draw_around(features, _UNLABELLED_SAMPLES), hidden, seed)
+
+
+def fit_to_flipped(
+    turned: list[Samples], around: np.ndarray, hidden: tuple[int, ...], seed: int
+) -> tuple[Network, Whitening]:
+    """As `fit_to_strokes`, from the samples in each mirror image and the features ``around``."""
+    n_classes, rng = len(turned[0].class_totals), np.random.default_rng(seed)
     plain = turned[0]
     whitening = Whitening.of(
         np.concatenate([samples.features for samples in turned]),
@@ -38,14 +45,13 @@ def fit_to_strokes(
     )
     turned = [replace(samples, features=whitening(samples.features)) for samples in turned]
     steps = int(np.clip(len(plain) // _SAMPLES_PER_STEP, *_STEPS))
-    start = Network.random((len(features), *hidden, n_classes - 1), rng)
+    start = Network.random((plain.features.shape[1], *hidden, n_classes - 1), rng)
     network, upright = (
         fit_perceptron(samples, start, steps, rng)
         for samples in (Samples.joined(turned), turned[0])
     )
     if _accuracy(upright, turned[0]) > _accuracy(network, turned[0]) + _MAX_ACCURACY_LOST:
         network = upright  # direction is what tells these classes apart
-    around = sampler.draw_around(features, _UNLABELLED_SAMPLES)
     if len(around):
         shares = class_shares(np.exp(_logs(network, whitening(around))))
         painted = replace(turned[0], features=_logs(network, turned[0].features).T)

@@ -1,0 +1,1 @@
+"""Real napari, worked with a real pointer: its speed, its memory, and the tutorial's pictures."""

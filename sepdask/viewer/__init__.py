@@ -1,0 +1,1 @@
+"""The napari plug-in and `sepdask view`. Only widget, canvas, brush and window import napari."""
