@@ -63,7 +63,7 @@ def for_napari(shown: Layer | Graph) -> LayerData:
     options = {"name": shown.name, **placed(shown.placement)}
     if isinstance(shown, Graph):
         # Unlike shapes, vectors show in each slice that they cross, and millions are no burden.
-        lines = (shown.lines - shown.placement.origin) / shown.placement.scale
+        lines = shown.lines
         options |= {"vector_style": "line", "edge_color": f"#{GRAPH_COLOUR}", "edge_width": 0.8}
         return np.stack([lines[:, 0], lines[:, 1] - lines[:, 0]], axis=1), options, "vectors"
     levels = pyramid(shown.levels, shown.channel)

@@ -60,10 +60,12 @@ class Strokes:
         """Give the voxels ``points`` (n, axes) a class, or 0 to erase them. Any may be outside."""
         points = points[((points >= 0) & (points < self.shape)).all(axis=1)]
         for cell, members in _groups(points // self._chunk):
-            plane = _dense(self._shown.pop(cell, None))
-            plane[*(points[members, -2:] % _SIDE).T] = value
-            if plane.any():
+            plane, places = _dense(self._shown.get(cell)), tuple((points[members, -2:] % _SIDE).T)
+            if (plane[places] != value).any():
+                plane[places] = value
                 self._shown[cell] = _sparse(plane)
+                if not plane.any():
+                    del self._shown[cell]
 
     def commit(self) -> None:
         """Save what was painted since the last call, as one step for `undo`."""

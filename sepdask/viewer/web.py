@@ -243,7 +243,7 @@ def _served_type(layer: Layer) -> np.dtype:
 
 def _graph_file(graph: Graph, key: str) -> bytes | None:
     """A file of neuroglancer's format for annotations, with all the lines in one cell."""
-    lines = (graph.lines / graph.placement.scale).astype("<f4")
+    lines = (graph.placement.world(graph.lines) / graph.placement.scale).astype("<f4")
     ndim, low, high = lines.shape[-1], lines.min(axis=(0, 1)) - 1, lines.max(axis=(0, 1)) + 1
     if key == "all/" + "_".join("0" * ndim):
         ids = np.arange(len(lines), dtype="<u8")

@@ -1,7 +1,7 @@
 """The attributes of an output's groups, as in OME-Zarr 0.5. A `Format` makes them 0.4."""
 
 import colorsys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,12 @@ def image_attributes(
     steps: Sequence[Shape],
     name: str,
     channel_names: Sequence[str] = (),
+    shown: Collection[int] = (),
 ) -> dict[str, Any]:
     """Return the attributes of the image that holds ``array``, placed as ``like`` is.
 
     ``steps`` are the factors along the spatial axes from each level of its pyramid to the next.
+    Of the named channels, viewers at first hide all but those in ``shown``.
     """
     ome = _multiscales(array, like, steps, name)
     if channel_names:
@@ -33,7 +35,9 @@ def image_attributes(
             {"label": label, "color": bytes(class_colour(i)).hex().upper(), "window": window}
             for i, label in enumerate(channel_names)
         ]
-        ome["omero"] = {"channels": [channel | {"active": True} for channel in channels]}
+        ome["omero"] = {
+            "channels": [own | {"active": i in shown} for i, own in enumerate(channels)]
+        }
     return {"ome": ome}
 
 
@@ -47,13 +51,15 @@ def label_attributes(
     like: Image,
     steps: Sequence[Shape],
     name: str,
-    values: Sequence[int],
-    names: Mapping[int, str],
+    values: Sequence[int] = (),
+    names: Mapping[int, str] | None = None,
 ) -> dict[str, Any]:
-    """Return the attributes of ``labels/name``, in which ``values`` get a colour."""
+    """Return the attributes of a label image, in which ``values`` get a colour."""
     colours = [{"label-value": v, "rgba": [*class_colour(i), 255]} for i, v in enumerate(values)]
-    label = {"colors": colours, "source": {"image": "../../"}}
-    if named := [{"label-value": v, "name": names[v]} for v in values if v in names]:
+    label: dict[str, Any] = {"colors": colours} if colours else {}
+    if array.path.startswith("labels/"):
+        label["source"] = {"image": "../../"}
+    if named := [{"label-value": v, "name": names[v]} for v in values if names and v in names]:
         label["properties"] = named
     return {"ome": _multiscales(array, like, steps, name) | {"image-label": label}}
 

@@ -58,14 +58,16 @@ class SegmentationTask(BlockTask):
         more = {}
         if self.has_separation:
             more[SEPARATION] = image_attributes(arrays[-1], like, steps, SEPARATION)
-        if self.probabilities == "none":
-            return super().groups(arrays, like, steps) | more
         decision, named = self.decision, self.class_names
+        coloured = [value for value in decision.classes if value != decision.background]
+        if self.probabilities == "none":
+            return {"": label_attributes(arrays[0], like, steps, _LABELS, coloured, named)} | more
         names = [named.get(value, f"class {value}") for value in decision.output_classes]
         names += ["uncertainty"] * self.uncertainty
-        coloured = [value for value in decision.classes if value != decision.background]
+        # napari draws a first channel opaque, which would hide the image beneath it.
+        shown = range(1, len(decision.output_classes))
         return {
-            "": image_attributes(arrays[0], like, steps, "probabilities", names),
+            "": image_attributes(arrays[0], like, steps, "probabilities", names, shown),
             "labels": label_list_attributes([_LABELS]),
             _LABEL_GROUP: label_attributes(arrays[1], like, steps, _LABELS, coloured, named),
         } | more
