@@ -131,7 +131,7 @@ def pyramid(levels: Sequence[Image], channel: int) -> list[LazyArray]:
     plans = [(level, 1) for level in levels]
     if len(levels) > 1 or is_costly(last):
         plans += [(last, step) for step in _halvings(last.spatial_shape)[1:]]
-    arrays = []
+    arrays: list[LazyArray] = []
     for number, (level, step) in enumerate(plans):
         indices = [np.arange(0, n, step) for n in level.spatial_shape[-2:]]
         if len(shape) == 3:
@@ -145,7 +145,8 @@ def pyramid(levels: Sequence[Image], channel: int) -> list[LazyArray]:
         read = partial(_read, level if is_costly(level) and step > 1 else cached(level), channel)
         dtype = np.dtype("u1") if level.dtype == bool else level.dtype
         own = (*frames, *map(len, indices))
-        arrays.append(LazyArray(own, dtype, partial(read, indices, dtype, step > 1)))
+        if not arrays or math.prod(own) < arrays[-1].size:  # as napari demands
+            arrays.append(LazyArray(own, dtype, partial(read, indices, dtype, step > 1)))
     return arrays
 
 
@@ -154,8 +155,9 @@ def drawn_pyramid(
 ) -> list[LazyArray]:
     """Levels of bytes that cover ``image``. ``draw(steps, box)`` gives a box of one of them."""
     shape = shown_shape(image)
-    levels = np.array([(1,) * (len(shape) - 2) + (n, n) for n in _halvings(shape)])
-    if len(levels) > 1 and "z" in image.axes:
+    # At least two, or napari would take labels for its own brush to paint on.
+    levels = np.array([(1,) * (len(shape) - 2) + (n, n) for n in sorted({2, *_halvings(shape)})])
+    if "z" in image.axes:
         levels[-1, -3] = -(-shape[-3] // THUMBNAIL)
     shapes = (-(np.negative(shape) // levels)).tolist()
     return [

@@ -67,19 +67,18 @@ def for_napari(shown: Layer | Graph) -> LayerData:
         options |= {"vector_style": "line", "edge_color": f"#{GRAPH_COLOUR}", "edge_width": 0.8}
         return np.stack([lines[:, 0], lines[:, 1] - lines[:, 0]], axis=1), options, "vectors"
     levels = pyramid(shown.levels, shown.channel)
-    # napari would let the user paint on labels of one level, which cannot be written to.
-    is_multiscale = len(levels) > 1 or shown.kind == "labels"
-    options |= {"multiscale": is_multiscale, "opacity": shown.opacity, "visible": shown.visible}
+    data = levels if len(levels) > 1 else levels[0]
+    options |= {"multiscale": len(levels) > 1, "opacity": shown.opacity, "visible": shown.visible}
     if shown.kind == "labels":
         colours = {"colormap": label_colours(shown.colours)} if shown.colours else {}
-        return levels, options | colours, "labels"
+        return data, options | colours, "labels"
     options |= {
         "rgb": False,
         "colormap": "gray" if shown.colour == "FFFFFF" else f"#{shown.colour}",
         "contrast_limits": shown.limits,
         "blending": "additive" if shown.kind == "overlay" else "translucent_no_depth",
     }
-    return levels if is_multiscale else levels[0], options, "image"
+    return data, options, "image"
 
 
 def placed(placement: Placement) -> dict[str, Any]:

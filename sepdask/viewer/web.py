@@ -30,6 +30,7 @@ from sepdask.viewer.graphs import GRAPH_COLOUR, Graph
 from sepdask.viewer.sources import Layer, Placement
 
 _LOOPBACK = "127.0.0.1"
+_VIEW_PIXELS = 800
 _HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 _CHUNK = re.compile(r"(\d+)/(\.zarray|\d+(?:\.\d+)*)")
 # The page may talk to this server alone, and must not tell another where it is.
@@ -82,7 +83,8 @@ class WebServer(ThreadingHTTPServer):
             kind = "precomputed" if isinstance(layer, Graph) else "zarr2"
             source = f"{kind}://http://{host}/{self.token}/data/{number}/"
             layers.append({"name": layer.name, "source": source, **_display(layer)})
-        state = {"layers": layers, "dimensions": _dimensions(first.placement, reverse=True)}
+        dimensions = _dimensions(first.placement, reverse=True)
+        state: dict[str, Any] = {"layers": layers, "dimensions": dimensions}
         if isinstance(first, Layer):
             shape = shown_shape(first.levels[0])
             middle = np.floor_divide(shape, 2)
@@ -90,7 +92,10 @@ class WebServer(ThreadingHTTPServer):
                 middle[-len(first.sample.start) :] = first.sample.start
             corner = np.divide(first.placement.origin, first.placement.scale)
             state |= {"position": (corner + middle)[::-1].tolist(), "layout": "xy"}
-        return state | {"crossSectionBackgroundColor": "#000000", "showAxisLines": False}
+            if not is_costly(first.levels[-1]):
+                state["crossSectionScale"] = max(max(shape[-2:]) / _VIEW_PIXELS, 1)
+        plain = {"showAxisLines": False, "showDefaultAnnotations": False}
+        return state | plain | {"crossSectionBackgroundColor": "#000000"}
 
     def data(self, number: int, key: str) -> bytes | None:
         """A file of a layer's virtual store."""
@@ -105,7 +110,7 @@ class WebServer(ThreadingHTTPServer):
         shape, chunk, dtype = shown_shape(level), _chunk_of(level), _served_type(layer)
         if found[2] == ".zarray":
             array = {"shape": shape, "chunks": chunk, "dtype": dtype.str, "order": "C"}
-            codecs = {"compressor": {"id": "gzip"}, "filters": None, "fill_value": 0}
+            codecs = {"compressor": {"id": "gzip", "level": 1}, "filters": None, "fill_value": 0}
             return _json({"zarr_format": 2, **array, **codecs})
         cell = list(map(int, found[2].split(".")))
         start = tuple(index * side for index, side in zip(cell, chunk, strict=False))

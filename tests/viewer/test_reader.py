@@ -49,7 +49,7 @@ def test_results_without_a_spacing_lie_on_the_images_voxels(balls, tmp_path):
     image, *results = layer_data([str(balls[0]), str(mask), str(out)], {})
     for data, options, kind in results:
         assert (kind, options["scale"], options["translate"]) == ("labels", SPACING, ORIGIN)
-        np.testing.assert_array_equal(data[0][6] > 0, balls[1][6])
+        np.testing.assert_array_equal(data[6] > 0, balls[1][6])
     assert image[1]["metadata"]["sepdask"]["source"] == str(balls[0])
 
 

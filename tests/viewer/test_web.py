@@ -23,8 +23,8 @@ from sepdask.viewer.reader import open_all
 from sepdask.viewer.web import WebServer
 
 # It can reach no host but the test's own server.
-CHROMIUM = """--no-sandbox --test-type --no-first-run --no-proxy-server --disable-background-networking
---disable-component-update --enable-unsafe-swiftshader
+CHROMIUM = """--no-sandbox --test-type --no-first-run --no-proxy-server
+--disable-background-networking --disable-component-update --enable-unsafe-swiftshader
 --window-position=0,0 --window-size=700,500"""
 
 
@@ -108,7 +108,13 @@ def test_neuroglancer_draws_a_region_and_a_graph_on_the_image(on_desktop, balls,
     layers[1] = replace(layers[1], colours={1: "FF0000"})
     with WebServer(layers) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        words = ["chromium", *CHROMIUM.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", f"--user-data-dir={tmp_path}/b", f"--app={server.url}"]
+        words = [
+            "chromium",
+            *CHROMIUM.split(),
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            f"--user-data-dir={tmp_path}/b",
+            f"--app={server.url}",
+        ]
         with subprocess.Popen(words, stderr=subprocess.DEVNULL) as browser:
             try:
                 grey, red, cyan = drawn(tmp_path / "screen.png")
@@ -118,7 +124,9 @@ def test_neuroglancer_draws_a_region_and_a_graph_on_the_image(on_desktop, balls,
     # The last of the six balls has the label, and the graph joins the first two.
     assert len(grey) == 5 and len(red) == 1
     assert red[0] == pytest.approx(grey.max(axis=0), abs=2)
-    assert cyan.mean(axis=0) == pytest.approx(grey[np.argsort(grey.sum(axis=1))[0]] + (0, (red[0, 1] - grey[:, 1].min()) / 4), abs=4)
+    assert cyan.mean(axis=0) == pytest.approx(
+        grey[np.argsort(grey.sum(axis=1))[0]] + (0, (red[0, 1] - grey[:, 1].min()) / 4), abs=4
+    )
 
 
 def drawn(path):
@@ -128,10 +136,10 @@ def drawn(path):
         pieces, count = ndimage.label(ndimage.binary_opening(mask, np.ones((7, 7))))
         return np.array(ndimage.center_of_mass(mask, pieces, range(1, count + 1)))
 
-    for _ in range(120):
+    for _ in range(40):
         time.sleep(1)
         (screen := ImageGrab.grab((0, 0, 700, 500))).save(path)
-        r, g, b = np.moveaxis(np.asarray(screen, int)[100:, 30:-30], -1, 0)
+        r, g, b = np.moveaxis(np.asarray(screen, int)[100:440, 180:520], -1, 0)
         cyan = (b > r + 150) & (g > r + 120)
         found = balls_in((b > 150) & (r == b) | cyan), balls_in(r > b + 60), np.argwhere(cyan)
         if all(map(len, found)):

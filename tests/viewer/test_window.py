@@ -57,16 +57,18 @@ def test_paint_see_correct_save_reopen_and_run(desktop, tmp_path, monkeypatch):
     strokes = zarr.open_array(project / "strokes.ome.zarr/0", mode="r")
     painted = np.argwhere(strokes[:, AT[0] :, AT[1] :] == 2)
     assert {*painted[:, 0]} == {Z} and truth[*painted.T].all()
-    assert painted[:, 2].min() == pytest.approx(85, abs=1) and strokes[Z, *AT + (90, 160)] == 2
+    assert (
+        painted[:, 2].min() == pytest.approx(85, abs=1) and strokes[Z, *np.add(AT, (90, 160))] == 2
+    )
     ball, gap, square = AT + np.array([(160, 160), (128, 128), (192, 64)])
     assert green_at(window, ball, gap, square) == [True, False, True]
 
-    window.paint(1, [square + (-3, -4), square + (-3, 4), square + (3, 4), square + (3, -4)])
+    window.paint(1, outline := np.add(square, [(-3, -4), (-3, 4), (3, 4), (3, -4)]))
     window.settle()
     assert green_at(window, ball, square) == [True, False]
     before = strokes[Z, AT[0] :, AT[1] :]
-    window.paint(0, [square + (-3, -4), square + (-3, 4)])
-    assert strokes[Z, *square + (-3, 0)] == 0
+    window.paint(0, outline[:2])
+    assert strokes[Z, *outline[0]] == 0
     window.click(painting.undo)
     window.settle()
     np.testing.assert_array_equal(strokes[Z, AT[0] :, AT[1] :], before)
@@ -86,11 +88,13 @@ def test_paint_see_correct_save_reopen_and_run(desktop, tmp_path, monkeypatch):
     assert window.session.model.fingerprint() == saved.fingerprint()
     assert window.viewer.layers[0].data_level > 0
     window.paint(1, [(1900, 1800), (1900, 2200)])
-    window.paint(2, [AT + (224, 224)])
+    window.paint(2, [AT + 224])
     window.settle()
     assert "zoom in" in painting.status.text()
     outside = np.argwhere(strokes[Z, : AT[0]])
-    assert [*outside.min(axis=0), *outside.max(axis=0)] == pytest.approx([1900, 1800, 1900, 2200], abs=5)
+    assert [*outside.min(axis=0), *outside.max(axis=0)] == pytest.approx(
+        [1900, 1800, 1900, 2200], abs=5
+    )
     assert green_at(window, ball, gap) == [True, False]
 
     window.type(painting.out, "result.tif")
@@ -104,7 +108,7 @@ def test_paint_see_correct_save_reopen_and_run(desktop, tmp_path, monkeypatch):
     np.testing.assert_array_equal(written, preview.labels)
     np.testing.assert_array_equal(painting.canvas.prediction.data[0][preview.box.slices], written)
     found, true = written.to_numpy()[0, -256:, -256:] == 2, truth[Z]
-    assert (found & true).sum() > 0.7 * (found | true).sum()
+    assert found[32::64, 32::64].all() and (found & ~true).sum() < 0.1 * found.sum()
     assert not painting.canvas.prediction.visible and green_at(window, ball, gap) == [True, False]
     window.look((Z, *AT + 128), zoom=2)
     assert green_at(window, ball, gap, square) == [True, False, False]
@@ -118,7 +122,11 @@ def test_the_menus_the_readers_and_plain_napari_ome_zarr(desktop, balls, tmp_pat
     _, window.widget = viewer.window.add_plugin_dock_widget("sepdask")
 
     # napari's own reader knows nothing of the spacing, so ours takes over.
-    options = {"imagej": True, "resolution": (2.5, 2), "metadata": {"axes": "ZYX", "spacing": 2, "unit": "um"}}
+    options = {
+        "imagej": True,
+        "resolution": (2.5, 2),
+        "metadata": {"axes": "ZYX", "spacing": 2, "unit": "um"},
+    }
     tifffile.imwrite("a.tif", sd.open_image(balls[0]).to_numpy(), **options)
     viewer.open(tmp_path / "a.tif", plugin="napari")
     window.click(window.widget.start)
@@ -142,10 +150,12 @@ def test_the_menus_the_readers_and_plain_napari_ome_zarr(desktop, balls, tmp_pat
     viewer.open([balls[0], part], plugin="sepdask")
     window.look((6, 64, 96), zoom=2)
     assert green_at(window, (96, 160), (32, 32), (96, 96)) == [True, False, False]
-    alone = window.canvas()[*window.pixel((32, 32))]
 
-    viewer.open(whole, plugin="napari-ome-zarr")
+    viewer.layers.clear()
+    viewer.open(balls[0], plugin="napari-ome-zarr")
     window.look((6, 64, 96), zoom=2)
+    alone = window.canvas()[*window.pixel((32, 32))]
+    viewer.open(whole, plugin="napari-ome-zarr")
     assert window.canvas()[*window.pixel((32, 32))].tolist() == alone.tolist()
     viewer.layers[-1].visible = True
     assert green_at(window, (32, 32), (64, 64)) == [True, False]

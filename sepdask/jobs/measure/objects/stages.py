@@ -16,7 +16,7 @@ from sepdask.engine.pyramid import Pyramid
 from sepdask.geometry import Grid, Shape
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray, ShardLayout
-from sepdask.io.output.ome import image_attributes
+from sepdask.io.output.ome import label_attributes
 from sepdask.io.output.packs import PACKS_GROUP, PackArray
 from sepdask.jobs.measure.objects.links import find_links, follow_ends
 from sepdask.jobs.measure.objects.merging import Merge
@@ -133,7 +133,7 @@ class ObjectStages:
         painter = self._painter(done[-1] if done else None)
         arrays = ids, packs("objects_measures")
         painting = Stage(OBJECTS, arrays, flat, painter.compute, title="Writing objects")
-        groups = {"": image_attributes(ids, source, self.pyramid.steps, "objects"), PACKS_GROUP: {}}
+        groups = {"": label_attributes(ids, source, self.pyramid.steps, "objects"), PACKS_GROUP: {}}
         _, *coarser = self.pyramid.stages(painting, [[first_object]])
         levels = [replace(s, title=f"Writing pyramid level {n}") for n, s in enumerate(coarser, 1)]
         return [*stages, painting, *levels], groups
