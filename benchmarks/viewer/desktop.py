@@ -101,6 +101,12 @@ class Desktop:
         middle = np.array([self._canvas.height(), self._canvas.width()]) / 2
         return np.rint((world - camera.center[-2:]) * camera.zoom + middle).astype(int).tolist()
 
+    def repaint(self):
+        """Draw twice, as napari picks a pyramid's level only while it draws."""
+        for _ in range(2):
+            self._canvas.repaint()
+            QApplication.processEvents()
+
     def canvas(self):
         """The canvas as it is drawn now, in RGB."""
         self.pause(0.1)

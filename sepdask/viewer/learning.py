@@ -70,6 +70,13 @@ class Learner:
         self._bank = gaussian_bank(np.multiply(_SIGMAS, min(spacing)), spacing)
         self._responses: dict[Shape, _Responses] = {}
 
+    def warm_up(self) -> None:
+        """Sample the image and load the kernels, while the user is still choosing what to paint."""
+        box = Region.whole((1,) * len(self.image.spatial_shape))
+        data = np.zeros((self.image.n_channels, *box.shape), self.image.dtype)
+        self._features.at(data, box, np.ones(box.shape, bool))
+        IntensitySample.of(self._sample, len(data), may_pad=False)
+
     @single_threaded()
     def quick_model(self, strokes: Chunks, names: Mapping[int, str]) -> Model:
         """A perceptron on Gaussian derivatives. The same strokes give the same model."""

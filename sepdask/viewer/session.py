@@ -81,6 +81,7 @@ class Session:
         self._stop, self._closed = threading.Event(), threading.Event()
         self._trainer, self._previewer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self.learn()
+        self._submit(self._trainer, self._learner.warm_up)
 
     @property
     def uses_network(self) -> bool:
