@@ -9,7 +9,9 @@ import shutil
 import struct
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ import zarr
 from scipy import ndimage
 
 import sepdask as sd
+from benchmarks.viewer import tutorial
 from sepdask.cli import app, main
 from sepdask.io.readers import signatures
 from sepdask.jobs.declaration.base import declared_jobs
@@ -27,6 +30,10 @@ from sepdask.jobs.declaration.parameters import parameters_of
 from sepdask.jobs.demo.phantom import vessel_phantom
 from sepdask.learn.network.design import Preset
 from sepdask.models import loading
+from sepdask.viewer.project import Project
+from sepdask.viewer.reader import layer_data
+from sepdask.viewer.session import Session
+from sepdask.viewer.strokes import swept
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [
@@ -75,15 +82,24 @@ def run(kind, code, session):
 
 
 def test_tutorial(tmp_path, monkeypatch):
+    """With the strokes of its pictures, but with no window."""
+
+    def view(image, *results):
+        assert len(layer_data([image, *results], {})) == 1 + len(results)
+        if not results:
+            with closing(Session(Project("vessels.project", image, {}))) as session:
+                for value, strokes in tutorial.FIRST + tutorial.CORRECTIONS:
+                    for ends in (ends for line in strokes for ends in pairwise(line)):
+                        ends = np.insert(ends, 0, tutorial.SLICE, axis=1)
+                        session.strokes.paint(swept(*ends, (0, 1.5, 1.5)), value)
+                session.strokes.commit()
+                session.learn()
+                session.wait()
+                session.model.save("vessels.sepdask")
+
     monkeypatch.chdir(tmp_path)
-    session = {}
-    for kind, code in blocks("docs/tutorial.md"):
-        if kind not in ("sh unverified", "text"):
-            run(kind, code, session)
-    assert np.count_nonzero(session["strokes"]) < 0.01 * session["strokes"].size
-    assert session["scores"].f1 > 0.75
-    model_page = Path("model.html").read_text("utf-8")
-    assert "F1 on held-out labels" in model_page and "vessel (2)" in model_page
+    truth = tutorial.follow(view)["vessels"]
+    assert sd.evaluate("result.ome.zarr", truth.astype("u1")).f1 > 0.75
     assert 'alt="overlay"' in Path("result.html").read_text("utf-8")
     classes = sd.open_image("result.ome.zarr/labels/segmentation").to_numpy()
     np.testing.assert_array_equal(tifffile.imread("crop.ome.tif"), classes[:, :96, :96])
@@ -213,7 +229,14 @@ def test_every_option_is_documented():
 
 NEW_JOB = """
 import runpy, numpy as np, sepdask as sd
+from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
+from benchmarks.viewer import tutorial
+from sepdask.viewer.project import Project
+from sepdask.viewer.reader import layer_data
+from sepdask.viewer.session import Session
+from sepdask.viewer.strokes import swept
 from sepdask.cli import app
 np.save("a.npy", image := np.arange(12, dtype="u1").reshape(3, 4))
 sd.invert(image, "python.zarr", top=20, region="1:3,:")

@@ -22,7 +22,15 @@ FIRST = [
     (1, [[(15, 15), (40, 50)], [(130, 15), (110, 75)], [(170, 100), (175, 170)]]),
 ]
 CORRECTIONS = [
-    (1, [[(104, 138), (84, 170)], [(79, 62), (95, 88)], [(65, 84), (79, 107)], [(153, 42), (153, 56)]]),
+    (
+        1,
+        [
+            [(104, 138), (84, 170)],
+            [(79, 62), (95, 88)],
+            [(65, 84), (79, 107)],
+            [(153, 42), (153, 56)],
+        ],
+    ),
     (2, [[(149, 52), (149, 68)], [(99, 102), (108, 100)]]),
 ]
 
@@ -87,8 +95,9 @@ def take_pictures(others):
             window.look((SLICE, 96, 96), zoom=2.6)
             save(window, "graph_slice", others)
             window.viewer.layers[0].visible = False
-            window.viewer.layers[1].opacity = 0.3
-            window.viewer.layers[1].blending = "translucent_no_depth"
+            window.viewer.layers[1].opacity = 1
+            window.widget.parent().hide()
+            window.pause(0.2)
             window.viewer.dims.ndisplay = 3
             save(window, "graph")
         window.close()

@@ -18,7 +18,7 @@ def view(
     image: Annotated[str, Argument(metavar="IMAGE", help="An image, or a project to go on with.")],
     results: Annotated[
         list[str] | None,
-        Argument(metavar="[RESULT]...", help="Outputs, labels or graphs to show over it."),
+        Argument(metavar="[RESULT]...", help="Outputs, labels, graphs or points to show over it."),
     ] = None,
     project: Annotated[
         str | None, Option(metavar="DIR", help="Start painting, and keep the strokes here.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 import time
@@ -10,7 +9,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -185,18 +184,16 @@ def _read(
     wanted = [own[span] for own, span in zip(indices, box.slices[-ndim:], strict=True)]
     cell = grouped_chunks([image], _CELL_VOXELS) if skips else image.spatial_shape
     cuts = (np.flatnonzero(np.diff(own // n)) + 1 for own, n in zip(wanted, cell, strict=True))
-    spans = [
-        list(itertools.pairwise([0, *cut, len(own)])) for cut, own in zip(cuts, wanted, strict=True)
-    ]
-    middle = np.array(box.shape[-ndim:])
-    parts = sorted(itertools.product(*spans), key=lambda p: np.abs(np.sum(p, 1) - middle).max())
+    edges = [np.r_[0, cut, len(own)] for cut, own in zip(cuts, wanted, strict=True)]
+    off_centre = reduce(np.maximum.outer, [np.abs(e[1:] + e[:-1] - e[-1]) for e in edges])
     deadline = time.monotonic() + min(box.size / _VOXELS_A_SECOND, _MAX_SECONDS)
-    for number, part in enumerate(parts):
+    for number, part in enumerate(np.argsort(off_centre, axis=None)):
         if number and time.monotonic() > deadline:
             if box.size > THUMBNAIL**2:
                 warnings.warn(_no_pyramid(image), SepdaskWarning, stacklevel=1)
             break
-        here = tuple(slice(*span) for span in part)
+        index = np.unravel_index(part, off_centre.shape)
+        here = tuple(slice(e[i], e[i + 1]) for e, i in zip(edges, index, strict=True))
         picks = [own[span] for own, span in zip(wanted, here, strict=True)]
         region = Region(tuple(int(p[0]) for p in picks), tuple(int(p[-1]) + 1 for p in picks))
         for frame, out in zip(frames, result.reshape(-1, *box.shape[-ndim:]), strict=True):

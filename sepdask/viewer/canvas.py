@@ -29,9 +29,9 @@ class Canvas:
             name="uncertainty",
             rgb=False,
             colormap=f"#{sources.UNCERTAINTY_COLOUR}",
-            contrast_limits=(96, 255),  # so that the faint doubt of a noisy background stays dark
+            contrast_limits=(48, 255),  # so that the faint doubt of a noisy background stays dark
             blending="additive",
-            opacity=0.5,
+            opacity=0.8,
             **options,
         )
         predicted = drawn_pyramid(whole, partial(self._draw, "labels"))

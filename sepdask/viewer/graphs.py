@@ -1,4 +1,4 @@
-"""The paths in an SWC or GraphML file, as straight lines in an image's coordinates."""
+"""Graphs (SWC and GraphML) and clicked points, in an image's coordinates."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from sepdask.errors import InputError, SepdaskWarning
 from sepdask.io.image.axes import MICROMETRES, standard_unit
+from sepdask.io.labels.points import read_points
 from sepdask.io.labels.shapes import read_label_file
 from sepdask.io.labels.swc import SWC_SUFFIXES, read_swc
 from sepdask.viewer.sources import Layer, Placement, short_name
@@ -22,7 +23,10 @@ _MAX_PIECES = 64
 
 @dataclass(frozen=True)
 class Graph:
-    """``lines`` are (n, 2 ends, axes), as indices of the voxels that ``placement`` describes."""
+    """``lines`` are (n, 2 ends, axes), as indices of the voxels that ``placement`` describes.
+
+    Points are lines with one end.
+    """
 
     name: str
     lines: np.ndarray
@@ -59,7 +63,13 @@ def open_graph(source: str, over: Layer | None = None) -> Graph:
     if frames is not None:
         lines = np.dstack([np.repeat(frames[:, None], 2, axis=1), lines])
         place = Placement(f"t{axes}", (1, *place.scale), (0, *place.origin), place.in_micrometres)
-    return Graph(short_name(source), _cut_at_slices(lines) if ndim == 3 else lines, place)
+    return Graph(f"{short_name(source)}: graph", _cut_at_slices(lines) if ndim == 3 else lines, place)
+
+
+def open_points(source: str, over: Layer) -> Graph:
+    points = read_points(source, over.levels[0])
+    places = np.column_stack([points.frames, points.places])[points.is_object]
+    return Graph(short_name(source), places[:, None, -len(over.placement.axes) :], over.placement)
 
 
 def _read_swc(source: str) -> tuple[np.ndarray, None, str | None]:

@@ -20,6 +20,7 @@ from sepdask.storage.local import (
     check_creatable,
     expand_path,
     file_destination,
+    is_writable_folder,
     make_folder,
 )
 from sepdask.viewer.strokes import Strokes
@@ -57,9 +58,10 @@ def recorded_image(folder: str | Path) -> tuple[str, dict[str, Any]]:
 
 
 def suggested_folder(source: str) -> Path:
-    """A name like the image's, in the current folder."""
+    """A name like the image's, in the current folder, or at home if that cannot be written."""
     name = Path(source.partition("?")[0]).name.partition(".")[0]
-    return Path.cwd() / ((re.sub(r"[^\w -]", "", name) or "image") + SUFFIX)
+    folder = Path.cwd() if is_writable_folder(Path.cwd()) else Path.home()
+    return folder / ((re.sub(r"[^\w -]", "", name) or "image") + SUFFIX)
 
 
 def absolute(path: str | Path) -> Path:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from sepdask.io.labels.points import is_points
 from sepdask.viewer.arrays import pyramid
-from sepdask.viewer.graphs import GRAPH_COLOUR, Graph, is_graph, open_graph
+from sepdask.viewer.graphs import GRAPH_COLOUR, Graph, is_graph, open_graph, open_points
 from sepdask.viewer.project import is_project, recorded_image
 from sepdask.viewer.sources import Layer, Placement, open_layers
 
@@ -31,6 +32,8 @@ def open_all(sources: Sequence[str], reading: Mapping[str, Any]) -> list[Layer |
         over = next((each for each in found if isinstance(each, Layer)), None)
         if is_graph(source):
             found.append(open_graph(source, over))
+        elif over and is_points(source):
+            found.append(open_points(source, over))
         else:
             found += open_layers(source, {} if over else reading, over)
     return found
@@ -62,9 +65,14 @@ def layer_data(sources: Sequence[str], reading: Mapping[str, Any]) -> list[Layer
 def for_napari(shown: Layer | Graph) -> LayerData:
     options = {"name": shown.name, **placed(shown.placement)}
     if isinstance(shown, Graph):
+        # napari's slider starts at the lowest layer, and must not come to lie between slices.
+        lines = np.where((shown.lines > -1) & (shown.lines < 0), 0, shown.lines)
+        options |= {"opacity": 1.0, "blending": "translucent_no_depth"}
+        if lines.shape[1] == 1:
+            look = {"size": 7, "face_color": "transparent", "border_color": f"#{GRAPH_COLOUR}"}
+            return lines[:, 0], options | look | {"border_width": 0.2}, "points"
         # Unlike shapes, vectors show in each slice that they cross, and millions are no burden.
-        lines = shown.lines
-        options |= {"vector_style": "line", "edge_color": f"#{GRAPH_COLOUR}", "edge_width": 0.8}
+        options |= {"vector_style": "line", "edge_color": f"#{GRAPH_COLOUR}", "edge_width": 1}
         return np.stack([lines[:, 0], lines[:, 1] - lines[:, 0]], axis=1), options, "vectors"
     levels = pyramid(shown.levels, shown.channel)
     data = levels if len(levels) > 1 else levels[0]

@@ -256,7 +256,7 @@ def _graph_file(graph: Graph, key: str) -> bytes | None:
     cell = {"grid_shape": [1] * ndim, "chunk_size": (high - low).tolist(), "limit": 1}
     info = {
         "@type": "neuroglancer_annotations_v1",
-        "annotation_type": "line",
+        "annotation_type": "line" if lines.shape[1] == 2 else "point",
         "dimensions": _dimensions(graph.placement),
         "lower_bound": low.tolist(),
         "upper_bound": high.tolist(),

@@ -210,6 +210,7 @@ class Painting(_Panel):
             button.setChecked(True)
             if tool != _MOVE:
                 self.viewer.layers.selection.active = self.canvas.strokes
+                self.viewer.help = self.canvas.strokes.help
             self._set_brush()
 
     def end(self) -> None:

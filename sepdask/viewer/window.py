@@ -10,7 +10,7 @@ import numpy as np
 from napari.layers import Layer
 
 from sepdask.viewer.arrays import is_costly
-from sepdask.viewer.reader import LayerData
+from sepdask.viewer.reader import LayerData, placed
 
 
 def open_window(layers: Sequence[LayerData], project: str | None = None) -> tuple[Any, Any]:
@@ -31,12 +31,19 @@ def open_window(layers: Sequence[LayerData], project: str | None = None) -> tupl
 def add_layers(viewer: Any, layers: Sequence[LayerData]) -> list[Layer]:
     """Add layers. A huge image without a pyramid is first shown close up, where it is not blank."""
     added = [Layer.create(*data) for data in layers]
+    shown = added[0].metadata.get("sepdask", {}).get("layer") if added else None
+    stand_in = None
+    if shown is not None and shown.sample is not None and is_costly(shown.levels[-1]):
+        # napari zooms out to all of its first layer, and reads that at once.
+        place = shown.placement
+        middle = np.add(shown.sample.start, shown.sample.stop) // 2
+        middle = np.pad(middle, (len(place.axes) - len(middle), 0))
+        stand_in = viewer.add_points([middle], **placed(place))
+        viewer.scene.camera.center = place.world(middle)[-2:]
+        viewer.scene.camera.zoom = 1 / min(place.scale[-2:])
     for layer in added:
         viewer.add_layer(layer)
-    shown = added[0].metadata.get("sepdask", {}).get("layer") if added else None
-    if shown is not None and shown.sample is not None and is_costly(shown.levels[-1]):
-        middle = shown.placement.world(np.add(shown.sample.start, shown.sample.stop) // 2)
-        viewer.scene.camera.center = middle[-2:]
-        viewer.scene.camera.zoom = 1 / min(shown.placement.scale[-2:])
-        viewer.dims.set_point(range(-len(middle), 0), middle)
+    if stand_in is not None:
+        viewer.layers.remove(stand_in)
+        viewer.dims.set_point(range(-len(middle), 0), place.world(middle))
     return added

@@ -94,3 +94,21 @@ def test_a_graph_without_positions_is_refused(tmp_path):
     (tmp_path / "a.graphml").write_text(GRAPHML.replace('"x"', '"weight"'))
     with pytest.raises(sd.InputError, match="nodes have an x and a y"):
         read(str(tmp_path / "a.graphml"))
+
+
+def test_the_graphs_of_tubes_lie_on_the_tube(balls, tmp_path):
+    tube = np.zeros(balls[1].shape, "u1")
+    tube[4:7, 96:105, 20:170] = 1
+    mask = sd.open_image(balls[0]).copy(data=tube)
+    for name in ("a.swc", "a.graphml"):
+        sd.measure_tubes(mask, tmp_path / "radii.zarr", graph=tmp_path / name)
+        sources = [str(balls[0]), str(tmp_path / "radii.zarr"), str(tmp_path / name)]
+        _, radii, (vectors, _, _) = layer_data(sources, {})
+        assert radii[1]["blending"] == "additive" and np.ptp(vectors[:, 0, 2]) > 120
+        assert np.median(vectors[:, 0, :2], axis=0) == pytest.approx((5, 100), abs=0.1)
+
+
+def test_clicked_points_lie_on_their_voxels(balls, tmp_path):
+    (tmp_path / "a.csv").write_text("index,axis-0,axis-1,axis-2\n0,6,32,96.5\n")
+    _, (points, options, kind) = layer_data([str(balls[0]), str(tmp_path / "a.csv")], {})
+    assert (kind, options["translate"], points.tolist()) == ("points", ORIGIN, [[6, 32, 96.5]])
