@@ -8,8 +8,11 @@ SERVICE_TESTS ?= tests/services
 # A little of everything that goes through another library.
 QUICK_TESTS := tests/cli/test_commands.py tests/cluster/test_executor.py tests/io/readers \
 	tests/jobs/apply/test_network.py tests/report tests/storage
+# napari is large, so it has an environment of its own. The pointer moves on a display of its own.
+ON_DESKTOP := SEPDASK_DESKTOP=1 xvfb-run --auto-servernum --server-args="-screen 0 1400x900x24" \
+	.venv-viewer/bin/python
 
-.PHONY: demo reference test test-quick test-oldest test-services lint
+.PHONY: demo reference test test-quick test-oldest test-services test-viewer screenshots lint
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed
@@ -21,6 +24,19 @@ test: $(VENV)/.installed-test
 # As root. The namespace has only loopback, so no server can reach anything, or be reached.
 test-services: $(VENV)/.installed-test $(VENV)/.installed-cloud $(VENV)/.installed-hpc
 	SEPDASK_SERVICES=1 unshare --net sh -c 'ip link set lo up && $(BIN)/python -m pytest --show-capture=stderr $(SERVICE_TESTS)'
+
+# .ci/install-desktop installs the system's part.
+test-viewer: .venv-viewer/.installed
+	$(ON_DESKTOP) -m pytest tests/viewer/test_window.py tests/viewer/test_web.py
+	$(ON_DESKTOP) -m benchmarks.viewer.painting
+
+screenshots: .venv-viewer/.installed
+	$(ON_DESKTOP) -m benchmarks.viewer.tutorial
+
+.venv-viewer/.installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-viewer
+	$(BIN)/uv pip install --quiet --python .venv-viewer --editable '.[test,napari,web]'
+	touch $@
 
 test-quick:
 	$(MAKE) test TESTS="$(QUICK_TESTS)"

@@ -4,8 +4,9 @@ import sys
 import tomllib
 from pathlib import Path
 
-# Tools for developers, and packages whose old releases take gigabytes.
-UNPINNED = {"test", "lint", "bench", "torch", "napari"}
+# Tools for developers, packages whose old releases take gigabytes, and the viewers, which have an
+# environment of their own.
+UNPINNED = {"test", "lint", "bench", "torch", "napari", "web"}
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = [found for name, found in project["optional-dependencies"].items() if name not in UNPINNED]

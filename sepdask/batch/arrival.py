@@ -39,7 +39,9 @@ def _change_times(path: Path) -> Iterator[float]:
     for file in (path, *inside):
         try:
             # Copying tools set the time of modification back, but cannot do so to that of change.
-            yield file.stat().st_ctime
+            # On Windows that is the time of creation, so both are needed.
+            status = file.stat()
+            yield max(status.st_ctime, status.st_mtime) if os.name == "nt" else status.st_ctime
         except FileNotFoundError:  # a copying tool has just renamed its temporary file
             yield file.parent.stat().st_ctime
 

@@ -99,8 +99,9 @@ def _images_in(job: JobFile, location: str) -> list[Input]:
 
 def _has_archived(job: JobFile, pattern: str) -> bool:
     """Whether there are results of an input that ``pattern`` once matched."""
-    prefix = WILDCARD.split(without_credentials(pattern).removeprefix(f"{job.folder}/"))[0]
-    inputs = (receipt.input.removeprefix(f"{job.folder}/") for receipt in _archived(job, ()))
+    folder = f"{job.folder.as_posix()}/"
+    prefix = WILDCARD.split(without_credentials(pattern).removeprefix(folder))[0]
+    inputs = (receipt.input.removeprefix(folder) for receipt in _archived(job, ()))
     return any(location.startswith(prefix) for location in inputs)
 
 
@@ -156,7 +157,8 @@ def _expand(prefix: str, pattern: str) -> Iterable[str]:
 def _glob(prefix: str, pattern: str) -> Iterable[str]:
     if is_url(pattern):
         return glob_urls(pattern)
-    return glob_paths(Path(prefix or "/"), Path(pattern.lstrip("/")).parts)
+    root = Path(pattern).anchor  # "/" or a drive, if there is no prefix
+    return glob_paths(Path(prefix or root), Path(pattern).relative_to(root).parts)
 
 
 def _used_by_steps(job: JobFile, matches: list[str]) -> set[str]:

@@ -11,6 +11,7 @@ from string import Formatter
 from sepdask.errors import InputError, one_of, without_credentials
 from sepdask.io.readers.channels import BRACES
 from sepdask.storage.access import store_of
+from sepdask.storage.local import with_slashes
 from sepdask.storage.locations import locate
 
 IMAGE_PLACEHOLDERS = ("well", "field", "position")
@@ -27,24 +28,24 @@ def is_url(location: str) -> bool:
 
 def anchored(text: str, folder: Path) -> tuple[str, str]:
     """Split a place into a prefix, in which no character is special, and what the user wrote."""
-    text = text.removeprefix("file://")
+    text = with_slashes(text.removeprefix("file://"))
     if is_url(text) or Path(text).is_absolute():
         return "", text
     if text.startswith("~"):
         user, _, rest = text.partition("/")
         if (home := os.path.expanduser(user)) != user:  # noqa: PTH111 (Path raises if unknown)
-            return f"{home}/", rest
-    return f"{folder}/", text
+            return f"{with_slashes(home)}/", rest
+    return f"{folder.as_posix()}/", text
 
 
 def tidy(location: str) -> str:
     """Without ``.`` and spare slashes. ``..`` stays, as it may follow a link."""
-    return location.rstrip("/") if is_url(location) else str(Path(location))
+    return location.rstrip("/") if is_url(location) else Path(location).as_posix()
 
 
 def identity(location: str) -> str:
     """The same for two spellings of one place."""
-    return location if is_url(location) else os.path.realpath(location)
+    return location if is_url(location) else with_slashes(os.path.realpath(location))
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Input:
 
     def placeholders(self) -> dict[str, str]:
         path = without_credentials(self.path).partition("?")[0]
-        path = path if is_url(self.path) else os.path.normpath(self.path)
+        path = path if is_url(self.path) else with_slashes(os.path.normpath(self.path))
         if READING_SUFFIX.search(path) and not locate(self.path).exists():
             path = READING_SUFFIX.sub("", path)
         *_, parent, name = "", *path.rstrip("/").split("/")

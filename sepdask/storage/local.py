@@ -43,6 +43,11 @@ def expand_path(given: str | os.PathLike[str]) -> Path:
     return path
 
 
+def with_slashes(location: str) -> str:
+    """Return a path with / between its parts, as Windows also takes it. A URL stays as it is."""
+    return location if "://" in location else location.replace(os.sep, "/")
+
+
 def real_path(given: str | os.PathLike[str]) -> Path:
     """Return `expand_path` of a path, made absolute and with its links followed."""
     return Path(os.path.realpath(expand_path(given)))

@@ -17,7 +17,7 @@ WILDCARD = re.compile(r"[*?]|\[.+\]")
 def glob_paths(folder: Path, parts: Sequence[str]) -> Iterator[str]:
     """Yield the matching paths. Unlike glob, skip zarr stores and fail on unreadable folders."""
     if not parts:
-        yield str(folder)
+        yield folder.as_posix()
         return
     part, *rest = parts
     try:

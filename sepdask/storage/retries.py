@@ -30,6 +30,8 @@ _TRANSIENT_ERRNOS = {
     errno.ESTALE,
     getattr(errno, "EREMOTEIO", errno.EIO),  # only Linux has it
 }
+# Windows refuses to replace or remove a file while a viewer or a virus scanner has it open.
+_TRANSIENT_WINERRORS = {5, 32, 33}
 # Every server error but "not implemented", "version not supported" and "insufficient storage".
 _TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501, 505, 507}
 LOST_CONNECTIONS = {
@@ -73,6 +75,7 @@ def is_transient(error: BaseException | None) -> bool:
         return False
     return (
         getattr(error, "errno", None) in _TRANSIENT_ERRNOS
+        or getattr(error, "winerror", None) in _TRANSIENT_WINERRORS
         or http_status(error) in _TRANSIENT_STATUSES
         or is_kind(error, LOST_CONNECTIONS | {"ClientPayloadError"})
         or is_transient(error.__cause__)

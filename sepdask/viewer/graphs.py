@@ -63,7 +63,9 @@ def open_graph(source: str, over: Layer | None = None) -> Graph:
     if frames is not None:
         lines = np.dstack([np.repeat(frames[:, None], 2, axis=1), lines])
         place = Placement(f"t{axes}", (1, *place.scale), (0, *place.origin), place.in_micrometres)
-    return Graph(f"{short_name(source)}: graph", _cut_at_slices(lines) if ndim == 3 else lines, place)
+    return Graph(
+        f"{short_name(source)}: graph", _cut_at_slices(lines) if ndim == 3 else lines, place
+    )
 
 
 def open_points(source: str, over: Layer) -> Graph:

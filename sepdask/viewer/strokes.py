@@ -17,6 +17,7 @@ from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import Image
 from sepdask.io.output.ome import class_colour
 from sepdask.storage.local import atomic_write, sync_folder
+from sepdask.storage.retries import with_retries
 from sepdask.viewer.arrays import shown_shape
 
 BACKGROUND = 1
@@ -105,8 +106,7 @@ class Strokes:
         for cell in changed:
             file = self.path / "0" / ".".join(map(str, ("c", *cell)))
             if cell in self._shown:
-                with atomic_write(file) as draft:
-                    draft.write_bytes(Zstd(1, checksum=True).encode(_dense(self._shown[cell])))
+                _write(file, Zstd(1, checksum=True).encode(_dense(self._shown[cell])))
             else:
                 file.unlink(missing_ok=True)
                 sync_folder(file.parent)
@@ -234,5 +234,12 @@ def _sparse(plane: np.ndarray) -> Marks:
 
 
 def _write_json(path: Path, node: Mapping[str, Any]) -> None:
-    with atomic_write(path) as draft:
-        draft.write_text(json.dumps({"zarr_format": 3, **node}, indent=2), encoding="utf-8")
+    _write(path, json.dumps({"zarr_format": 3, **node}, indent=2).encode())
+
+
+def _write(path: Path, content: bytes) -> None:
+    def write() -> None:
+        with atomic_write(path) as draft:
+            draft.write_bytes(content)
+
+    with_retries(write)  # on Windows, training may have the old file open

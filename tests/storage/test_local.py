@@ -1,12 +1,15 @@
 import errno
+import os
 import zipfile
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 import sepdask as sd
-from sepdask.storage.local import atomic_write, expand_path
+from sepdask.storage.local import atomic_write, expand_path, with_slashes
+from sepdask.storage.retries import is_transient
 
 
 def test_a_draft_replaces_the_file_only_if_it_is_finished(tmp_path):
@@ -65,3 +68,12 @@ def test_a_model_is_not_named_like_another_format_and_spares_a_foreign_zip(tmp_p
         file.writestr("meta.json", "{}")
     with pytest.raises(sd.InputError, match="never replaced"):
         make_model().save(tmp_path / "theirs.zip")
+
+
+def test_what_differs_on_windows(monkeypatch):
+    in_use = PermissionError(errno.EACCES, "The file is being used by another process")
+    assert not is_transient(in_use) and with_slashes(r"a\b.tif") == r"a\b.tif".replace(os.sep, "/")
+    in_use.winerror = 32
+    assert is_transient(in_use)
+    monkeypatch.setattr("sepdask.storage.local.os", SimpleNamespace(sep="\\"))
+    assert with_slashes(r"C:\scans\a.nd2\2") == "C:/scans/a.nd2/2"

@@ -64,6 +64,9 @@ class LocalFolder(OutputFolder):
                 draft.write_json(key, document)
             if not all((draft.path / key).exists() for key in documents):
                 raise _swept(draft.path)
+            if os.name == "nt":  # which renames onto no folder, not even an empty one
+                with suppress(OSError):
+                    self.path.rmdir()
             draft.path.rename(self.path)
         except OSError:
             if self.is_vacant():

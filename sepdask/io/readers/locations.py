@@ -25,7 +25,7 @@ from sepdask.io.readers.formats.n5 import is_n5, read_n5_views
 from sepdask.io.readers.series import PARTIAL, count_images, pick_image
 from sepdask.io.readers.signatures import SIGNATURE_LENGTH, reader_for, unknown_format
 from sepdask.io.readers.zarr.images import read_zarr
-from sepdask.storage.local import real_path
+from sepdask.storage.local import real_path, with_slashes
 from sepdask.storage.locations import Url, locate
 from sepdask.storage.retries import StoreError
 from sepdask.storage.stores import is_refusal
@@ -37,7 +37,7 @@ _NUMBERED = re.compile(rf"(?P<parent>.+)/(?P<number>\d+)(?P<rest>(/{PARTIAL})?)/
 
 def read_location(location: str, level: int | None) -> RawImage:
     """Open what is at a path or URL, which may end in the number of one position or tile."""
-    location = location.removeprefix("file://")
+    location = with_slashes(location.removeprefix("file://"))
     try:
         stored = _read(location, level)
     except MissingInputError:

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -16,6 +17,7 @@ from numba.core.registry import cpu_target
 
 TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU name, features
 
+_CACHES = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
 _KERNELS = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from sepdask\.kernels([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
@@ -50,7 +52,7 @@ def cache_folder(function: Callable[..., Any]) -> Path:
     # numba notices changes to a function's own file only, and nodes with different CPUs can
     # race for one index. So each version of the code gets a folder for each CPU.
     key = f"{_source_digest(Path(inspect.getfile(function)))} {TARGET} {numba.__version__}"
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(_CACHES)  # noqa: PTH111
     root = getattr(config, "CACHE_DIR", "") or home
     return Path(root, "sepdask", hashlib.sha256(key.encode()).hexdigest()[:16])
 

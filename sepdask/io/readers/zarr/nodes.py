@@ -91,7 +91,7 @@ def path_of(node: zarr.Array | zarr.Group) -> str:
 def location_of(node: zarr.Array | zarr.Group) -> str:
     """Return the path or URL of a node, in any kind of store."""
     if folder := folder_of(node):
-        return str(folder)
+        return folder.as_posix()
     if isinstance(node.store, UrlStore):
         path, mark, query = node.store.location.partition("?")
         return f"{path}/{node.path}".rstrip("/") + mark + query
