@@ -221,6 +221,9 @@ def _keep_signal_handler(number: signal.Signals) -> Iterator[None]:
 @contextmanager
 def _stop_on_sighup() -> Iterator[None]:
     """Treat SIGHUP as SIGTERM, or a dropped SSH session would leave the jobs in the queue."""
+    if sys.platform == "win32":  # which has no such signal
+        yield
+        return
     with _keep_signal_handler(signal.SIGHUP):
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
