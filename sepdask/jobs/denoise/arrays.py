@@ -10,6 +10,7 @@ from sepdask.cluster.resources import usable_cores
 from sepdask.engine.options import RunOptions, on_demand
 from sepdask.errors import InputError
 from sepdask.geometry import Region
+from sepdask.io.image.label_values import refuse_mask_without_zero
 from sepdask.io.image.lazy import unmodified_source
 from sepdask.jobs.denoise.spec import Denoise
 from sepdask.jobs.denoise.task import DenoiseTask, task_for
@@ -32,6 +33,7 @@ def denoise_array(spec: Denoise) -> Any:
     if given := [name for name, v in values.items() if v is not None and v is not False]:
         raise InputError(f"{' and '.join(given)} cannot be used without out. Give out, or drop it.")
     task = task_for(spec)
+    refuse_mask_without_zero(task.mask)
     with on_demand(options, (task.image, task.mask)) as cluster:
         task = task.with_estimates(task.estimate(cluster, Region.whole(task.image.spatial_shape)))
     return _denoised_like(spec.image, task, spec.workers or usable_cores())

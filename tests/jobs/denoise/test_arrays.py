@@ -272,3 +272,8 @@ def test_stabilising_helps_with_photon_noise():
 def test_refusals(options, message):
     with pytest.raises(sd.InputError, match=message):
         sd.denoise(**{"image": np.zeros((16, 16))} | options)
+
+
+def test_a_mask_of_ones_and_twos_is_refused():
+    with pytest.raises(sd.InputError, match="but no 0"):
+        sd.denoise(np.ones((16, 16)), sigma=1, mask=np.eye(16, dtype="u1") + 1)
