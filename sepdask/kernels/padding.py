@@ -97,7 +97,7 @@ def zeros_are_padding(boxes: Iterable[np.ndarray]) -> bool:
         others.append(height[height > 0])
         if (padding := find_padding(data)) is not None:
             borders.append(height[_beside(padding) & (height > 0)])
-            n_stray += np.count_nonzero((height == 0) & ~padding)
+            n_stray += int(np.count_nonzero((height == 0) & ~padding))
     other, border = np.concatenate(others), np.concatenate(borders)
     if not border.size:
         return True

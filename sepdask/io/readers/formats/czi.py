@@ -130,6 +130,8 @@ def read_czi(path: Location, inner: str) -> RawImage:
             f"{place} has several tiles at one place, of which only the last would be seen. "
             "Give the number of one, or stitch it in ZEN."
         )
+    if parts[number].is_one_tile and len({tile.box for tile in tiles}) > 1:
+        raise InputError(f"The planes of {place} differ in size. Give {path / _MOSAIC} instead.")
     pixels = CziReader(path, parts[number])
     loops = pixels.shape[: len(pixels.indices)]
     done = completed(place, loops, _count_planes(pixels, tiles), is_asked=is_partial(inner))

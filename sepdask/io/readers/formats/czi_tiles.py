@@ -41,7 +41,7 @@ def decode(file: IO[bytes], entry: Subblock, shape: Shape, dtype: np.dtype) -> n
     header = struct.calcsize(_SIZES) + struct.calcsize(_ENTRY)
     header = max(header + entry.n_dimensions * _DIMENSION_BYTES, _MIN_TILE_HEADER)
     file.seek(start + header + metadata_size)
-    data = file.read(size)
+    data: bytes | bytearray = file.read(size)
     if entry.compression == _JPEG_XR:
         return imagecodecs.jpegxr_decode(data).reshape(*shape, -1)[..., ::-1]
     if entry.compression in (_ZSTD, _ZSTD_WITH_HEADER):

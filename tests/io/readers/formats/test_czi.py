@@ -70,6 +70,14 @@ def test_tiles_that_overlap_or_leave_gaps_are_separate_images(tmp_path, check, s
         check(path / "mosaic", placed, "czyx")
 
 
+def test_a_tile_whose_planes_differ_in_size_is_refused(tmp_path):
+    with czi.create_czi(str(tmp_path / "a.czi")) as file:
+        for z, tile in np.ndindex(2, 2):
+            file.write(VALUES[0, 0, 0, z:], (9 * tile, 0), {"Z": z})
+    with pytest.raises(sd.InputError, match="differ in size"):
+        as_image(tmp_path / "a.czi/1")
+
+
 def test_a_tile_in_colour_is_red_green_blue(tmp_path, check):
     with czi.create_czi(str(tmp_path / "a.czi")) as file:
         for tile, rgb in enumerate(VALUES[0]):
