@@ -39,7 +39,7 @@ def by_kimimaro(source, folder):
 
     trees = kimimaro.skeletonize(
         zarr.open(source)[...],
-        teasar_params=kimimaro.DEFAULT_TEASAR_PARAMS | {"const": 10},
+        teasar_params={"scale": 1.5, "const": 10, "pdrf_scale": 100000, "pdrf_exponent": 4},
         dust_threshold=0,
         fix_branching=False,
         progress=False,

@@ -86,6 +86,8 @@ class OutputArray:
     n_channels: int
     spatial_shape: Shape
     tiling: ShardLayout
+    is_sparse: bool = False
+    """Nearly all zeros, which compress faster if the bits in a shard are not shuffled."""
 
     @property
     def shards(self) -> ShardGrid:
@@ -110,7 +112,7 @@ class OutputArray:
         compression = {
             "cname": "lz4",
             "clevel": _LZ4_LEVEL,
-            "shuffle": "bitshuffle",
+            "shuffle": "noshuffle" if self.is_sparse else "bitshuffle",
             "typesize": self.dtype.itemsize,
             "blocksize": 0,
         }
@@ -164,7 +166,7 @@ class OutputArray:
             for box in Grid(self.tiling.shard, self.tiling.chunk):
                 part = plane[box.slices]
                 if not is_repeated or part.shape not in encoded:
-                    compressed = _compressed(part, buffer)
+                    compressed = _compressed(part, buffer, is_sparse=self.is_sparse)
                     encoded[part.shape] = compressed and with_checksum(compressed)
                 yield encoded[part.shape]
 
@@ -225,14 +227,16 @@ class OutputArray:
         return np.frombuffer(blosc.decompress(stored), self.dtype.newbyteorder("<"))
 
 
-def _compressed(values: np.ndarray, chunk: np.ndarray) -> bytes:
+def _compressed(values: np.ndarray, chunk: np.ndarray, *, is_sparse: bool = False) -> bytes:
     """Return ``values`` compressed, after padding them in ``chunk``. All zeros give no bytes."""
     if values.size < chunk.size:
         chunk[...] = 0
     chunk[Region.whole(values.shape).slices] = values
     if not chunk.view(np.uint8).max():
         return b""
-    return blosc.compress(chunk, b"lz4", _LZ4_LEVEL, blosc.BITSHUFFLE)
+    return blosc.compress(
+        chunk, b"lz4", _LZ4_LEVEL, blosc.NOSHUFFLE if is_sparse else blosc.BITSHUFFLE
+    )
 
 
 def array_metadata(

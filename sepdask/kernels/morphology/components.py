@@ -12,7 +12,7 @@ import numpy as np
 
 from sepdask.geometry import Region, Shape
 from sepdask.kernels.codegen.jit import helper, kernel
-from sepdask.kernels.morphology.runs import find_runs
+from sepdask.kernels.morphology.runs import find_runs, runs_between
 
 # The rows that come before a row and touch it, as steps in z and y.
 _ROWS_BEFORE = ((0, -1), (-1, 0), (-1, -1), (-1, 1))
@@ -104,11 +104,15 @@ class Runs:
 class Pieces(Runs):
     """The components of each value but 0 in ``values`` (z, y, x), numbered by their first voxels.
 
-    Two voxels touch if they differ by one along at most ``connectivity`` axes.
+    Two voxels touch if they differ by one along at most ``connectivity`` axes. With ``of_zeros``,
+    the components are those of 0 instead.
     """
 
-    def __init__(self, values: np.ndarray, connectivity: int) -> None:
+    def __init__(self, values: np.ndarray, connectivity: int, *, of_zeros: bool = False) -> None:
         rows, spans, found = find_runs(values)
+        if of_zeros:
+            rows, spans = runs_between(rows, spans, values.shape[2])
+            found = np.zeros(len(spans), found.dtype)
         pieces, firsts = _join(rows, spans, found, values.shape[1], connectivity)
         own = found[firsts].view(values.dtype)
         super().__init__(values.shape, rows, spans, pieces.astype(np.int32), own)

@@ -62,3 +62,20 @@ def _spans(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray
                 if is_open:
                     spans[run, 0], found[run] = at, line[at]
     return spans, found
+
+
+@kernel
+def runs_between(rows: np.ndarray, spans: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows and spans of the runs of 0, given those of the rest."""
+    starts, gaps = np.zeros_like(rows), np.empty((len(spans) + len(rows), 2), np.int32)
+    count = 0
+    for row in range(len(rows) - 1):
+        start = 0
+        for run in range(rows[row], rows[row + 1]):
+            gaps[count, 0], gaps[count, 1] = start, spans[run, 0]
+            count += spans[run, 0] > start
+            start = spans[run, 1]
+        gaps[count, 0], gaps[count, 1] = start, length
+        count += length > start
+        starts[row + 1] = count
+    return starts, gaps[:count]

@@ -8,9 +8,10 @@ from sepdask.kernels.codegen.jit import helper, kernel
 
 _Vector = tuple[float, float, float]
 
-_RAYS = 16
+_RAYS = 8
 _FURTHEST = 2.0  # times a section's median ray; beyond that a ray has run into another tube
-_ANGLES = (np.arange(_RAYS) + 0.5) * 2 * np.pi / _RAYS
+# Turned by a quarter of a step, they do as well as twice as many on a section that is symmetric.
+_ANGLES = (np.arange(_RAYS) + 0.25) * 2 * np.pi / _RAYS
 _IN_3D, _IN_2D = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)]), np.array([[1.0, 0], [-1, 0]])
 
 

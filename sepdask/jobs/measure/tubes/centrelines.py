@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sepdask.geometry import Region, Shape
-from sepdask.jobs.measure.tubes.holes import without_cavities
+from sepdask.jobs.measure.tubes.holes import fill_cavities
 from sepdask.jobs.measure.tubes.skeleton import Skeleton, smoothing
 from sepdask.kernels.morphology.sections import ray_lengths, section_radii
 from sepdask.kernels.morphology.thinning import thin
@@ -49,10 +49,11 @@ def find_centrelines(
     """Trace ``box`` in a 2D or 3D ``mask`` of its ``context``. Voxels count from the box's corner.
 
     ``bridged`` may add voxels and edges to the skeleton of a mask, after those that it has.
+    The mask may be changed.
     """
     ndim, mask = mask.ndim, np.require(mask[(None,) * (3 - mask.ndim)], bool, ["C", "W"])
     spacing = np.append(spacing.min(), spacing)[-3:]
-    mask = without_cavities(mask, spacing, max_radius, ndim)
+    fill_cavities(mask, spacing, max_radius, ndim)
     deepest = max_radius + spacing.min()  # a depth is to the centre of a voxel outside
     thinned = thin(mask, spacing, (0, *context.start)[-3:], deepest + spacing.min())
     plain = Skeleton.of(*thinned, spacing).without_spurs().without_spurs()

@@ -8,13 +8,11 @@ _LARGEST_PINHOLE = 4  # pixels
 _SAMPLED_PLANES = 24
 
 
-def without_cavities(
-    mask: np.ndarray, spacing: np.ndarray, max_radius: float, ndim: int
-) -> np.ndarray:
+def fill_cavities(mask: np.ndarray, spacing: np.ndarray, max_radius: float, ndim: int) -> None:
     """Fill closed cavities, around which thinning would keep a surface. In 2D, only pinholes."""
-    most = _LARGEST_PINHOLE if ndim == 2 else mask.size
-    holes, fits = _enclosed((~mask).view(np.uint8), 2 * max_radius / spacing[-ndim:], most)
-    return mask | holes.paint(fits).view(bool) if fits.any() else mask
+    holes, most = Pieces(mask, 1, of_zeros=True), _LARGEST_PINHOLE if ndim == 2 else mask.size
+    is_cavity = _is_enclosed(holes, 2 * max_radius / spacing[-ndim:], most)
+    holes.paint_into(mask.view(np.uint8), (0, 0, 0), is_cavity)
 
 
 def lumens(mask: np.ndarray, spacing: np.ndarray, max_radius: float) -> np.ndarray:
@@ -45,16 +43,13 @@ def lumen_voxels(mask: np.ndarray, spacing: np.ndarray, max_radius: float) -> in
 def _in_planes(planes: np.ndarray, widest: np.ndarray) -> np.ndarray:
     background = np.ascontiguousarray(~planes).view(np.uint8)
     background[::2] *= 2  # so that no hole joins those of the next plane
-    holes, fits = _enclosed(background, widest, planes.size)
-    return holes.paint(fits).view(bool)
-
-
-def _enclosed(
-    background: np.ndarray, widest: np.ndarray, most_voxels: int
-) -> tuple[Pieces, np.ndarray]:
-    """Return the components, and which touch no edge along the last axes and fit ``widest``."""
     holes = Pieces(background, 1)
+    return holes.paint(_is_enclosed(holes, widest, planes.size)).view(bool)
+
+
+def _is_enclosed(holes: Pieces, widest: np.ndarray, most_voxels: int) -> np.ndarray:
+    """Return 1 for each hole that, along the last axes, touches no edge and fits in ``widest``."""
     voxels, starts, stops, _ = holes.geometry()
-    is_enclosed = ((starts > 0) & (stops < background.shape))[:, -len(widest) :]
+    is_enclosed = ((starts > 0) & (stops < holes.shape))[:, -len(widest) :]
     fits = (is_enclosed & ((stops - starts)[:, -len(widest) :] <= widest)).all(axis=1)
-    return holes, (fits & (voxels <= most_voxels)).view(np.uint8)
+    return (fits & (voxels <= most_voxels)).view(np.uint8)

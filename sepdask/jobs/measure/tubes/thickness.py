@@ -11,7 +11,9 @@ from sepdask.errors import InputError
 from sepdask.geometry import Grid, Region
 from sepdask.io.image.lazy import grouped_chunks
 from sepdask.jobs.measure.selection import Selection
-from sepdask.jobs.measure.tubes.holes import lumens, without_cavities
+from sepdask.jobs.measure.tubes.holes import fill_cavities, lumens
+from sepdask.kernels.downsample import highest
+from sepdask.kernels.morphology.components import Pieces
 from sepdask.kernels.morphology.depths import depths_of
 
 # In units of the voxel's shortest side.
@@ -56,6 +58,8 @@ def _radius_in(
     spacing = np.abs(selection.spacing)
     spacing = spacing / spacing.min()
     reach = radius + 2
+    if not hollow and _is_thin(selection.objects(selection.read(box, frame)), spacing, radius):
+        return radius
     while True:
         halo = np.ceil((reach + 3 * radius * hollow) / spacing).astype(int).tolist()
         context = box.grown(halo, selection.source.spatial_shape)
@@ -65,13 +69,8 @@ def _radius_in(
         if hollow:
             mask |= lumens(mask, spacing, radius)
         volume, steps = mask[(None,) * (3 - mask.ndim)], np.append(1.0, spacing)[-3:]
-        volume = without_cavities(volume, steps, radius, mask.ndim)
-        # A deep voxel lies within one diagonal of a voxel of this sample, which is nearly as deep.
-        strides = np.where(steps < 2, 2, 1)
-        sample = volume[*(slice(None, None, stride) for stride in strides)]
-        slack = float(np.linalg.norm((strides - 1) * steps))
-        if depths_of(sample, strides * steps, reach).max(initial=0) + slack < radius + 1:
-            return radius
+        volume = np.ascontiguousarray(volume)
+        fill_cavities(volume, steps, radius, mask.ndim)
         depths = np.zeros(mask.shape, np.float32)
         depths[volume.reshape(mask.shape)] = depths_of(volume, steps, reach)
         # A depth runs to the centre of a voxel outside, so it exceeds the radius by up to one.
@@ -79,3 +78,19 @@ def _radius_in(
         if deepest < reach or reach > limit:
             return radius if deepest < radius + 1 else math.ceil(deepest)
         reach = min(2 * reach, limit + 1)
+
+
+def _is_thin(objects: np.ndarray, spacing: np.ndarray, radius: int) -> bool:
+    """Whether a block alone, on a coarser grid, shows that it is nowhere deeper than ``radius``.
+
+    Each step errs towards deeper: widening the mask to that grid, taking all outside the block for
+    foreground, and filling any background that could be a part of a cavity.
+    """
+    factors = np.where(spacing < 2, 2, 1)
+    coarse = highest(objects != 0, tuple(factors))
+    coarse = np.ascontiguousarray(coarse[(None,) * (3 - coarse.ndim)])
+    steps, holes = np.append(1.0, factors * spacing)[-3:], Pieces(coarse, 1, of_zeros=True)
+    _, starts, stops, _ = holes.geometry()
+    is_small = ((stops - starts - 1) * steps <= 2 * radius).all(axis=1)
+    holes.paint_into(coarse.view(np.uint8), (0, 0, 0), is_small.view(np.uint8))
+    return bool(depths_of(coarse, steps, radius + 2).max(initial=0) < radius + 1)

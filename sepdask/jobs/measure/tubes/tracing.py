@@ -71,7 +71,7 @@ class Tracer:
         )
         tracing = Stage(STAGE, (tiles,), self._tracing_work(), self.compute, title="Tracing tubes")
         axes = source.axes.replace("c", "")
-        radii = OutputArray("0", np.dtype("f4"), axes, frames, 1, shape, tiling)
+        radii = OutputArray("0", np.dtype("f4"), axes, frames, 1, shape, tiling, is_sparse=True)
         paint = partial(_paint, Packs(pyramid.folder, tracing.record))
         finest = partial(paint, (1,) * len(shape))
         levels = pyramid.stages(Stage("radii", (radii,), self.work, finest), [[highest]])
