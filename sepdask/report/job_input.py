@@ -26,7 +26,9 @@ def find_input(
     """Return the ``given`` image, else the recorded one if unchanged, else the reason."""
     job, start, whole = _first_job(own, result.spatial_shape)
     recorded = job.get("image") or {}
-    is_named = job["kind"] in ("segment", "denoise")
+    # Centrelines are drawn over their mask if nothing is known of its image.
+    masks = ("tubes", "objects") if own["job"]["kind"] == "tubes" else ()
+    is_named = job["kind"] in ("segment", "denoise", *masks)
     if not (is_named and recorded.get("location")) and own["job"].get("intensity"):
         job, recorded, is_named = own["job"], own["job"]["intensity"], True
         start, whole = _corner(recorded, len(start)), None

@@ -43,11 +43,12 @@ class ObjectSizes:
                 "% of the total",
             ),
         }
-        found = [Panel.of(name, _plot(edges, *plot, measure)) for name, plot in plots.items()]
+        found = [Panel.of(name, histogram(edges, *plot, measure)) for name, plot in plots.items()]
         return [Row("Of all objects. Merged ones form a second hump or a tail to the right", found)]
 
 
-def _plot(edges: np.ndarray, heights: np.ndarray, name: str, measure: str) -> np.ndarray:
+def histogram(edges: np.ndarray, heights: np.ndarray, name: str, measure: str) -> np.ndarray:
+    """Return the pixels of a histogram on a logarithmic axis."""
     figure = Figure(figsize=(4.8, 3), dpi=100, layout="constrained")
     axes = figure.subplots()
     axes.stairs(heights, edges, fill=True, color="#0072b2")

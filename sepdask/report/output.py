@@ -28,6 +28,7 @@ from sepdask.report.objects import ObjectSizes, objects_close_up
 from sepdask.report.output_pictures import Input
 from sepdask.report.panels import Legend, Row
 from sepdask.report.sample import Piece, ReportSample
+from sepdask.report.tubes import TubeFigures, tubes_close_up, tubes_overview
 
 _LONGEST_VALUE = 400
 
@@ -42,6 +43,7 @@ def output_content(
     level: int | None,
     seed: int,
     sizes: ObjectSizes | None = None,
+    tubes: TubeFigures | None = None,
 ) -> dict[str, Any]:
     own, kind = inventory.attributes, inventory.attributes["job"]["kind"]
     done = {record.stage: record.finished(folder) for record in inventory.records}
@@ -53,7 +55,7 @@ def output_content(
     has_labels = legend and own.get("probabilities") != "none"
     levels = list(_levels(f"{folder}{SEGMENTATION if has_labels else ''}"))
     result, record = levels[0], next(r for r in inventory.records if r.arrays[0].path == "0")
-    has_input = legend or kind in ("denoise", "objects")
+    has_input = legend or kind in ("denoise", "objects", "tubes")
     found = find_input(own, result, image, axes, level) if has_input else ""
     finest = _Finest(
         result,
@@ -81,7 +83,11 @@ def output_content(
     if sizes:
         content["headlines"] = {"objects": f"{sizes.counts.sum():,}"} | content["headlines"]
     channels = range(min(result.n_channels, panels.MAX_CHANNELS))
-    if finished:
+    if tubes:
+        content["headlines"] = tubes.totals | content["headlines"]
+        content["histograms"] = tubes.histograms(result)
+        content["overview"] = [tubes_overview(levels, finest.image)]
+    elif finished:
         content["overview"] = [
             pictures.overview(levels[-1], legend, c, as_mask=kind == "objects") for c in channels
         ]
@@ -94,6 +100,8 @@ def output_content(
         content |= parts
     elif finest.sample.pieces and kind == "objects":
         content["close_ups"] = finest.objects()
+    elif finest.sample.pieces and kind == "tubes":
+        content["close_ups"] = finest.tubes()
     elif finest.sample.pieces:
         content["close_ups"] = [finest.values(channel) for channel in channels]
     if run and run.voxels:
@@ -145,6 +153,16 @@ class _Finest:
             rows.setdefault(place, Row(f"{title}: {place}", shown))
         return list(rows.values())
 
+    def tubes(self) -> list[Row]:
+        """Return close-ups of centrelines."""
+        sizes = np.array([[box.size] for _, box in self.sample.pieces])
+        examples = _example_pieces(self.sample, sizes - self.sample.class_counts(self.result, [0]))
+        rows = (
+            tubes_close_up(self.result, box, self._finished_around(frame, box), frame, self.image)
+            for _, (frame, box) in examples
+        )
+        return list({row.title: row for row in rows}.values())
+
     def values(self, channel: int) -> Row:
         """Return a close-up of one channel, where it has most contrast."""
         some = self.sample.pieces[:: -(-len(self.sample.pieces) // 32)]
@@ -154,9 +172,12 @@ class _Finest:
         return Row(f"Channel {channel}: {panels.place_of(self.result, plane, frame)}", shown)
 
     def _plane(self, frame: int, box: Region, centre: np.ndarray) -> Region:
-        _, shard = self.shards.locate(self.shards.number(frame, self.shards.index(box)))
-        within = Region.whole(self.result.spatial_shape) if self.done.all() else shard
+        within = self._finished_around(frame, box)
         return panels.plane_around(np.add(box.start, centre).tolist(), within)
+
+    def _finished_around(self, frame: int, box: Region) -> Region:
+        _, shard = self.shards.locate(self.shards.number(frame, self.shards.index(box)))
+        return Region.whole(self.result.spatial_shape) if self.done.all() else shard
 
     def _how_counted(self, voxels: int) -> str:
         where = "at full resolution" if self.done.all() else "of the finished shards"

@@ -10,6 +10,7 @@ import numpy as np
 
 from sepdask.errors import InputError, OutputExistsError
 from sepdask.io.labels.points import is_points
+from sepdask.io.labels.traces import is_trace
 from sepdask.jobs.evaluate.class_pairs import pair_classes
 from sepdask.jobs.evaluate.comparison import open_comparison
 from sepdask.jobs.evaluate.connectivity import centreline_dice
@@ -19,6 +20,7 @@ from sepdask.jobs.evaluate.metrics import (
 from sepdask.jobs.evaluate.predictions import Prediction
 from sepdask.jobs.evaluate.spec import Evaluate
 from sepdask.jobs.evaluate.tally import name_classes, scores_from, take_tally
+from sepdask.jobs.evaluate.traced_truth import open_traced_truth
 from sepdask.storage.local import atomic_write, file_destination
 
 _NOTHING_TO_CUT = (
@@ -35,7 +37,10 @@ def run(spec: Evaluate) -> Scores:
             "Points, iou and distance are for scoring objects. Add --objects (objects=True)."
         )
     curves = None if spec.curves is None else _curves_destination(spec.curves)
-    inputs = open_comparison(spec.prediction, spec.truth, spec.mask, **spec.reading)
+    if not is_trace(spec.truth) and (spec.trace_units or spec.offset is not None):
+        raise InputError("trace_units and offset are for an SWC trace or points. Leave them out.")
+    truth = open_traced_truth(spec) if is_trace(spec.truth) else spec.truth
+    inputs = open_comparison(spec.prediction, truth, spec.mask, **spec.reading)
     inputs = inputs.within(spec.region)
     if spec.threshold is not None:
         inputs = replace(inputs, threshold=_check_threshold(spec.threshold))

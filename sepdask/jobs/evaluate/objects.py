@@ -26,6 +26,7 @@ from sepdask.io.image.lazy import grouped_chunks
 from sepdask.io.image.opening import as_image, open_aligned
 from sepdask.io.image.views import cropped
 from sepdask.io.labels.points import Points, is_points, read_points
+from sepdask.io.labels.traces import is_trace
 from sepdask.jobs.evaluate.comparison import open_comparison
 from sepdask.jobs.evaluate.matching import ObjectScores, matched_by_distance, overlap_scores
 from sepdask.jobs.evaluate.spec import Evaluate
@@ -82,13 +83,14 @@ def _points_in(spec: Evaluate, whole: Image) -> Points:
     """Return the true points in the box that is scored, counted from its corner."""
     preview, box = OutputRegion.recorded_in(whole), OutputRegion.of(whole, spec.region).box
     box, shape = (box.shifted(preview.box.start), preview.whole) if preview else (box, None)
-    offset = spec.offset[0] if np.ndim(spec.offset) == 2 and len(spec.offset) == 1 else spec.offset
-    points = read_points(spec.truth, whole, offset, units=spec.trace_units, whole=shape)
+    points = read_points(spec.truth, whole, spec.shift, units=spec.trace_units, whole=shape)
     is_inside = ((points.voxels >= box.start) & (points.voxels < box.stop)).all(axis=1)
     return replace(points, places=points.places - box.start)[is_inside & points.is_object]
 
 
 def _check_options(spec: Evaluate, against_points: bool) -> None:
+    if is_trace(spec.truth):
+        raise InputError("An SWC trace is scored by its voxels. Leave --objects (objects=) out.")
     others = {"threshold": spec.threshold, "cl_dice": spec.cl_dice or None, "curves": spec.curves}
     others |= {"iou": spec.iou} if against_points else {"distance": spec.distance}
     if given := [name for name, value in others.items() if value is not None]:

@@ -21,7 +21,7 @@ class Evaluate(JobSpec["Scores | ObjectScores"], InputOptions, ClusterOptions):
     probability; or every class's, class axis first."""
     truth: ImageInput
     """A label image of the same shape, or of the whole image if the prediction is of a region.
-    It may also be Fiji ROIs, QuPath GeoJSON or a Labkit labeling.
+    It may also be Fiji ROIs, QuPath GeoJSON, a Labkit labeling or an SWC trace.
     Two masks need not use the same non-zero value."""
     _: KW_ONLY
     mask: ImageInput = None
@@ -45,9 +45,15 @@ class Evaluate(JobSpec["Scores | ObjectScores"], InputOptions, ClusterOptions):
     """How far a centroid may be from its point: micrometres, or voxels if unknown. By default
     the predicted objects' usual radius, and at least a voxel's diagonal."""
     trace_units: TraceUnits = None
-    """The units of points in CSV, which by default are voxels."""
+    """The units of an SWC trace, or of points in CSV, which by default are voxels."""
     offset: Offsets = None
-    """Shift the points by this many voxels."""
+    """Shift the trace or the points by this many voxels."""
+
+    @property
+    def shift(self) -> Any:
+        """The one offset, which the command line gives as a list of them."""
+        is_listed = isinstance(self.offset, list) and len(self.offset) == 1
+        return self.offset[0] if is_listed else self.offset
 
     def execute(self) -> "Scores | ObjectScores":
         if self.objects:

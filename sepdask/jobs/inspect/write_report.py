@@ -15,6 +15,9 @@ from sepdask.io.output.inventory import Inventory, take_inventory
 from sepdask.jobs.inspect.spec import WriteReport
 from sepdask.jobs.measure.objects.sizes import EDGES, merging_advice
 from sepdask.jobs.measure.objects.totals import Totals
+from sepdask.jobs.measure.tubes.graph import Graph
+from sepdask.jobs.measure.tubes.totals import Totals as TubeTotals
+from sepdask.jobs.measure.tubes.totals import described
 from sepdask.jobs.train.inputs import TrainingImages
 from sepdask.jobs.train.labels import label_sources, open_labels
 from sepdask.learn.sampling.labels import Labelling
@@ -26,6 +29,7 @@ from sepdask.report.model import Assessment, model_content
 from sepdask.report.objects import ObjectSizes
 from sepdask.report.output import output_content
 from sepdask.report.page import report_destination, write_page
+from sepdask.report.tubes import TubeFigures
 from sepdask.storage.local import expand_path
 
 
@@ -64,6 +68,7 @@ def run(spec: WriteReport) -> Path:
             level=spec.level,
             seed=spec.seed,
             sizes=_object_sizes(folder, inventory),
+            tubes=_tube_figures(folder, inventory),
         )
         write_page(path, "output.html", content)
         return path
@@ -120,6 +125,16 @@ def _object_sizes(folder: OutputFolder, inventory: Inventory) -> ObjectSizes | N
     sizes = totals.sizes() if sizes is None else sizes
     advice = merging_advice(sizes, job.get("split", "none")) if totals.merged else None
     return ObjectSizes(EDGES, sizes[0], sizes[1], advice)
+
+
+def _tube_figures(folder: OutputFolder, inventory: Inventory) -> TubeFigures | None:
+    if inventory.attributes["job"]["kind"] != "tubes" or not inventory.finished:
+        return None
+    graph = Graph.of_output(folder)
+    lengths, weighted, _ = graph.measures[graph.measures[:, 0] > 0].T
+    counts = graph.counts() if len(lengths) else None
+    totals = described(TubeTotals.of(graph).whole(), counts, graph.selection.unit)
+    return TubeFigures(totals, lengths, weighted / lengths)
 
 
 def _refuse_unused(subject: str, **options: Any) -> None:

@@ -30,8 +30,9 @@ _NOT_FIRST, _NOT_LAST = (tuple(_bits(steps != end) for steps in _STEPS.T) for en
 
 def thin(
     mask: np.ndarray, spacing: np.ndarray, corner: Shape, deepest: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Thin ``mask``. Return the curves' voxels (n, 3) in C order, and depths up to ``deepest``.
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Thin ``mask``. Return the curves' voxels (n, 3) in C order, their depths up to ``deepest``,
+    and the most passes that a level took, which is large if a sheet was eaten from its rim.
 
     ``corner`` is where ``mask`` lies in the image, so that overlapping masks are thinned alike.
     What is outside ``mask`` does not count as background for the depths.
@@ -44,10 +45,11 @@ def thin(
     plane_bits = (mask.shape[1] + 2) * row_bits
     volume = np.zeros((mask.shape[0] + 2) * plane_bits // 8 + 1, np.uint8)
     places, bins = _placed(rows, spans, levels, mask.shape[1], corner, row_bits, volume)
-    _erode(volume, *_binned(places, bins, int(levels.max(initial=0)) + 1), row_bits, plane_bits)
+    ordered, bounds = _binned(places, bins, int(levels.max(initial=0)) + 1)
+    passes = _erode(volume, ordered, bounds, row_bits, plane_bits)
     kept = _remaining(volume, places)
     z, in_plane = np.divmod(places[kept], plane_bits)
-    return np.column_stack([z, *np.divmod(in_plane, row_bits)]) - 1, depths[kept]
+    return np.column_stack([z, *np.divmod(in_plane, row_bits)]) - 1, depths[kept], passes
 
 
 @kernel
@@ -140,16 +142,16 @@ def _may_go(bits: int) -> bool:
 @kernel
 def _erode(
     volume: np.ndarray, places: np.ndarray, bounds: np.ndarray, row_bits: int, plane_bits: int
-) -> None:
+) -> int:
     """Remove voxels level by level. Each class's undecided ones wait at the front of its places."""
     starts, stops = bounds[:, 0].copy(), bounds[:, 0].copy()
     waiting = np.empty_like(places)
     # Walls look alike, so a neighbourhood's verdict is kept by a hash of its bits.
     verdicts = np.full(2**_HASH_BITS, _STAYS, np.int32)
-    n_levels = bounds.shape[1] - 1
+    n_levels, most_passes = bounds.shape[1] - 1, 0
     for level in range(n_levels + 1):
         # What joined two parts only for a while may go last, unless it ends a curve.
-        is_last, changed = level == n_levels, False
+        is_last, changed, passes = level == n_levels, False, 0
         for field in range(8):
             first = bounds[field, 0 if is_last else level]
             stop = starts[field] if is_last else stops[field]
@@ -158,7 +160,7 @@ def _erode(
                     waiting[np.uint64(stop)], stop, changed = at, stop + 1, True
             stops[field] = stop
         while changed:
-            changed = False
+            changed, passes = False, passes + 1
             for field in (0, 7, 1, 6, 2, 5, 3, 4):
                 left = starts[field]
                 for i in range(starts[field], stops[field]):
@@ -175,3 +177,5 @@ def _erode(
                     elif verdict != _JOINS or is_last:
                         waiting[np.uint64(left)], left = at, left + 1
                 stops[field] = left
+        most_passes = max(most_passes, passes)
+    return most_passes

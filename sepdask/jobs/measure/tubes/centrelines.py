@@ -19,6 +19,7 @@ class Centrelines(NamedTuple):
 
     ``points`` (n, 4) are the voxels' smoothed places, and the radii there. The curves go on
     from ``tips`` to the points ``beyond``. ``too_thick`` marks voxels that lie too deep to count.
+    ``reach`` is about how many voxels thinning travelled along a sheet, where no depth guides it.
     """
 
     voxels: np.ndarray
@@ -30,6 +31,7 @@ class Centrelines(NamedTuple):
     tips: np.ndarray
     beyond: np.ndarray
     too_thick: np.ndarray
+    reach: int
 
 
 def halo_for(spacing: np.ndarray, max_radius: float, longest_gap: float) -> Shape:
@@ -55,8 +57,8 @@ def find_centrelines(
     spacing = np.append(spacing.min(), spacing)[-3:]
     fill_cavities(mask, spacing, max_radius, ndim)
     deepest = max_radius + spacing.min()  # a depth is to the centre of a voxel outside
-    thinned = thin(mask, spacing, (0, *context.start)[-3:], deepest + spacing.min())
-    plain = Skeleton.of(*thinned, spacing).without_spurs().without_spurs()
+    voxels, depths, passes = thin(mask, spacing, (0, *context.start)[-3:], deepest + spacing.min())
+    plain = Skeleton.of(voxels, depths, spacing).without_spurs().without_spurs()
     skeleton = bridged(plain, mask) if bridged else plain
     voxels, depths, places = skeleton.voxels, skeleton.depths, skeleton.smoothed()
     corner = np.array((0, *box.relative_to(context).start)[-3:])
@@ -87,5 +89,14 @@ def find_centrelines(
     beyond = points[tips] + np.pad(further[:, None] * outward, [(0, 0), (0, 1)])
     tips, beyond = tips[further > 0], beyond[further > 0]
     return Centrelines(
-        voxels - corner, own, points, depths, edges, is_bridge, tips, beyond, own & ~is_thin
+        voxels - corner,
+        own,
+        points,
+        depths,
+        edges,
+        is_bridge,
+        tips,
+        beyond,
+        own & ~is_thin,
+        2 * passes,
     )

@@ -15,19 +15,21 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from sepdask.engine.packs import Packs
+from sepdask.io.image.opening import as_image
+from sepdask.io.output.folder import OutputFolder
 from sepdask.jobs.measure.selection import Selection
+from sepdask.jobs.measure.tubes.tracing import STAGE
 from sepdask.kernels.morphology.chains import find_chains, merge_close
 
 _SAME_POINT = 1e-3  # of a voxel: tiles round a point that they share in different ways
-_FURTHEST_MEND = 16  # voxels
+_FURTHEST_MEND = 8  # voxels
 
 
 @dataclass(frozen=True)
 class Segments:
     """Pieces of curve between ``vertices`` (n, 4): physical z, y and x, and the radius.
 
-    Each has its two vertices in ``edges``, and its own first and last points in ``ends``. Those
-    differ from its vertices where some were merged, and it then goes straight on to them.
+    Each has its two vertices in ``edges``, and the points between which it is measured in ``ends``.
     ``measures`` are those of a pack. ``spans`` say where its points lie among those of all packs.
     """
 
@@ -57,7 +59,7 @@ class Segments:
         return replace(self, vertices=centres, edges=groups[self.edges])
 
     def reaching_vertices(self) -> Segments:
-        """Add the way from each end to its vertex to the measures."""
+        """Extend each segment straight to its vertices, which move when they are merged."""
         vertices, measures = self.vertices[self.edges], self.measures.copy()
         lengths = np.linalg.norm((vertices - self.ends)[..., :3], axis=2)
         measures[:, 0] += lengths.sum(axis=1)
@@ -125,6 +127,11 @@ class Graph:
         is_within_node = is_tangled & (ends[:, 0] == ends[:, 1])
         kept = merged[~is_within_node[chains.of_edges]].reaching_vertices()
         return cls(packs, selection, kept, segments[is_tangled[chains.of_edges]])
+
+    @classmethod
+    def of_output(cls, folder: OutputFolder) -> Graph:
+        """Return the graph of a finished output, which lies where its segmentation does."""
+        return cls.of(Packs.of(folder, STAGE), Selection(as_image(folder.location), None, 0, {}))
 
     @cached_property
     def branches(self) -> Chains:
@@ -229,7 +236,7 @@ def _read_segments(packs: Packs, selection: Selection) -> tuple[Segments, np.nda
 
 
 def _mended(segments: Segments, is_seam: np.ndarray, reach: float) -> Segments:
-    """Join the loose ends that are left where two tiles thinned a wide sheet differently."""
+    """Join the loose ends that are left if two tiles put a curve in slightly different places."""
     rows, sides = np.nonzero((is_seam & (segments.degrees == 1))[segments.edges])
     loose = segments.edges[rows, sides]
     places = np.column_stack([segments.vertices[loose, :3], segments.frame[rows] * 2 * reach])

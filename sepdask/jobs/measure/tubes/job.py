@@ -36,7 +36,7 @@ from sepdask.jobs.measure.tubes.graph import Graph
 from sepdask.jobs.measure.tubes.graph_files import SUFFIXES, is_swc, write_graph
 from sepdask.jobs.measure.tubes.spec import MeasureTubes
 from sepdask.jobs.measure.tubes.thickness import MAX_RADIUS, MIN_DERIVED_RADIUS, largest_radius
-from sepdask.jobs.measure.tubes.totals import Totals, TubeMeasures, columns
+from sepdask.jobs.measure.tubes.totals import Totals, TubeMeasures, columns, described
 from sepdask.jobs.measure.tubes.tracing import STAGE, Tracer, has_object_ids
 
 _METHOD = 2  # raise it when the same job would give other segments
@@ -65,19 +65,7 @@ class TubesReport(JobReport):
         return self.totals() | super().description()
 
     def totals(self) -> dict[str, str]:
-        if self.total is None:
-            return {}
-        unit = {"micrometer": "µm", "voxel": "voxels"}.get(self.unit, "units of the voxel size")
-        radius = self.total.mean_radius
-        return {
-            "length": f"{self.total.length:,.1f} {unit}",
-            "mean radius": "none" if radius is None else f"{radius:.3g} {unit}",
-            "branch points": f"{self.total.branch_points:,}",
-            **{
-                name: f"{count:,}" for name, count in (self.counts or {}).items() if name != "nodes"
-            },
-            "volume fraction": f"{100 * self.total.volume_fraction:.3g}%",
-        }
+        return {} if self.total is None else described(self.total, self.counts, self.unit)
 
 
 def prepare(spec: MeasureTubes) -> PreparedJob[TubesReport]:

@@ -1,6 +1,7 @@
 """The declaration of `measure_tubes`."""
 
 from dataclasses import KW_ONLY
+from os import PathLike
 from typing import TYPE_CHECKING, Annotated, Any
 
 from sepdask.jobs.declaration.base import Summary, declare
@@ -58,6 +59,12 @@ class MeasureTubes(WritingJob["TubesReport"]):
         from sepdask.jobs.measure.tubes.job import prepare
 
         return prepare(self)
+
+    def report_image(self) -> Any:
+        is_local = isinstance(self.segmentation, str | PathLike) and "://" not in str(
+            self.segmentation
+        )
+        return None if is_local else self.segmentation
 
     def numbers(self, result: "TubesReport") -> dict[str, Any]:
         names = ("length", "mean_radius", "branch_points", "volume_fraction")

@@ -141,3 +141,15 @@ def columns(selection: Selection, structures: Structures) -> dict[str, Any]:
     time = {"t": np.int64} if "t" in selection.source.axes else {}
     measures = {n: np.int64 if n in _COUNTS else np.float64 for n in TubeMeasures.__annotations__}
     return {**time, "region": object, **structures.columns, **measures, "unit": object}
+
+
+def described(total: TubeMeasures, counts: dict[str, int] | None, unit: str) -> dict[str, str]:
+    """Return the main figures as text."""
+    unit = {"micrometer": "µm", "voxel": "voxels"}.get(unit, "units of the voxel size")
+    return {
+        "length": f"{total.length:,.1f} {unit}",
+        "mean radius": "none" if total.mean_radius is None else f"{total.mean_radius:.3g} {unit}",
+        "branch points": f"{total.branch_points:,}",
+        **{name: f"{count:,}" for name, count in (counts or {}).items() if name != "nodes"},
+        "volume fraction": f"{100 * total.volume_fraction:.3g}%",
+    }

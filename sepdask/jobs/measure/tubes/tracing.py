@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from sepdask.engine.job import Block, Stage
 from sepdask.engine.packs import Packs
 from sepdask.engine.planning.memory import MemoryModel, TimingSample
 from sepdask.engine.pyramid import Pyramid
+from sepdask.errors import SepdaskWarning
 from sepdask.geometry import Grid, Region, Shape
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray, ShardLayout
@@ -32,6 +34,11 @@ TILE_SIDE = {2: 2048, 3: 256}
 """A tile's longest side, by the number of axes. A change to it can change a result."""
 # Masks, and lists for the voxels of tubes if those fill a fifth of the image.
 _CONTEXT_BYTES = 9
+_SHEET_HALO = 72  # voxels more, for a tile with a sheet that its usual halo does not hold
+_WIDE_SHEETS = (
+    "The mask has sheets or solids that are far wider than its tubes. They have no true "
+    "centreline, and theirs may be broken. Remove them, or use a coarser --level."
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,15 @@ class Tracer:
             found["lumen_voxels"] = shares * lumen_voxels(mask[inner], spacing, self.max_radius)
         bridged = self.bridging and partial(self.bridging.bridged, context=context, frame=frame)
         lines = find_centrelines(mask, spacing, context, tile, self.max_radius, bridged)
+        sides = zip(tile.start, context.start, context.stop, tile.stop, strict=True)
+        is_cut = context.shape != selection.source.spatial_shape
+        if is_cut and lines.reach > max(max(a - b, c - d) for a, b, c, d in sides):
+            more = (_SHEET_HALO * spacing.min() // spacing).astype(int)
+            wider = tile.grown((self.halo + more).tolist(), selection.source.spatial_shape)
+            if wider != context:
+                del mask, lines
+                return self._trace(selection.read(wider, frame), wider, tile, frame)
+            warnings.warn(_WIDE_SHEETS, SepdaskWarning, stacklevel=2)
         here = tuple((lines.voxels * lines.own[:, None]).T[-mask.ndim :])
         regions = np.zeros(len(lines.own), np.int64) if labels is None else labels[here]
         objects = values[inner][here] if has_object_ids(selection) else np.zeros_like(regions)

@@ -137,6 +137,28 @@ def test_seams_neither_break_nor_join_tubes(seed):
         assert measure(mask, max_radius=9).counts == counts
 
 
+def test_a_ribbon_wider_than_the_halo_stays_whole_and_a_huge_sheet_gets_a_warning(monkeypatch):
+    monkeypatch.setitem(tracing.TILE_SIDE, 3, 100)
+    ribbon = np.zeros((3, 200, 200), bool)
+    ribbon[1, 10:190, 20:150] = True
+    report = measure(ribbon)
+    assert (report.counts["branches"], report.doubts) == (1, ())
+    with pytest.warns(sd.SepdaskWarning, match="has sheets"):
+        measure(np.pad(np.ones((1, 300, 300), bool), 1), max_radius=2)
+
+
+def test_a_loose_end_at_a_seam_is_joined_to_the_nearest(monkeypatch):
+    trace = tracing.find_centrelines
+
+    def shifted_on_the_right(mask, spacing, context, box, *others):
+        return trace(np.roll(mask, 2 * bool(box.start[1]), 0), spacing, context, box, *others)
+
+    monkeypatch.setattr(tracing, "find_centrelines", shifted_on_the_right)
+    mask = np.zeros((30, 60), bool)
+    mask[4:7] = mask[20:23] = True
+    assert measure(mask).counts == {"nodes": 4, "branches": 2, "pieces": 2, "loops": 0}
+
+
 def test_a_ring_is_one_branch_without_a_tortuosity_and_an_arc_has_one():
     y, x = np.indices((70, 70)) - 35
     ring = abs(np.hypot(y, x) - 28) < 3

@@ -33,7 +33,7 @@ def measure(mask, **options):
 def test_thinning_keeps_the_topology_and_measures_scipys_distances(seed, depth, step):
     noise = np.random.default_rng(seed).standard_normal((depth, 14, 15))
     mask, spacing = ndimage.gaussian_filter(noise, 1) > 0, np.array([step, 1, 1])
-    voxels, depths = thin(mask, spacing, (0, 0, 0), 30)
+    voxels, depths, _ = thin(mask, spacing, (0, 0, 0), 30)
     curves = np.zeros_like(mask)
     curves[*voxels.T] = True
     assert curves.sum() < mask.sum() / 2
