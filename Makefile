@@ -35,7 +35,7 @@ screenshots: .venv-viewer/.installed
 
 .venv-viewer/.installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-viewer
-	$(BIN)/uv pip install --quiet --python .venv-viewer --editable '.[test,napari,web]'
+	$(BIN)/uv pip install --quiet --python .venv-viewer --editable '.[test,napari,web]' napari-ome-zarr
 	touch $@
 
 test-quick:

@@ -23,6 +23,7 @@ class Canvas:
         self._viewer, self._session, self._image = viewer, session, image
         self._preview: Preview | None = None
         self._results: list[Layer] = []
+        self._model_at_result: object = None
         whole, options = session.project.image, {"multiscale": True, **placed(image.placement)}
         self.uncertainty = Image(
             drawn_pyramid(whole, partial(self._draw, "uncertainty")),
@@ -57,6 +58,8 @@ class Canvas:
             self._preview = preview
             if preview and preview.model.background != self._background:
                 self.recolour()
+            if preview and self._model_at_result not in (None, preview.model):
+                self._hide_result()
             for layer in (self.uncertainty, self.prediction):
                 layer.refresh(extent=False)
 
@@ -68,13 +71,14 @@ class Canvas:
         for layer in self._results:
             self._viewer.layers.insert(self._viewer.layers.index(self.uncertainty), layer)
         self.prediction.visible = self.uncertainty.visible = False
+        self._model_at_result = self._session.model
 
-    def back_to_preview(self) -> None:
-        """Hide the result, which new strokes have made old."""
-        if any(layer.visible for layer in self._results):
-            for layer in self._results:
-                layer.visible = False
-            self.prediction.visible = self.uncertainty.visible = True
+    def _hide_result(self) -> None:
+        """Show the preview again, as a new model has made the result old."""
+        self._model_at_result = None
+        for layer in self._results:
+            layer.visible = False
+        self.prediction.visible = self.uncertainty.visible = True
 
     def close(self) -> None:
         self._remove([self.uncertainty, self.prediction, self.strokes])

@@ -77,7 +77,7 @@ class Session:
         self._learner = Learner(project.image)
         self._predictor: Predictor | None = None
         self._view: Region | None = None
-        self._is_cut, self._is_training = False, False
+        self._is_cut = self._is_training = self._is_view_at_fault = False
         self._stop, self._closed = threading.Event(), threading.Event()
         self._trainer, self._previewer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self.learn()
@@ -132,6 +132,8 @@ class Session:
             start = np.clip(middle - shape // 2, view.start, view.stop - shape)
             view = Region(tuple(start.tolist()), tuple((start + shape).tolist()))
         self._view = view
+        if self._is_view_at_fault:
+            self.error, self._is_view_at_fault = None, False
         self._submit(self._previewer, self._predict)
 
     def train_network(self) -> None:
@@ -176,7 +178,7 @@ class Session:
             except _StopError:
                 pass
             except Exception as error:
-                self.error = describe(error)
+                self.error, self._is_view_at_fault = describe(error), threads is self._previewer
             self.notify()
 
         with suppress(RuntimeError):  # it has been closed

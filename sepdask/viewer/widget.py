@@ -10,6 +10,7 @@ from qtpy import QtWidgets as widgets
 from qtpy.QtCore import QEvent, Qt, QTimer, Signal
 
 from sepdask.errors import InputError
+from sepdask.io.readers.locations import list_images
 from sepdask.jobs.train.destination import check_model_destination
 from sepdask.jobs.train.spec import Train
 from sepdask.models.limits import MAX_CLASSES
@@ -152,6 +153,10 @@ class PaintWidget(_Panel):
     def _ask(self, *, folder: bool) -> None:
         dialog = widgets.QFileDialog
         path = dialog.getExistingDirectory(self) if folder else dialog.getOpenFileName(self)[0]
+        if path and not is_project(path) and len(images := list_images(path)) > 1:
+            title = "It holds several images"
+            chosen, is_ok = widgets.QInputDialog.getItem(self, title, title, images, editable=False)
+            path = chosen if is_ok else ""
         if path:
             self.folder.setModified(False)
             self.viewer.layers.selection.active = add_layers(self.viewer, layer_data([path], {}))[0]
@@ -292,7 +297,6 @@ class Painting(_Panel):
 
     def _end_stroke(self) -> None:
         self.session.strokes.commit()
-        self.canvas.back_to_preview()
         self.session.learn()
         self._look()
 
@@ -325,7 +329,10 @@ class Painting(_Panel):
     def _ask_where(self, title: str, name: str) -> str:
         suggested, suffix = self.session.project.folder.parent / name, Path(name).suffix
         path = widgets.QFileDialog.getSaveFileName(self, title, str(suggested), f"*{suffix}")[0]
-        return path + suffix if path and not Path(path).suffix else path
+        # The dialogue has asked before replacing a file, but only under the name that was typed.
+        if path and not Path(path).suffix and Path(path := path + suffix).exists():
+            raise InputError(f"{path} exists. Choose it by its whole name to replace it.")
+        return path
 
     def _save_model(self) -> None:
         project, model = self.session.project, self.session.model
@@ -374,7 +381,7 @@ class Painting(_Panel):
             self._offer_to_replace(other)
 
     def _offer_to_replace(self, out: str) -> None:
-        text = f"{Path(out).name} holds the result of another model. Replace it?"
+        text = f"{Path(out).name} holds a result of another model or image. Replace it?"
         box = widgets.QMessageBox(self, text=text, textFormat=Qt.TextFormat.PlainText)
         box.addButton(box.StandardButton.Cancel)
         replace = box.addButton("Replace", box.ButtonRole.DestructiveRole)

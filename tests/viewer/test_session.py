@@ -3,6 +3,7 @@
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,3 +182,12 @@ def test_a_project_moves_with_its_image_and_refuses_misuse(tmp_path):
         Project(folder, image, {"axes": "cyx"})
     moved = shutil.copytree(folder, tmp_path / "moved/a.project")
     assert recorded_image(moved) == (str(tmp_path / "moved/a.npy"), {"axes": "zyx"})
+
+
+def test_a_project_of_version_1_opens(start, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/project_v1", tmp_path, dirs_exist_ok=True)
+    image, reading = recorded_image(tmp_path / "a.project")
+    session = start(image, **reading)
+    assert session.strokes.names == {1: "background", 2: "cell"}
+    whole = session.strokes.draw(np.ones(2, int), Region.whole((8, 8)))
+    assert np.argwhere(whole).tolist() == [[1, 2], [6, 5]] and whole[6, 5] == 2

@@ -112,6 +112,9 @@ def test_paint_see_correct_save_reopen_and_run(desktop, tmp_path, monkeypatch):
     assert not painting.canvas.prediction.visible and green_at(window, ball, gap) == [True, False]
     window.look((Z, *AT + 128), zoom=2)
     assert green_at(window, ball, gap, square) == [True, False, False]
+    window.paint(2, [square])
+    window.settle()
+    assert painting.canvas.prediction.visible and not window.viewer.layers[-4].visible
 
 
 def test_the_menus_the_readers_and_plain_napari_ome_zarr(desktop, balls, tmp_path):
