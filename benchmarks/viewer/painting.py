@@ -66,10 +66,11 @@ def measure():
     print(f"{hardware()}\nnapari's empty window, after the imports: {seconds:.1f} s")
     for levels, store in stores.items():
         window.viewer.layers.clear()
-        started = time.perf_counter()
+        started, cpu = time.perf_counter(), time.process_time()
         add_layers(window.viewer, layer_data([store], {}))
         window.repaint()
-        print(f"Open and draw 2.2 TB, levels: {levels}: {time.perf_counter() - started:.2f} s")
+        seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
+        print(f"Open and draw 2.2 TB, levels: {levels}: {seconds:.2f} s; CPU {cpu:.2f} s")
     window.click(window.widget.start)
     window.look(CORNER + np.array(SPECIMEN) // 2, zoom=window.viewer.canvas.size[1] / 520)
     window.paint(2, [CORNER[1:] + 352])
@@ -83,6 +84,8 @@ def measure():
         print(f"Train network: {seconds:.1f} s")
         window.settle()
         report("With the network", [answer_to(window, 1, y) for y in (256, 384)])
+        window.click(window.painting.quick)
+        window.settle()
     window.viewer.reset_view()
     window.paint(1, [(1000, 1000), (15000, 2000), (15000, 12000)])
     window.settle()
