@@ -10,8 +10,8 @@ from pathlib import Path
 
 import dask.array as da
 import numpy as np
-import zarr
 import scipy.ndimage as ndi
+import zarr
 
 import sepdask as sd
 from benchmarks.common import hardware, timed, times_in_turn
@@ -87,7 +87,9 @@ def components(folder, peer=by_cc3d, name="tensorstore and connected-components-
     runs[name] = partial(peer, source, folder / "peer")
     count = runs["sepdask"]().objects
     seconds = times_in_turn(runs, 3 if peer is by_cc3d else 1)
-    ours, theirs = (zarr.open(folder / each)[200:232].astype(np.int64) for each in ("ours/0", "peer"))
+    ours, theirs = (
+        zarr.open(folder / each)[200:232].astype(np.int64) for each in ("ours/0", "peer")
+    )
     if not len(np.unique(ours << 32 | theirs)) == len(np.unique(ours)) == len(np.unique(theirs)):
         raise SystemExit("The partitions differ.")
     print(f"Components of {SIDE}³ with {count:,} objects")

@@ -38,6 +38,12 @@ class Instances:
         if len(reach) not in (2, 3) or not 0 <= (self.f1 or 0) <= 1:
             raise InputError("the description of the objects is not valid")
 
+    def __str__(self) -> str:
+        text = (
+            f"usually {self.median_size:,} voxels, and specks under {self.min_size:,} are dropped"
+        )
+        return text if self.f1 is None else f"{text}; F1 {self.f1:.3f} in the training images"
+
     def enlarged(self, steps: tuple[float, ...]) -> Instances:
         """For an image that has ``steps`` voxels along each axis for one of the model's."""
         pairs, volume = zip(self.reach, steps, strict=True), math.prod(steps)

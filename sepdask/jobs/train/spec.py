@@ -124,6 +124,8 @@ class Train(JobSpec[Model], InputOptions, ClusterOptions):
             lines.append(f"{listed}. The background is {result.background}.")
         if score:
             lines += filter(None, [f"On held-out labels: {score}", score.advice()])
+        if result.instances:
+            lines.append(f"Objects: {result.instances}. `sepdask objects` will split them.")
         return Summary(fields, lines)
 
 

@@ -53,23 +53,24 @@ class Painter:
         for number, shard in block.shards.items():
             box, within = self._around(shard)
             canvas = np.zeros(box.shape, self.dtype)
-            ((*_, own, own_ids),) = numbered.shards(shard, block.frame)
-            own_ids = own_ids.astype(self.dtype)
-            own.paint_into(canvas, np.negative(_BEFORE), own_ids)
-            for other, corner, runs, ids in (
-                numbered.shards(within, block.frame) if len(own) else ()
-            ):
-                if other != number:
-                    runs.paint_into(canvas, np.subtract(box.start, corner), ids.astype(self.dtype))
-            yield canvas, own, own_ids
+            for other, corner, runs, ids in numbered.shards(within, block.frame):
+                runs.paint_into(
+                    canvas, tuple(np.subtract(box.start, corner)), ids.astype(self.dtype)
+                )
+                if other == number:
+                    own = runs, ids.astype(self.dtype)
+                    if not len(runs):  # so the rest is not needed
+                        break
+            yield canvas, *own
 
     def _copied(self, block: Block) -> Iterator[tuple[np.ndarray, Runs, np.ndarray]]:
         read = self._around(block.region)[1]
         values = self.selection.objects(self.selection.read(read, block.frame))
-        if values.min() < 0:
+        low, high, most = int(values.min()), int(values.max()), np.iinfo(self.dtype).max
+        if low < 0 or high > most:
             raise InputError(
-                f"{self.selection.source.name} holds the value {values.min()}, but ids are not "
-                "negative. Number the objects anew (--no-keep-ids, keep_ids=False; --overwrite)."
+                f"{self.selection.source.name} holds values from {low} to {high}, but its ids must "
+                f"be from 0 to {most}. Number them anew (--no-keep-ids --overwrite)."
             )
         for shard in block.shards.values():
             box, within = self._around(shard)

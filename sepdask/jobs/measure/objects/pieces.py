@@ -62,7 +62,9 @@ class Numbered:
         whole = in_3d(box)
         result = np.zeros(whole.shape, np.uint8)
         for _, corner, runs, ids in self.shards(box, frame):
-            runs.paint_into(result, np.subtract(whole.start, corner), (ids > 0).view(np.uint8))
+            runs.paint_into(
+                result, tuple(np.subtract(whole.start, corner)), (ids > 0).view(np.uint8)
+            )
         return result
 
 

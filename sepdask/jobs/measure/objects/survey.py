@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from sepdask.geometry import Grid
 from sepdask.io.image.sampling import sample_boxes
 from sepdask.jobs.measure.selection import Selection
 from sepdask.kernels.morphology.components import Pieces
@@ -17,7 +18,7 @@ from sepdask.kernels.morphology.distances import STEPS, distances, relative_spac
 _BOX = {2: (1024, 1024), 3: (64, 128, 128)}
 _BOXES, _TRIES = 6, 96
 _MIN_LIMIT, _MAX_LIMIT = 8, {2: 400, 3: 48}
-_MIN_IDS, _MAX_PARTS = 3, 2
+_MIN_IDS, _MAX_CLASSES, _MAX_PARTS = 3, 12, 2
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,19 @@ class Survey:
         return tuple(np.max([(0, 0), *found], axis=0).tolist())
 
     def holds_ids(self) -> bool:
-        """Whether there are several values, each of which is about one connected object."""
+        """Whether there are several values, each of which is about one connected object.
+
+        A few values could also be classes of large or rare objects, unless the sample is all.
+        """
         found = [Pieces(box, 3).values for box in self._boxes if box.min() < 0 or box.max() > 1]
         if not found or (every := np.concatenate(found)).min() < 0:
             return False
-        is_whole = len(every) <= _MAX_PARTS * sum(len(np.unique(values)) for values in found)
-        return is_whole and len(np.unique(every)) >= _MIN_IDS
+        source, count = self.selection.source, len(np.unique(every))
+        if count > _MAX_CLASSES:
+            return len(every) <= _MAX_PARTS * sum(len(np.unique(values)) for values in found)
+        grid = Grid(source.spatial_shape, _BOX[len(source.spatial_shape)])
+        is_all = source.n_frames * len(grid) <= _BOXES
+        return is_all and count >= _MIN_IDS and len(every) < _MAX_PARTS * count
 
     def distance_limit(self) -> int:
         """Return somewhat more than the largest object's radius, in a voxel's shortest sides."""

@@ -72,6 +72,12 @@ def test_instance_labels_keep_their_ids_even_in_parts(monkeypatch):
         table(labels, keep_ids=True, min_size=2)
 
 
+def test_classes_of_large_objects_are_not_taken_for_ids():
+    classes = np.zeros((9, 8000), np.uint8)
+    classes[::3, np.arange(8000) % 1024 < 500] = [[1], [2], [3]]
+    assert sd.label_objects(classes, "out").objects == 24
+
+
 def test_counts_by_region_of_a_coarser_atlas_add_up_to_the_parents():
     rng = np.random.default_rng(0)
     mask, atlas = rng.random((8, 24, 36)) < 0.08, rng.choice([0, 5, 6, 614454277], (2, 3, 3))
