@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from sepdask.geometry import Region
 from sepdask.io.image.image import Image
@@ -13,7 +14,7 @@ from sepdask.report import panels
 from sepdask.report.output_pictures import Input
 from sepdask.report.panels import Panel, Row
 
-_DRAWN_SIDE = 640  # pixels, up to which a plane is enlarged so that outlines are thin
+_DRAWN_SIDE = 480  # pixels, up to which a plane is enlarged so that outlines are thin
 _COLOURS = np.array([colorsys.hsv_to_rgb(i * 0.618034 % 1, 0.65, 1) for i in range(61)])
 
 
@@ -53,10 +54,12 @@ def histogram(edges: np.ndarray, heights: np.ndarray, name: str, measure: str) -
     axes = figure.subplots()
     axes.stairs(heights, edges, fill=True, color="#0072b2")
     low, high = np.log10(edges[[0, -1]])
-    spare = max(1.2 - (high - low), 0.1) / 2  # a decade at least, so that there is a plain tick
+    spare = max(1.2 - (high - low), 0.1) / 2  # so that there are a few ticks
     axes.set(
         xscale="log", xlim=(10 ** (low - spare), 10 ** (high + spare)), xlabel=measure, ylabel=name
     )
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high - low < 2.5 else (1,)))
+    axes.xaxis.set_major_formatter("{x:,g}")
     axes.tick_params(which="minor", labelbottom=False)
     (canvas := FigureCanvasAgg(figure)).draw()
     return np.asarray(canvas.buffer_rgba())[..., :3] / 255
@@ -71,8 +74,9 @@ def objects_close_up(result: Image, plane: Region, frame: int, image: Input | No
     if image:
         shown = image.channels[: panels.MAX_CHANNELS]
         picture, _ = panels.merged([image.plane(plane, frame, c) for c in range(len(shown))], shown)
-        around = np.pad(ids, 1, "edge")
-        sides = around[2:, 1:-1], around[:-2, 1:-1], around[1:-1, 2:], around[1:-1, :-2]
+        around = np.pad(ids, n := min(-(-zoom // 3), 2), "edge")
+        middle, moves = np.s_[n:-n], (np.s_[2 * n :], np.s_[: -2 * n])
+        sides = [around[move, middle] for move in moves] + [around[middle, move] for move in moves]
         is_outline = (np.not_equal(sides, ids).any(axis=0) & (ids != 0))[..., None]
         picture = np.where(is_outline, colours, picture.repeat(zoom, 0).repeat(zoom, 1))
         pictures = {"outlines over the image": picture} | pictures

@@ -65,7 +65,7 @@ def output_content(
         found if isinstance(found, Input) else None,
     )
     content: dict[str, Any] = {
-        "kind": f"report of a {kind} job",
+        "kind": f"report of a{'n' * (kind[0] in 'aeiou')} {kind} job",
         "title": PurePath(str(folder)).name,
         "headlines": {f"voxels along {', '.join(result.spatial_axes)}": _box(result.spatial_shape)},
         "finished": finished,

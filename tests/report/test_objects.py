@@ -26,7 +26,7 @@ def test_the_report_counts_and_outlines_the_objects_of_a_region(make_model, tmp_
     assert 'style="width:25.00%">5 µm' in page
     stored = re.search(r'alt="outlines over the image".*?base64,([^"]*)', page)[1]
     drawn = np.asarray(PIL.Image.open(io.BytesIO(base64.b64decode(stored))))
-    assert np.corrcoef(drawn[8::16, 8::16, 0].ravel(), image[15:55, 20:].ravel())[0, 1] > 0.99
+    assert np.corrcoef(drawn[6::12, 6::12, 0].ravel(), image[15:55, 20:].ravel())[0, 1] > 0.99
     assert (drawn[..., 0] != drawn[..., 1]).any()
 
 

@@ -66,6 +66,8 @@ def legends(image: Image, channels: Sequence[int], names: Sequence[str]) -> dict
     if "classes" not in own:
         return {}
     legend = {key: own[key] for key in _CLASS_KEYS if key in own}
+    if own.get("separation") or own.get("lost_separation"):
+        legend["lost_separation"] = True
     alone = legend | {"probabilities": "none", "probability_classes": []}
     if not holds_probabilities(image.stored):
         return {} if names else {"": alone}

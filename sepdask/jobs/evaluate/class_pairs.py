@@ -19,7 +19,16 @@ def _foreground(actual: set[int]) -> int:
 
 def pair_classes(actual: set[int], prediction: Prediction, label: int | None) -> dict[int, int]:
     """For each class to score, its value in the truth and in the prediction."""
-    predicted = set(prediction.classes or ())
+    predicted, legend = set(prediction.classes or ()), prediction.sources[0].stored.provenance
+    if (
+        (legend or {}).get("job", {}).get("kind") == "objects"
+        and len(predicted) > 2
+        and label is None
+    ):
+        raise InputError(
+            "The prediction numbers objects, and ids are no classes. Add --objects (objects=True), "
+            "or to score voxels, give the segmentation."
+        )
     everything = actual | predicted
     background = prediction.background
     if background is None:
@@ -45,8 +54,8 @@ def pair_classes(actual: set[int], prediction: Prediction, label: int | None) ->
     if len(found) == 1 and len(actual - predicted - {0}) > _MAX_UNKNOWN_CLASSES:
         raise InputError(
             f"The prediction has one class, but the truth has {len(marked)} values besides 0. If "
-            "they number objects, give a mask of them (truth > 0). If they are classes, choose one "
-            "with label= or --label."
+            "they number objects, add --objects, or give a mask of them (truth > 0). If they are "
+            "classes, choose one with label= or --label."
         )
     if prediction.background is not None and actual - predicted:
         warnings.warn(

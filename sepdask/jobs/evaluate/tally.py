@@ -89,7 +89,7 @@ def _check_class_count(count: int, truth: Image) -> None:
     if count > _MAX_CLASSES:
         raise InputError(
             f"The truth ({truth.name}) has more than {_MAX_CLASSES} different values, too many "
-            "for classes. If they number objects, give a mask of the non-zero ones."
+            "for classes. If they number objects, add --objects, or give a mask of them."
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -194,4 +195,8 @@ def _finished_provenance(nodes: list[zarr.Array | zarr.Group]) -> dict[str, Any]
             merged = record | merged
     # Viewers save users' own labels inside an image, and the legend is not about those.
     image = records[0] if isinstance(nodes[0], zarr.Group) else next(iter(records[1:]), None)
-    return merged if isinstance(image, dict) else None
+    if not isinstance(image, dict):
+        return None
+    # Nor is it about what separates the objects.
+    path = location_of(nodes[isinstance(nodes[0], zarr.Array)]).partition("?")[0]
+    return {} if "job" not in image and PurePath(path).name == "separation" else merged

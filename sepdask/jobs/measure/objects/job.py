@@ -128,7 +128,8 @@ def prepare(spec: LabelObjects) -> PreparedJob[ObjectsReport]:
             advice=advice,
         )
 
-    job = Job(fingerprint, stages.work, stages.build, (source, light))
+    separations = (rule.splitting.separation for rule in rounds if rule.splitting)
+    job = Job(fingerprint, stages.work, stages.build, (source, light, *separations))
     return out.prepare_with(job, source, finish)
 
 

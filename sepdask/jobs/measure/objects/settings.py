@@ -26,8 +26,13 @@ def choose_rounds(
     What the survey decided for a ``recorded`` job still holds.
     """
     selection, ndim = survey.selection, len(whole.source.spatial_axes)
-    instances = _instances(whole)
-    has_separation = instances and (whole.source.stored.provenance or {}).get(SEPARATION)
+    instances, legend = _instances(whole), whole.source.stored.provenance or {}
+    if legend.get("lost_separation") and spec.split is None:
+        raise InputError(
+            f"{whole.source.name} is a copy of a segmentation, without what separates its objects. "
+            "Give the output of segment itself, or choose --split shape or --split none."
+        )
+    has_separation = instances and legend.get(SEPARATION)
     split = spec.split or ("learned" if has_separation else "shape" if instances else "none")
     usual = 1 if split == "none" else ndim
     connectivity = usual if spec.connectivity is None else spec.connectivity

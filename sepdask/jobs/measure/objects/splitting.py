@@ -15,7 +15,7 @@ from sepdask.kernels.morphology.distances import STEPS, distances, relative_spac
 from sepdask.models.instances import Instances
 
 # A neck must be this much narrower than both objects: in voxels, and as a share of the radius.
-_DEPTH, _SHARE = 0.6, 0.06
+_DEPTH, _SHARE = 0.7, 0.12
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,12 @@ def test_from_labelled_nuclei_to_one_object_each():
     assert ids("seg", split="none").max() < truth.max() / 2
     sd.segment(image, "m.model", "parts", shard=32, probabilities="none")
     np.testing.assert_array_equal(ids("parts", shard=(23, 48)), found)
+    sd.convert("seg", "copy")
+    for wrong, message in [("copy", "without what separates"), ("seg/separation", "intensities")]:
+        with pytest.raises(sd.InputError, match=message):
+            sd.label_objects(wrong, "other")
+    with pytest.raises(sd.InputError, match="Add --objects"):
+        sd.evaluate("out", truth)
     sd.threshold("seg", sd.load("m.model").threshold, "again")
     assert ids("again").max() == found.max()
     assert ids("seg", region="0:40,:").max() == len(np.unique(truth[:40])) - 1
