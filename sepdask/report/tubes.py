@@ -78,8 +78,8 @@ def _projected(result: Image, box: Region, frame: int, image: Input | None) -> l
     is_line, caption = radii > 0, "no centrelines"
     if is_line.any():
         low, high = radii[is_line].min(), radii.max()
-        colours = colormaps["cool"]((radii - low) / ((high - low) or 1))[..., :3]
-        under = np.where(is_line[..., None], colours, 0.6 * under)
-        caption = f"centrelines, from a radius of {low:.2g} in cyan to {high:.2g} in magenta"
+        colours = colormaps["autumn"]((radii - low) / ((high - low) or 1))[..., :3]
+        under = np.where(is_line[..., None], colours, 0.4 * under)
+        caption = f"centrelines, from a radius of {low:.2g} in red to {high:.2g} in yellow"
     bar, spacing = panels.scale_bar(result, box.shape[-1]), panels.spacing_of(result)[-2:]
     return [Panel.of(name, p, spacing, bar) for name, p in ({caption: under} | pictures).items()]

@@ -27,8 +27,8 @@ def test_the_totals_the_radii_and_the_centrelines_over_the_mask(tmp_path, is_sto
     assert f"{report.total.length:.1f} µm" in text and "length by radius" in text
     lines, image = picture(text, "centrelines"), picture(text, "image")
     np.testing.assert_array_equal(image[..., 0] > 0, MASK[4, 5:])
-    assert lines[[6, 22], 30].tolist() == [[0, 255, 255], [255, 0, 255]]
-    assert lines[5, 30].tolist() == [153] * 3
+    assert lines[[6, 22], 30].tolist() == [[255, 0, 0], [255, 255, 0]]
+    assert lines[5, 30].tolist() == [102] * 3
 
 
 def test_an_output_with_nothing_in_it_or_unfinished(tmp_path):

@@ -127,6 +127,16 @@ def test_what_is_not_an_output_is_left_alone(model, s3, bucket):
     assert files(s3, bucket) == {"mine/notes.txt": b"notes"}
 
 
+def test_a_graph_and_its_branches_go_to_a_store_but_over_no_other_file(s3, bucket, tmp_path):
+    mask, names = np.pad(np.ones((3, 40), bool), 4), {"graph": "g.swc", "branches": "b.csv"}
+    for folder in (tmp_path, f"{bucket}/graphs"):
+        sd.measure_tubes(mask, tmp_path / "out", **{k: f"{folder}/{n}" for k, n in names.items()})
+    stored = files(s3, f"{bucket}/graphs")
+    assert stored == {name: (tmp_path / name).read_bytes() for name in names.values()}
+    with pytest.raises(sd.InputError, match="never replaced"):
+        sd.measure_tubes(mask, tmp_path / "other", graph=f"{bucket}/graphs/g.swc")
+
+
 def test_objects_and_tubes_give_the_local_bytes_and_tables(s3, bucket, tmp_path):
     mask = np.zeros(IMAGE.shape, bool)
     mask[100:105], mask[200:, 254:259] = True, True

@@ -31,7 +31,7 @@ def open_traced_truth(spec: Evaluate) -> Image:
     blank = np.broadcast_to(
         False, (grid.n_frames, *(preview.whole if preview else grid.spatial_shape))
     )
-    geometry = {"scale": grid.scale, "origin": origin, "units": grid.units}
+    geometry: dict[str, Any] = {"scale": grid.scale, "origin": origin, "units": grid.units}
     by_number: Any = {
         name: {i: values[axis] for i, axis in enumerate(axes, 1) if axis in values}
         for name, values in geometry.items()

@@ -57,7 +57,7 @@ def _graphml(graph: Graph, table: BranchTable, curves: Curves, point: str) -> It
         for name, kind in table.columns.items()
         if name not in ("id", "unit") and not name.startswith(("start_", "end_"))
     }
-    kinds = {
+    kinds: dict[str, dict[str, Any]] = {
         "graph": {"unit": object},
         "node": {name: values.dtype for name, values in nodes.items()},
         "edge": edges | {"points": object},
@@ -109,7 +109,7 @@ def _swc(graph: Graph, curves: Curves, point: str) -> Iterator[str]:
                 ids[roots[piece]] = count = count + 1
                 yield -1, count, -1, graph.points[roots[piece], None]
             points = curves(branch)[::way][1:]
-            yield branch, count + 1, ids[start], points
+            yield branch, count + 1, int(ids[start]), points
             count += len(points)
             if not is_cut[branch]:
                 ids[end] = count

@@ -83,7 +83,7 @@ def prepare(spec: MeasureTubes) -> PreparedJob[TubesReport]:
             refuse_intensities(atlas, NOT_AN_ANNOTATION)
         atlas = cropped(atlas, spec.region)
     bridging = _open_bridging(spec, whole)
-    inputs = (source, atlas, bridging and bridging.image)
+    inputs = (source, atlas, bridging.image if bridging else None)
     has_graph = _keeps_graph(spec, out)
     rows = BranchTable(selection, atlas, structures)
     places = [selection.segmented, *(image and image.location for image in inputs)]
@@ -131,9 +131,9 @@ def prepare(spec: MeasureTubes) -> PreparedJob[TubesReport]:
             total=total,
             regions=totals.by_region(structures) if atlas else {},
             counts=graph.counts() if has_graph else None,
-            table=files.table and files.table.location,
-            branches=files.branches and files.branches.location,
-            graph=files.graph and files.graph.location,
+            table=files.table.location if files.table else None,
+            branches=files.branches.location if files.branches else None,
+            graph=files.graph.location if files.graph else None,
         )
 
     given = [{"max_radius": radius}]
@@ -208,7 +208,8 @@ def _open_bridging(spec: MeasureTubes, whole: Selection) -> Bridging | None:
         if not (holds_probabilities(stored) or whole.threshold):
             return Bridging(longest, None)
         item = spec.segmentation
-    label = None if spec.probabilities is not None and has_object_ids(whole) else spec.label
+    legend: Any = whole.source.stored.provenance  # objects know the class that they are of
+    label = legend["job"].get("label") if has_object_ids(whole) else spec.label
     try:
         found = Selection.open(item, label=label, hysteresis=(0.5, 0.5), **spec.reading)
     except InputError as error:

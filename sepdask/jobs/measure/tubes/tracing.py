@@ -81,7 +81,8 @@ class Tracer:
         radii = OutputArray("0", np.dtype("f4"), axes, frames, 1, shape, tiling, is_sparse=True)
         paint = partial(_paint, Packs(pyramid.folder, tracing.record))
         finest = partial(paint, (1,) * len(shape))
-        levels = pyramid.stages(Stage("radii", (radii,), self.work, finest), [[highest]])
+        painting = Stage("radii", (radii,), self.work, finest, title="Writing centrelines")
+        levels = pyramid.stages(painting, [[highest]])
         # Painting the next level too is quicker than decoding the zeros of the finest.
         levels[1:2] = [replace(s, compute=partial(paint, pyramid.steps[0])) for s in levels[1:2]]
         groups = {"": image_attributes(radii, source, pyramid.steps, "radii"), PACKS_GROUP: {}}
@@ -149,7 +150,10 @@ class Tracer:
             if source.voxel_size is not None:
                 sample = sample.with_voxel_size(np.abs(source.voxel_size))
             selection = replace(self.selection, source=sample)
-            return replace(self, selection=selection, regions=None, bridging=None).compute
+            compute = replace(self, selection=selection, regions=None, bridging=None).compute
+            # The first trial may hold no tube, and so would not load the kernels.
+            next(compute(Block(0, {0: Region.whole(sample.spatial_shape)})))
+            return compute
 
         sample = TimingSample(source, on)
         channels = [self.selection.channel]
