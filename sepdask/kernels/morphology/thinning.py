@@ -118,13 +118,13 @@ def _flood(seed: int, within: int, diagonally: bool) -> int:
 
 @helper
 def _around(volume: np.ndarray, at: int, row_bits: int, plane_bits: int) -> int:
-    first, bits = at - plane_bits - row_bits - 1, 0
+    first, bits = at - plane_bits - row_bits - 1, np.int64(0)
     for z in range(3):
         for y in range(3):
             byte = np.uint64((first >> 3) + z * (plane_bits >> 3) + y * (row_bits >> 3))
             pair = np.int64(volume[byte]) | np.int64(volume[byte + np.uint64(1)]) << 8
             bits |= (pair >> (first & 7) & 7) << 9 * z + 3 * y
-    return bits & _ALL
+    return int(bits & _ALL)
 
 
 @helper

@@ -207,7 +207,7 @@ class Graph:
 
 def _read_segments(packs: Packs, selection: Selection) -> tuple[Segments, np.ndarray, np.ndarray]:
     """Return all the segments; and each vertex's depth, and whether it lies between two tiles."""
-    empty = {
+    empty: dict[str, np.ndarray] = {
         "keys": np.empty((0, 2), np.int64),
         "ends": np.empty((0, 2, 4)),
         "depths": np.empty((0, 2), np.float32),

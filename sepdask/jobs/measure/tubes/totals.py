@@ -102,8 +102,9 @@ class Totals:
     def batch(self, structures: Structures | None) -> Batch:
         """A row for each frame, whose region is "all"; with an atlas, then those of its regions."""
         rows: list[tuple[int, Any, Any]] = [(t, "all", s.values()) for t, s in self.sums.items()]
-        for frame, sums in self.sums.items() if structures else ():
-            rows += [(frame, r, [row]) for r, row in structures.with_parents(sums).items()]
+        if structures is not None:
+            for frame, sums in self.sums.items():
+                rows += [(frame, r, [row]) for r, row in structures.with_parents(sums).items()]
         unit = self.selection.unit
         records = [
             {"t": frame, "region": str(region), **asdict(self._measures(sums)), "unit": unit}

@@ -112,7 +112,9 @@ class Tracer:
         if not self.hollow:
             shares = found["tube_voxels"] / found["tube_voxels"].sum()
             found["lumen_voxels"] = shares * lumen_voxels(mask[inner], spacing, self.max_radius)
-        bridged = self.bridging and partial(self.bridging.bridged, context=context, frame=frame)
+        bridged = None
+        if self.bridging:
+            bridged = partial(self.bridging.bridged, context=context, frame=frame)
         lines = find_centrelines(mask, spacing, context, tile, self.max_radius, bridged)
         sides = zip(tile.start, context.start, context.stop, tile.stop, strict=True)
         is_cut = context.shape != selection.source.spatial_shape
