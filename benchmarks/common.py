@@ -78,6 +78,14 @@ def with_network(model, preset="multiscale", spacing=None):
     return replace(model, classifier=classifier)
 
 
+def random_network(preset):
+    """A 3D model of a preset, which costs what a trained one does."""
+    sizes = PRESETS[preset, 3]
+    return with_network(
+        random_model((sizes.bank_size,) * 3, sizes.n_filters, (), 500, 0.01), preset
+    )
+
+
 def random_model(size, rank, hidden=(), offset=0.0, scale=1.0):
     """A two-class model that costs what a trained one of this shape does."""
     rng = np.random.default_rng(1)

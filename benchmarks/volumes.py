@@ -29,8 +29,8 @@ def logistic_model() -> sd.Model:
     return random_model((13, 13, 13), 16, offset=_MEAN, scale=1 / _SIGMA)
 
 
-def default_model() -> sd.Model:
-    """The same with the default classifier. Random weights make its output dense, as noise is."""
+def mlp_model() -> sd.Model:
+    """The same with `mlp`. Random weights make its output dense, as noise is."""
     return random_model((13, 13, 13), 16, (32, 16), offset=_MEAN, scale=1 / _SIGMA)
 
 

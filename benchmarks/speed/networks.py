@@ -15,20 +15,15 @@ import zarr
 from threadpoolctl import threadpool_limits
 
 import sepdask as sd
-from benchmarks.common import hardware, random_model, spread, with_network
+from benchmarks.common import hardware, random_model, random_network, spread
 from benchmarks.peers.unet import UNet
-from sepdask.learn.network.design import PRESETS
 
 UNET_SHAPE = (64, 96, 96)  # without any halo, which flatters it
 
 
 def models():
     made = {"mlp": random_model((13,) * 3, 16, (32, 16), 500, 0.01)}
-    for name in ("multiscale", "deep"):
-        preset = PRESETS[name, 3]
-        bank = random_model((preset.bank_size,) * 3, preset.n_filters, (), 500, 0.01)
-        made[name] = with_network(bank, name)
-    return made
+    return made | {name: random_network(name) for name in ("multiscale", "deep")}
 
 
 def unets(folder):

@@ -25,7 +25,7 @@ from benchmarks.volumes import (
     LZ4,
     SHARDED,
     ZSTD,
-    default_model,
+    mlp_model,
     logistic_model,
     vessels,
     write_noisy_volume,
@@ -51,7 +51,7 @@ def compare(folder, voxels, forest, rounds):
     segment = partial(sd.segment, source, out=out, overwrite=True)
     on_parts, part_voxels = forest_on_parts(forest, source)
     runs = {
-        "default model": partial(segment, default_model()),
+        "mlp model": partial(segment, mlp_model()),
         "scikit-image + forest": on_parts,
         "only reading and writing": partial(without_computing, partial(segment, logistic_model())),
         "logistic model": partial(segment, logistic_model()),
@@ -68,18 +68,18 @@ def compare(folder, voxels, forest, rounds):
         print(f"| {name} | {spread(voxels / values / 1e6, '.3g')} |")
     for slow, fast in [
         ("map_overlap", "logistic model"),
-        ("scikit-image + forest", "default model"),
+        ("scikit-image + forest", "mlp model"),
         ("logistic model", "only reading and writing"),
-        ("default model", "only reading and writing"),
+        ("mlp model", "only reading and writing"),
     ]:
         print(f"{slow} takes {spread(seconds[slow] / seconds[fast])} times as long as {fast}")
     print(check_agreement(out, folder / "peer"))
 
-    logistic, default = (seconds_by_part(runs[n]) for n in ("logistic model", "default model"))
+    logistic, mlp = (seconds_by_part(runs[n]) for n in ("logistic model", "mlp model"))
     # The kernel runs filters and layers as one. The logistic model's time there is the filters'.
-    default["classify"] += default["filter"] - logistic["filter"]
-    default["filter"] = logistic["filter"]
-    for name, parts in {"logistic": logistic, "default": default}.items():
+    mlp["classify"] += mlp["filter"] - logistic["filter"]
+    mlp["filter"] = logistic["filter"]
+    for name, parts in {"logistic": logistic, "mlp": mlp}.items():
         shares = ", ".join(f"{part} {t / sum(parts.values()):.0%}" for part, t in parts.items())
         print(f"CPU time, {name} model: {shares}", flush=True)
 
@@ -98,7 +98,7 @@ def main() -> None:
             folder = Path(name)
             layout = SHARDED | {"compressors": codec}
             write_noisy_volume(folder / "in.zarr", (options.size,) * 3, layout)
-            sd.segment(image, default_model(), folder / "ours")  # loads the kernels
+            sd.segment(image, mlp_model(), folder / "ours")  # loads the kernels
             os.sync()
             compare(folder, options.size**3, forest, options.rounds)
 

@@ -1,7 +1,7 @@
 """Core-hours for a terabyte of uint16, extrapolated from whole jobs on synthetic vessels.
 
 A forest's and a dictionary's costs depend on the data, so the models are trained, with default
-settings. Only the deep one, whose cost does not, has random weights. Training is not counted.
+settings. Only the networks, whose cost does not, have random weights. Training is not counted.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import zarr
 from dask.system import CPU_COUNT
 
 import sepdask as sd
-from benchmarks.common import hardware, spread, with_network
+from benchmarks.common import hardware, random_network, spread
 from benchmarks.volumes import LZ4, SHARDED, vessels
 
 TERABYTE_VOXELS = 10**12 / 2
@@ -22,7 +22,7 @@ _PATTERN = (128, 128, 128)
 
 
 def segmenting(model):
-    return lambda image, out: sd.segment(image, model, out, overwrite=True)
+    return lambda image, out: sd.segment(image, model, out, overwrite=True, renormalise=False)
 
 
 def jobs():
@@ -34,7 +34,8 @@ def jobs():
     return {
         "`logistic`": (segmenting(with_bank(classifier="logistic")), (4, 8, 8)),
         "`mlp`": (segmenting(mlp), (4, 8, 8)),
-        "`deep`": (segmenting(with_network(mlp, "deep")), (2, 4, 4)),
+        "`multiscale`": (segmenting(random_network("multiscale")), (4, 8, 8)),
+        "`deep`": (segmenting(random_network("deep")), (2, 4, 4)),
         "`forest`": (segmenting(with_bank(classifier="forest")), (2, 2, 4)),
         "`denoise`": (lambda image, out: denoise(image, out=out), (2, 2, 4)),
         "`denoise`, `refine=False`": (lambda i, out: denoise(i, out=out, refine=False), (2, 2, 4)),

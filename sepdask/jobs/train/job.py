@@ -104,8 +104,8 @@ def _train(spec: Train) -> Model:
         if options:
             lengths = spacing[-ndim:] if spacing and min(spacing) > 0 else (1.0,) * ndim
             start = bank if _is_continued(spec, bank, classifier, len(channels)) else banks
-            if start is bank:
-                steps = resampling_steps(bank, spacing, inputs.sources[0].name)
+            if isinstance(start, Model):
+                steps = resampling_steps(start, spacing, inputs.sources[0].name)
             elif spec.filters is None and bank is None:  # other filters are for the image's voxels
                 steps = downsampling_for(sampler, lengths)
             if steps:

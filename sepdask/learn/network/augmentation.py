@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from sepdask.geometry import Region, Shape
+from sepdask.kernels.resize import Resize
 from sepdask.learn.network.pool import Pool
 from sepdask.models.features import Normalisation
 
@@ -17,6 +19,7 @@ _MAX_NOISE = 0.25
 _NOISE_CHANCE, _FADING_CHANCE, _STRIPES_CHANCE = 0.4, 0.3, 0.15
 _NOISE_BLURS = ((0, 0), (0.7, 0.7), (1.5, 1.5), (0, 4))  # along y and x; the last is scan lines
 _NOISE_SLACK = 16
+_ZOOM, _STRETCH, _ZOOM_CHANCE, _MIN_ZOOMED = 0.12, 0.1, 0.7, 16
 
 
 def robust_normalisation(pool: Pool) -> Normalisation:
@@ -40,12 +43,15 @@ def robust_normalisation(pool: Pool) -> Normalisation:
 class Augmentation:
     """Varies a normalised patch as another specimen, microscope or depth would.
 
-    Only y and x are ever swapped, and only if ``transposes``, since depth is blurred differently.
+    y and x are swapped if it ``transposes``, and z with them if it ``turns``. If it ``zooms``,
+    patches are also stretched a little.
     """
 
     transposes: bool
     offsets: np.ndarray  # the spread of each channel's offset
     noises: list[np.ndarray]  # fields (C, *spatial), larger than a patch
+    turns: bool = False
+    zooms: bool = False
 
     @classmethod
     def of(
@@ -73,10 +79,28 @@ class Augmentation:
         is_square = shape[-1] == shape[-2]
         return cls(transposes and is_square, offsets, [n / n.std() * strength for n in noises])
 
+    def reshaped(
+        self, cut: Callable[[Shape], list[np.ndarray]], shape: Shape, rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        """A patch and its targets of ``shape``, from what ``cut`` gives for another shape."""
+        axes, size = np.arange(-len(shape), 0), np.array(shape)
+        order = np.roll(axes, rng.integers(len(axes))) if self.turns else axes
+        if self.zooms and rng.random() < _ZOOM_CHANCE:
+            steps = np.exp(rng.normal(rng.normal(0, _ZOOM), _STRETCH, len(shape)))
+            size = np.where(size < _MIN_ZOOMED, size, np.rint(steps * size).astype(int))
+        image, *targets = (np.moveaxis(a, axes, order) for a in cut(tuple(size[order].tolist())))
+        if (size != shape).any():
+            resize = Resize.of(image.shape[1:], (size / shape).tolist())
+            image = resize.interpolate(image, Region.whole(shape))
+            for axis, (n, m) in enumerate(zip(shape, size, strict=True)):
+                targets = [a.take((2 * np.arange(n) + 1) * m // (2 * n), axis) for a in targets]
+        return [np.ascontiguousarray(image), *targets]
+
     def mirrored(self, arrays: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
         """Views of a patch (C, *spatial) and its targets, mirrored and transposed at random."""
-        mirrors = [slice(None, None, sign) for sign in rng.choice([-1, 1], arrays[0].ndim - 1)]
-        views = [array[..., *mirrors] for array in arrays]
+        signs = rng.choice([-1, 1], arrays[0].ndim - 1)
+        mirrored = tuple((np.flatnonzero(signs < 0) - len(signs)).tolist())
+        views = [np.flip(array, mirrored) for array in arrays]
         if self.transposes and rng.random() < 0.5:
             return [view.swapaxes(-1, -2) for view in views]
         return views

@@ -42,6 +42,8 @@ _MARGINS = {2: 32, 3: 16}  # of image around the labels
 _WHITENING_PATCHES, _WHITENING_SIDE = 12, {2: 40, 3: 12}
 _ALIKE = 1.1  # the most by which the spacings of y and x may differ, for them to be swapped
 _RAREST_SHARE = 0.05
+_ZOOMED_OBJECT = 16  # a mean chord, in voxels; interpolation would blur smaller objects
+_TURNED_STEPS = 2  # times as many, as there are three times the views to learn from
 _STROKE_WORTH = 30  # a painted voxel is trained on as long as this many of dense labels
 _ENOUGH_FOR_FEW_STROKES = 600  # steps, up to which they get twice as many
 _STROKE_AUGMENTATION = 0.3  # more would drown the faint edges that few strokes show
@@ -87,6 +89,8 @@ def fit_network(
     margin = (0,) * (n_axes - len(spacing)) + (_MARGINS[len(spacing)],) * len(spacing)
     pool, has_strokes = gather_pool(sampler, margin, rng), sampler.has_strokes()
     steps = preset.steps(sampler.n_labelled * (_STROKE_WORTH if has_strokes else 1))
+    if options.augment and not has_strokes and _is_isotropic(sampler, spacing):
+        steps = round(steps * _TURNED_STEPS)
     if has_strokes:
         steps = max(steps, min(2 * steps, _ENOUGH_FOR_FEW_STROKES))
         preset = replace(preset, patch_voxels=preset.patch_voxels // 3)
@@ -122,6 +126,12 @@ def fit_network(
     classifier = replace(classifier, prior_shifts=tuple(shifts.tolist()))
     fitted = Fitted(classifier, threshold, state.held_out and HeldOutScore(*state.held_out))
     return Features(task.patches.normalisation, banks), fitted
+
+
+def _is_isotropic(sampler: Sampler, spacing: Sequence[float]) -> bool:
+    """Whether voxels are known to be cubes. Where no spacing is declared, depth may be blurred."""
+    is_declared = all(example.image.voxel_size for example in sampler.reader.labelling.examples)
+    return is_declared and len(spacing) == 3 and max(spacing) <= _ALIKE * min(spacing)
 
 
 def _extra_outputs(pool: Pool) -> tuple[str, ...]:
@@ -164,6 +174,9 @@ def _prepare(
         augmentation = Augmentation.of(
             pool, normalisation, shape, transposes=is_alike, strength=strength, rng=rng
         )
+        if not has_strokes and _is_isotropic(sampler, spacing):
+            zooms = pool.object_size > _ZOOMED_OBJECT
+            augmentation = replace(augmentation, turns=True, zooms=zooms)
     share = 1 / len(totals) if has_strokes else 1 / 3
     patches, taps = Patches(pool, normalisation, shape, share, augmentation), bank_taps(banks)
 

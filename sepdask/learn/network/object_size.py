@@ -74,7 +74,8 @@ def _textures(
     )
     block = reader.labelling.region(place)
     with reader.around(place, block.relative_to(block), (0,) * targets.ndim) as (data, _):
-        windows = data[:, *(z[:, None, None] for z in planes), ys[:, :, None], xs[:, None]]
+        index = (*(z[:, None, None] for z in planes), ys[:, :, None], xs[:, None])
+        windows = np.stack([channel[index] for channel in data])
     windows, features = np.nan_to_num(windows.astype(float), posinf=0, neginf=0), []
     for _ in range(octaves + 1):
         roughness = [np.abs(np.diff(windows, axis=axis)).mean(axis=(2, 3)) for axis in (2, 3)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -33,7 +33,19 @@ class Patches:
         The final steps see held-out labels too, and see the images unmirrored, because optics and
         labels are never quite symmetric.
         """
-        anchors, shape = self.pool.anchors, np.array(self.shape)
+        augmentation = self.augmentation
+        if augmentation is None or is_final:
+            drawn = self._cut(self.shape, rng, is_final=is_final)
+        else:
+            cut = partial(self._cut, rng=rng, is_final=False)
+            drawn = augmentation.reshaped(cut, self.shape, rng)
+        if augmentation is None:
+            return drawn
+        augmentation.vary(drawn[0], rng)
+        return drawn if is_final else augmentation.mirrored(drawn, rng)
+
+    def _cut(self, size: Shape, rng: np.random.Generator, *, is_final: bool) -> list[np.ndarray]:
+        anchors, shape = self.pool.anchors, np.array(size)
         index = np.searchsorted(self._cumulative_chances, rng.random(), side="right")
         data, box, known, *_, separation = self.pool.crops[anchors.crops[index]]
         # A patch stays within the labels if they can fill it, and else within the image.
@@ -41,25 +53,22 @@ class Patches:
         low = np.where(is_filled, box.start, 0)
         high = np.maximum(np.where(is_filled, box.stop, data.shape[1:]) - shape, 0)
         start = np.clip(anchors.positions[index] - rng.integers(shape), low, high)
-        region = Region.whole(self.shape).shifted(start.tolist())
+        region = Region.whole(size).shifted(start.tolist())
         image = self._read(data, region)
         both = Region(
             tuple(map(max, region.start, box.start)), tuple(map(min, region.stop, box.stop))
         )
         found, targets = (
             known[both.relative_to(box).slices],
-            np.full(self.shape, UNLABELLED, np.int8),
+            np.full(size, UNLABELLED, np.int8),
         )
         hidden = held_out(found) if is_final else UNLABELLED
         np.maximum(found, hidden, out=targets[both.relative_to(region).slices])
         drawn = [image, targets]
         if separation is not None:
-            drawn.append(np.zeros(self.shape, np.uint8))
+            drawn.append(np.zeros(size, np.uint8))
             drawn[2][both.relative_to(region).slices] = separation[both.relative_to(box).slices]
-        if self.augmentation is None:
-            return drawn
-        self.augmentation.vary(image, rng)
-        return drawn if is_final else self.augmentation.mirrored(drawn, rng)
+        return drawn
 
     def anywhere(self, rng: np.random.Generator) -> np.ndarray:
         """A normalised patch from any place in the pool, labelled or not."""
@@ -70,7 +79,7 @@ class Patches:
         return self._read(data, Region.whole(self.shape).shifted(start.tolist()))
 
     def _read(self, data: np.ndarray, region: Region) -> np.ndarray:
-        image = np.empty((len(data), *self.shape), np.float32)
+        image = np.empty((len(data), *region.shape), np.float32)
         read_box(data, region, self.normalisation.scaling, image)
         return image
 

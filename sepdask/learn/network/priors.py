@@ -27,7 +27,7 @@ def prior_shifts(
     def logs(image: np.ndarray, voxels: np.ndarray) -> np.ndarray:
         run.image[...] = image.reshape(run.image.shape)
         run.forward()
-        logits = run.outputs[:n_logits, *np.unravel_index(voxels, run.outputs.shape[1:])]
+        logits = run.outputs[:n_logits].reshape(n_logits, -1)[:, voxels]
         logits = np.vstack([np.zeros((int(n_logits == 1), len(voxels))), logits])
         return log_softmax(logits, axis=0).clip(-_MAX_LOGIT)
 

@@ -81,4 +81,4 @@ def resampled_labelling(labelling: Labelling, steps: Sequence[Sequence[float] | 
     if not any(steps):
         return labelling
     examples = list(map(changed, labelling.examples, steps))
-    return _ResampledLabelling(**vars(labelling) | {"examples": examples}, original=labelling)
+    return _ResampledLabelling(examples, labelling.zero, original=labelling)

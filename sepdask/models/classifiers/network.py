@@ -203,7 +203,8 @@ class NetworkClassifier:
             )
         if is_plain:
             return Archive.of_parts("deep", {"n_stages": len(parts)}, parts)
-        fields = {"pooling": self.pooling, "name": self.name, "extra_outputs": self.extra_outputs}
+        fields: dict[str, object] = {"pooling": self.pooling, "name": self.name}
+        fields["extra_outputs"] = self.extra_outputs
         fields |= {"prior_shifts": self.prior_shifts} if self.prior_shifts else {}
         return replace(
             Archive.of_parts("network", {"n_stages": len(parts), **fields}, parts), version=2
