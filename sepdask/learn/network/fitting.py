@@ -44,6 +44,7 @@ _ALIKE = 1.1  # the most by which the spacings of y and x may differ, for them t
 _RAREST_SHARE = 0.05
 _ZOOMED_OBJECT = 16  # a mean chord, in voxels; interpolation would blur smaller objects
 _TURNED_STEPS = 2  # times as many, as there are three times the views to learn from
+_MIN_TURNED_SIDE = 48  # or a turned patch would lie mostly outside the image
 _STROKE_WORTH = 30  # a painted voxel is trained on as long as this many of dense labels
 _ENOUGH_FOR_FEW_STROKES = 600  # steps, up to which they get twice as many
 _STROKE_AUGMENTATION = 0.3  # more would drown the faint edges that few strokes show
@@ -89,7 +90,7 @@ def fit_network(
     margin = (0,) * (n_axes - len(spacing)) + (_MARGINS[len(spacing)],) * len(spacing)
     pool, has_strokes = gather_pool(sampler, margin, rng), sampler.has_strokes()
     steps = preset.steps(sampler.n_labelled * (_STROKE_WORTH if has_strokes else 1))
-    if options.augment and not has_strokes and _is_isotropic(sampler, spacing):
+    if options.augment and not has_strokes and _can_turn(sampler, pool, spacing):
         steps = round(steps * _TURNED_STEPS)
     if has_strokes:
         steps = max(steps, min(2 * steps, _ENOUGH_FOR_FEW_STROKES))
@@ -128,10 +129,11 @@ def fit_network(
     return Features(task.patches.normalisation, banks), fitted
 
 
-def _is_isotropic(sampler: Sampler, spacing: Sequence[float]) -> bool:
-    """Whether voxels are known to be cubes. Where no spacing is declared, depth may be blurred."""
+def _can_turn(sampler: Sampler, pool: Pool, spacing: Sequence[float]) -> bool:
+    """Whether z may be swapped with y and x. Where no spacing is declared, it may be blurred."""
     is_declared = all(example.image.voxel_size for example in sampler.reader.labelling.examples)
-    return is_declared and len(spacing) == 3 and max(spacing) <= _ALIKE * min(spacing)
+    is_thick = len(spacing) == 3 and min(pool.extent) >= _MIN_TURNED_SIDE
+    return is_declared and is_thick and max(spacing) <= _ALIKE * min(spacing)
 
 
 def _extra_outputs(pool: Pool) -> tuple[str, ...]:
@@ -174,7 +176,7 @@ def _prepare(
         augmentation = Augmentation.of(
             pool, normalisation, shape, transposes=is_alike, strength=strength, rng=rng
         )
-        if not has_strokes and _is_isotropic(sampler, spacing):
+        if not has_strokes and _can_turn(sampler, pool, spacing):
             zooms = pool.object_size > _ZOOMED_OBJECT
             augmentation = replace(augmentation, turns=True, zooms=zooms)
     share = 1 / len(totals) if has_strokes else 1 / 3
