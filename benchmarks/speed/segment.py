@@ -25,8 +25,8 @@ from benchmarks.volumes import (
     LZ4,
     SHARDED,
     ZSTD,
-    mlp_model,
     logistic_model,
+    mlp_model,
     vessels,
     write_noisy_volume,
 )
