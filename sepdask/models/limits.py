@@ -1,4 +1,4 @@
-"""The most that a model or a bank's file may hold. See docs/methods/limits.md."""
+"""The most that a model or a bank's file may hold. See docs/methods/formats.md."""
 
 from sepdask.filters.archive import LimitError
 from sepdask.filters.banks import Bank, SeparableBank
