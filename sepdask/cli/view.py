@@ -64,9 +64,7 @@ def _show(sources: list[str], reading: dict[str, Any], project: str | None) -> N
     from sepdask.viewer.reader import layer_data, with_project
 
     layers = layer_data(sources, reading)
-    has_screen = {"DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"} & set(
-        filter(os.getenv, os.environ)
-    )
+    has_screen = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")))
     if sys.platform == "linux" and not has_screen:  # Qt would abort
         raise InputError("There is no display for napari's window. Over SSH, use --web.")
     import napari

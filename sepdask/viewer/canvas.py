@@ -12,7 +12,7 @@ from sepdask.geometry import Region
 from sepdask.viewer import sources
 from sepdask.viewer.arrays import drawn_pyramid
 from sepdask.viewer.reader import for_napari, label_colours, placed
-from sepdask.viewer.session import Preview, Session
+from sepdask.viewer.session import MAX_PREVIEW, Preview, Session
 from sepdask.viewer.strokes import stroke_colour
 
 
@@ -42,6 +42,15 @@ class Canvas:
         self.recolour()
         for layer in (self.uncertainty, self.prediction, self.strokes):
             viewer.add_layer(layer)
+        if (voxel := session.strokes.latest()) is not None:
+            self._go_to(image.placement.world(voxel))
+
+    def _go_to(self, place: np.ndarray) -> None:
+        """Show that slice, and in a large image that spot, which would be hard to find again."""
+        self._viewer.dims.set_point(range(-len(place), 0), place)
+        axes, camera = self.shown_axes(), self._viewer.scene.camera
+        if axes and max(self._session.strokes.shape[axis] for axis in axes) > MAX_PREVIEW:
+            camera.center, camera.zoom = place[axes], 1 / min(self.strokes.scale[axes])
 
     def recolour(self) -> None:
         """Follow the classes. The predicted background is left clear."""

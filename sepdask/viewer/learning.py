@@ -188,8 +188,9 @@ class Learner:
             swapped = np.hstack([*factors[:-2], factors[-1], factors[-2]])
             orders.append(np.abs(swapped[:, None] - np.hstack(factors)).sum(axis=2).argmin(axis=1))
         by_channel = values.reshape(len(values), -1, len(self._bank))
-        for order, flips in itertools.product(orders, itertools.product(*([1, s] for s in signs))):
-            sign = np.prod(np.broadcast_arrays(*flips), axis=0).astype(np.float32)
+        choices = [(np.ones_like(own), own) for own in signs]
+        for order, flips in itertools.product(orders, itertools.product(*choices)):
+            sign = np.prod(flips, axis=0).astype(np.float32)
             yield (by_channel * sign)[..., order].reshape(values.shape)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numcodecs import Zstd
+from numpy.typing import ArrayLike
 
 from sepdask.errors import InputError, UnreadableError
 from sepdask.geometry import Region, Shape
@@ -99,12 +100,22 @@ class Strokes:
         result[*points[inside].T] = values[inside]
         return result
 
+    def latest(self) -> np.ndarray | None:
+        """A painted voxel of the chunk that was saved last."""
+        if not self.saved:
+            return None
+        cell = max(self.saved, key=lambda cell: self._file(cell).stat().st_mtime_ns)
+        return painted_voxels({cell: self.saved[cell]}, len(cell))[0][0]
+
+    def _file(self, cell: Shape) -> Path:
+        return self.path / "0" / ".".join(map(str, ("c", *cell)))
+
     def _save(self) -> bool:
         """If the disk fails, what it missed stays shown, and the next call tries it again."""
         cells = {*self.saved, *self._shown}
         changed = [cell for cell in cells if self.saved.get(cell) is not self._shown.get(cell)]
         for cell in changed:
-            file = self.path / "0" / ".".join(map(str, ("c", *cell)))
+            file = self._file(cell)
             if cell in self._shown:
                 _write(file, Zstd(1, checksum=True).encode(_dense(self._shown[cell])))
             else:
@@ -209,7 +220,7 @@ def _groups(rows: np.ndarray) -> Iterator[tuple[Shape, np.ndarray]]:
             yield tuple(rows[members[0]].tolist()), members
 
 
-def swept(start: np.ndarray, stop: np.ndarray, radii: Sequence[float]) -> np.ndarray:
+def swept(start: np.ndarray, stop: np.ndarray, radii: ArrayLike) -> np.ndarray:
     """The voxels (n, axes) under an ellipse with these ``radii``, moved in a straight line."""
     lengths = np.maximum(radii, 0.5)
     reach = np.floor(lengths).astype(int)

@@ -188,7 +188,9 @@ class Painting(_Panel):
         self._settling.timeout.connect(self._look)
         camera, dims = viewer.scene.camera.events, viewer.dims.events
         moves = (camera.center, camera.zoom, dims.point, dims.order, dims.ndisplay)
-        self._links = [(event, self._on_move) for event in (*moves, viewer.canvas.events.size)]
+        self._links: list[Any] = [
+            (event, self._on_move) for event in (*moves, viewer.canvas.events.size)
+        ]
         # napari's own controls of the layer work this brush too.
         layer = self.canvas.strokes
         self._links += [

@@ -82,7 +82,8 @@ def test_paint_see_correct_save_reopen_and_run(desktop, tmp_path, monkeypatch):
     assert saved.class_names == {1: "background", 2: "ball"}
 
     window = desktop(project)
-    painting = window.painting
+    painting, view = window.painting, window.painting.canvas.view()
+    assert view.size < 1000**2 and strokes[view.slices].any()
     window.look((Z, 1152, 1120), zoom=0.22)
     window.settle()
     assert window.session.model.fingerprint() == saved.fingerprint()
