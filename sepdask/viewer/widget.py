@@ -214,10 +214,10 @@ class Painting(_Panel):
     def choose(self, tool: int) -> None:
         """Paint a class, erase, or move the view."""
         if button := self.tools.button(tool):
-            button.setChecked(True)
-            if tool != _MOVE:
+            if tool != _MOVE:  # first, as napari selects nothing on the way, which means Move
                 self.viewer.layers.selection.active = self.canvas.strokes
                 self.viewer.help = self.canvas.strokes.help
+            button.setChecked(True)
             self._set_brush()
 
     def end(self) -> None:
