@@ -67,12 +67,16 @@ def find_centrelines(
     wanted = np.flatnonzero(is_thin[first] & is_thin[second] & (own[first] | own[second]))
     edges, is_bridge = skeleton.edges[wanted], wanted >= len(plain.edges)
 
-    steps = (places[edges[:, 1]] - places[edges[:, 0]]) * spacing
-    middles = (places[edges[:, 0]] + places[edges[:, 1]]) / 2
+    # A section within a junction would run into the other tubes.
+    clear = skeleton.clear_of_junctions()[wanted]
+    starts, stops = skeleton.edges[np.where(clear < 0, wanted, clear)].T
+    middles = (places[starts] + places[stops]) / 2
     is_inside = mask[*np.floor(middles + 0.5).astype(int).T]
-    origins = np.where(is_inside[:, None], middles, voxels[edges[:, 0]])
-    radii = section_radii(mask, origins, steps, spacing, 2 * deepest, ndim)
-    radii = np.where(np.isnan(radii) | is_bridge, depths[edges].min(axis=1), radii)
+    origins = np.where(is_inside[:, None], middles, voxels[starts])
+    headings = (places[stops] - places[starts]) * spacing
+    radii = section_radii(mask, origins, headings, spacing, 2 * deepest, ndim)
+    has_no_section = np.isnan(radii) | (clear < 0) | is_bridge | (clear >= len(plain.edges))
+    radii = np.where(has_no_section, depths[edges].min(axis=1), radii)
     radii = np.maximum(radii, spacing.min() / 2)  # where voxels meet only at their corners
     sums, counts = (
         np.bincount(edges.ravel(), weights, len(voxels)) for weights in (np.repeat(radii, 2), None)
@@ -80,6 +84,7 @@ def find_centrelines(
     points = np.column_stack([places - corner, sums / np.maximum(counts, 1)])
 
     # Thinning wears ends away. Each goes on to a radius short of the wall, or to the image's edge.
+    steps = (places[edges[:, 1]] - places[edges[:, 0]]) * spacing
     lengths = np.linalg.norm(steps, axis=1)
     ends, sides = np.nonzero((skeleton.degrees[edges] == 1) & own[edges] & (lengths > 0)[:, None])
     tips = edges[ends, sides]

@@ -213,7 +213,8 @@ def _read_segments(packs: Packs, selection: Selection) -> tuple[Segments, np.nda
         "depths": np.empty((0, 2), np.float32),
         "is_seam": np.empty((0, 2), bool),
         "measures": np.empty((0, 3)),
-    } | {name: np.empty(0, np.uint8) for name in ("region", "object", "count", "frame")}
+        **{name: np.empty(0, np.uint8) for name in ("region", "object", "count", "frame")},
+    }
     parts = {name: [values] for name, values in empty.items()}
     keys_in_frame = 8 * math.prod(selection.source.spatial_shape)
     for number, found in enumerate(_each_pack(packs)):

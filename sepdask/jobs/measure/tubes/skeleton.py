@@ -43,17 +43,35 @@ class Skeleton:
         return np.bincount(self.edges.ravel(), minlength=len(self.voxels))
 
     def without_spurs(self) -> Skeleton:
-        if not len(self.edges):
-            return self
-        steps, bounds = find_chains(self.edges, np.zeros(len(self.voxels), bool))
-        ends = self.edges.ravel()[np.column_stack([steps[bounds[:-1]], steps[bounds[1:] - 1] ^ 1])]
-        moves = (self.voxels[self.edges[:, 1]] - self.voxels[self.edges[:, 0]]) * self.spacing
-        lengths = np.add.reduceat(np.linalg.norm(moves, axis=1)[steps >> 1], bounds[:-1])
-        parents = (self.depths[ends] * (self.degrees[ends] > 2)).max(axis=1)
+        steps, bounds, ends, along = self._branches()
+        parents, lengths = self._junction_depths(ends).max(axis=1), np.diff(along[bounds])
         is_short = lengths < _SPUR_RADII * parents + _SPUR_VOXELS * self.spacing.max()
         is_spur = (self.degrees[ends] == 1).any(axis=1) & (parents > 0) & is_short
         spurs = steps[np.repeat(is_spur, np.diff(bounds))] >> 1
         return replace(self, edges=np.delete(self.edges, spurs, axis=0))
+
+    def clear_of_junctions(self) -> np.ndarray:
+        """For each edge, the nearest on its branch that lies outside the junctions; or else -1."""
+        steps, bounds, ends, along = self._branches()
+        margins, counts = self._junction_depths(ends), np.diff(bounds)
+        first = along.searchsorted(along[bounds[:-1]] + margins[:, 0]).repeat(counts)
+        last = along.searchsorted(along[bounds[1:]] - margins[:, 1], "right").repeat(counts) - 2
+        nearest = steps[np.clip(np.arange(len(steps)), first, np.maximum(last, 0))] >> 1
+        found = np.empty(len(steps), np.int64)
+        found[steps >> 1] = np.where(first <= last, nearest, -1)
+        return found
+
+    def _branches(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """What `find_chains` gives; each chain's two ends; and the way walked before each step."""
+        steps, bounds = find_chains(self.edges, np.zeros(len(self.voxels), bool))
+        ends = self.edges.ravel()[np.column_stack([steps[bounds[:-1]], steps[bounds[1:] - 1] ^ 1])]
+        moves = (self.voxels[self.edges[:, 1]] - self.voxels[self.edges[:, 0]]) * self.spacing
+        # Sums of single-precision terms are exact, and so the same wherever in a tile they begin.
+        lengths = np.linalg.norm(moves, axis=1).astype(np.float32)
+        return steps, bounds, ends, np.append(0, lengths[steps >> 1].cumsum(dtype=float))
+
+    def _junction_depths(self, ends: np.ndarray) -> np.ndarray:
+        return self.depths[ends] * (self.degrees[ends] > 2)
 
     def smoothed(self) -> np.ndarray:
         """The nodes' places in voxels, without the staircase. Ends and junctions stay."""

@@ -54,13 +54,14 @@ def blobs(seed, shape):
     return ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 2) > 0.04
 
 
-# With the second, the vessels of one plane along each axis lie in the seam of two tiles.
+# In the second, a plane of vessels along each axis lies in the seam of two tiles.
 @pytest.mark.parametrize(
     ("counts", "pitch", "radius", "spacing"),
     [((2, 3, 4), 25, 3, (2, 1, 1)), ((3, 3, 3), 20, 2.5, (1, 1, 1)), ((4, 5), 30, 3.5, (1, 1))],
 )
 def test_a_lattice_has_its_nodes_branches_and_loops(counts, pitch, radius, spacing):
     report = measure(lattice(counts, pitch, radius, spacing), voxel_size=spacing, max_radius=6)
+    assert report.total.mean_radius == pytest.approx(radius, rel=0.08)
     found, grid = read_graph(), nx.MultiGraph(nx.grid_graph(counts[::-1]))
     length = pitch * grid.number_of_edges()
     for corner in [node for node, degree in grid.degree if degree == 2]:  # in 2D, only a bend
