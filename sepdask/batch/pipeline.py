@@ -200,7 +200,10 @@ class Pipeline:
                 return
             except MissingInputError:
                 logger.info("An input of %s is gone, so it stays as it is", task.label)
-        if entry is not None and (changes := entry.changes(self._basis(task))):
+        if entry is None:
+            return
+        added = (key for key in task.step.output_keys if key not in entry.files)
+        if changes := entry.changes(self._basis(task)) + [f"its {key} is new" for key in added]:
             if task.step.writes:
                 task.stale = f"{task.label} is out of date: {'; '.join(changes)}."
             else:  # nothing would be lost
@@ -229,8 +232,8 @@ class Pipeline:
         before = self.receipt.entries.get(task.key)
         identity = before.id if before and not before.changes(basis) else uuid.uuid4().hex
         doubts = sorted({*doubts, *getattr(result, "doubts", ())})
-        numbers = task.spec().numbers(result)
-        self.receipt.entries[task.key] = Entry(identity, basis, numbers, doubts)
+        numbers, files = task.spec().numbers(result), task.step.output_keys
+        self.receipt.entries[task.key] = Entry(identity, basis, numbers, doubts, files)
 
     def _execute(self, task: Task, client: Any, progress: bool) -> Any:
         if not task.step.writes:

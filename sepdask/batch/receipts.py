@@ -38,6 +38,8 @@ class Entry:
     basis: dict[str, Any]
     numbers: dict[str, Any] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    """The keys, such as ``table``, of what the step wrote."""
 
     def changes(self, basis: dict[str, Any]) -> list[str]:
         """How ``basis`` differs from this entry's, in words."""

@@ -271,3 +271,16 @@ def test_a_stored_receipt_keeps_an_archived_inputs_numbers(job):
     assert job.run() == 0
     row = table(job, "summary.csv")["/study/raw/a.ome.tif"]
     assert (row["state"], row["objects"], row["branch_points"]) == ("archived", "38", "11")
+
+
+def test_a_table_that_is_asked_for_after_its_input_was_removed_is_not_left_out(job):
+    job.add("raw/a.tif")
+    counting = 'keep = false\n[[steps]]\nrun = "objects"\nout = "objects/{name}.zarr"\n'
+    job.write(more=counting)
+    assert job.states() == {"raw/a.tif": "done"}
+    job.write(more=counting + 'table = "{name}.csv"\n')
+    assert job.states() == {"raw/a.tif": "stale"}
+    assert "its table is new" in job.errors["raw/a.tif"]
+    assert job.states("--redo") == {"raw/a.tif": "done"}
+    (job.path / "a.csv").rename(job.path / "published.csv")
+    assert job.states() == {"raw/a.tif": "finished"}
