@@ -37,7 +37,7 @@ class Desktop:
         QTimer.singleShot(round(1000 * seconds), loop.quit)
         loop.exec()
 
-    def until(self, condition, seconds=200):
+    def until(self, condition, seconds=120):
         """Let the window run until ``condition()`` holds."""
         deadline = time.monotonic() + seconds
         while not condition():
@@ -54,8 +54,8 @@ class Desktop:
         self.until_said("Up to date")
 
     def click(self, widget):
+        self.until(lambda: widget.isVisible() and widget.isEnabled(), 20)
         self.pause()
-        assert widget.isVisible() and widget.isEnabled()
         place = widget.mapToGlobal(QPoint(12, widget.height() // 2))
         self._xdotool("mousemove", place.x(), place.y(), "click", 1)
         self.pause(0.15)

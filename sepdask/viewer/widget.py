@@ -253,6 +253,9 @@ class Painting(_Panel):
         self.bar, self.stop = widgets.QProgressBar(), self.button("Stop", "", session.stop)
         self.add(self.status)
         self.add(self.bar, self.stop)
+        for widget in (self.bar, self.stop):  # so that no other button slips under the pointer
+            (policy := widget.sizePolicy()).setRetainSizeWhenHidden(True)
+            widget.setSizePolicy(policy)
         tip = "Slower, and with many strokes more accurate. New strokes then train it further."
         self.network = self.button("Train network", tip, session.train_network)
         self.quick = self.button("Quick model", "Leave the network", session.use_quick_model)
