@@ -112,5 +112,5 @@ def _mutual_best(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
     pairs = found[truth != 0].astype(np.int64) << 32 | truth[truth != 0]
     pairs, overlaps = np.unique(pairs, return_counts=True)
     ours, theirs = np.divmod(pairs[np.argsort(-overlaps, kind="stable")], 2**32)
-    firsts = (np.unique(side, return_index=True)[1] for side in (ours, theirs))
-    return ours[np.intersect1d(*firsts)]
+    our_best, their_best = (np.unique(side, return_index=True)[1] for side in (ours, theirs))
+    return ours[np.intersect1d(our_best, their_best)]

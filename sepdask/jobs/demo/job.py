@@ -65,6 +65,7 @@ def run_demo(
             folder / _IMAGE, model, folder / _OUTPUT, block=_BLOCK, client=client, progress=True
         )
         scores = evaluate(folder / _OUTPUT, folder / _TRUTH, client=client)
+    assert isinstance(scores, Scores)
     predicted = open_image(folder / _OUTPUT / "labels/segmentation").to_numpy()
     title = f"Synthetic vessels, not seen in training: F1 {scores.f1:.3f}"
     save_comparison(folder / _PICTURE, image, predicted, truth, title=title)

@@ -92,18 +92,19 @@ def _check_options(spec: Evaluate, against_points: bool) -> None:
     if is_trace(spec.truth):
         raise InputError("An SWC trace is scored by its voxels. Leave --objects (objects=) out.")
     others = {"threshold": spec.threshold, "cl_dice": spec.cl_dice or None, "curves": spec.curves}
-    others |= {"iou": spec.iou} if against_points else {"distance": spec.distance}
+    for_points = {name: getattr(spec, name) for name in ("distance", "offset", "trace_units")}
+    others |= {"iou": spec.iou} if against_points else for_points
     if given := [name for name, value in others.items() if value is not None]:
         kind = "points" if against_points else "labelled objects"
         raise InputError(f"{given[0]} is not for scoring objects against {kind}. Leave it out.")
-    for name, value, rule in (
-        ("iou", spec.iou, "from 0 to 1"),
-        ("distance", spec.distance, "above 0"),
-    ):
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        fits = is_number and (0 <= value <= 1 if name == "iou" else 0 < value < math.inf)
-        if value is not None and not fits:
-            raise InputError(f"{name} is {value!r}, but must be a number {rule}.")
+    if spec.iou is not None and not (_is_number(spec.iou) and 0 <= spec.iou <= 1):
+        raise InputError(f"iou is {spec.iou!r}, but must be a number from 0 to 1.")
+    if spec.distance is not None and not (_is_number(spec.distance) and spec.distance > 0):
+        raise InputError(f"distance is {spec.distance!r}, but must be a number above 0.")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,7 +16,7 @@ _DIRECTIONS = np.array(list(itertools.product((-1, 0, 1), repeat=3))[14:])
 _ROWS_AFTER = ((0, 1), (1, -1), (1, 0), (1, 1))
 
 
-def chord_weights(spacing: Sequence[float]) -> tuple[np.ndarray, float]:
+def chord_weights(spacing: np.ndarray) -> tuple[np.ndarray, float]:
     """Return whole weights for chords in 13 directions, and the surface that a weight of 1 is.
 
     By Crofton's formula, a surface is 4 times its mean shadow, and an outline π times. The

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -109,7 +108,7 @@ class RegionCounts:
             shares = np.ix_(*(own[span] for own, span in zip(covered, tile.slices, strict=True)))
             if not all(share.any() for share in shares):
                 continue
-            values, weights = self._tile(number, frame).ravel(), math.prod(shares).ravel()
+            values, weights = self._tile(number, frame).ravel(), reduce(np.multiply, shares).ravel()
             starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
             found, inverse = np.unique(values[starts], return_inverse=True)
             sizes = np.bincount(inverse, np.add.reduceat(weights, starts)).astype(np.int64)

@@ -93,7 +93,7 @@ def prepare(spec: LabelObjects) -> PreparedJob[ObjectsReport]:
         is_finished and (recorded or {}).get("kind") == "objects" and Totals.of(folder).is_basic
     )
     rows = ObjectTable(selection, light, regions, is_basic, has_own_ids=not rounds)
-    places = [selection.segmented, source.location, light and light.location]
+    places: list[object] = [selection.segmented, source.location, light and light.location]
     places += [spec.regions, spec.region_names]
     table = counts = None
     if spec.table is not None:

@@ -31,7 +31,7 @@ class Painter:
     chord_weights: np.ndarray
 
     def compute(self, block: Block) -> Iterator[list[np.ndarray]]:
-        light = self.intensity and self.intensity.read(block.region, frame=block.frame)
+        light = self.intensity.read(block.region, frame=block.frame) if self.intensity else None
         found = (
             self._copied(block) if self.numbered is None else self._painted(block, self.numbered)
         )

@@ -66,7 +66,7 @@ class ObjectStages:
     def work(self) -> MemoryModel:
         """That of finding the objects, for which a job without rounds paints them."""
         source, last = self.selection.source, self.rounds[-1] if self.rounds else None
-        splitting = last and last.splitting
+        splitting = last.splitting if last else None
 
         def on(sample: Image) -> Any:
             selection = replace(self.selection, source=sample)

@@ -88,7 +88,7 @@ class ObjectTable:
         return found | {self._surface_name: surface, "sphericity": np.minimum(least / surface, 1)}
 
     def _intensities(self, rows: Batch) -> dict[str, np.ndarray]:
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for c, end in enumerate(self._names):
             total, squares, top = (rows[name][:, c] for name in ("light", "squares", "brightest"))
             mean = total / rows["weight"]
