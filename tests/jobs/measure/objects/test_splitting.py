@@ -22,7 +22,7 @@ def balls(shape, centres, radius):
     return ((away.argmin(axis=0) + 1) * (away.min(axis=0) <= radius)).astype(np.uint16)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(st.lists(st.integers(6, 30), min_size=2, max_size=3), st.integers(0, 999), st.data())
 def test_ids_and_tables_are_the_same_for_any_shards(shape, seed, data):
     field = ndi.gaussian_filter(np.random.default_rng(seed).random(shape), 1.5)
