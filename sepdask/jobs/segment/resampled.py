@@ -69,6 +69,8 @@ class ResampledTask(SegmentationTask):
         return replace(
             usual,
             halo=halo,
+            part=tuple(math.ceil(n * step) for n, step in zip(inner.part, steps, strict=False)),
+            part_bytes=tuple(np.divide(inner.part_bytes, math.prod(steps)).tolist()),
             read_bytes=(inner.read_bytes + inner.block_bytes) / math.prod(steps),
             block_bytes=usual.block_bytes + (self.mask is not None) * usual.read_bytes,
             scratch_bytes=inner.scratch_bytes + 4 * _FLOATS_OF_A_PIECE * channels * PIECE_VOXELS,

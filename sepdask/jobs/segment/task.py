@@ -145,12 +145,12 @@ class SegmentTask(SegmentationTask):
         return self.model
 
     def memory(self, usual: MemoryModel) -> MemoryModel:
-        scratch = usual.scratch_bytes
         if isinstance(classifier := self.model.classifier, NetworkClassifier):
             shape = self.image.spatial_shape[-len(self.model.axes) :]
-            scratch += classifier.scratch_bytes(self.model.features, shape)
-        read_bytes = usual.read_bytes + self.skip_nan * _NAN_BYTES
-        return replace(usual, read_bytes=read_bytes, scratch_bytes=scratch)
+            part, tiles, stored = classifier.memory(self.model.features, shape)
+            part, scratch = (1, *part)[-len(usual.shape) :], usual.scratch_bytes + tiles
+            usual = replace(usual, part=part, part_bytes=stored, scratch_bytes=scratch)
+        return replace(usual, read_bytes=usual.read_bytes + self.skip_nan * _NAN_BYTES)
 
     @property
     def needs_estimates(self) -> bool:

@@ -9,6 +9,7 @@ of rows.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -64,14 +65,19 @@ def run_network(
         yield tile, outputs
 
 
-def working_bytes(network: Architecture, shape: Shape) -> int:
-    """About the most memory that `run_network` holds for a region of ``shape``."""
-    stored = tiles = 0
+def stored_bytes(network: Architecture) -> tuple[float, float]:
+    """What the coarser scales hold: for each voxel of a region with its halo, and without."""
+    scales = range(1, len(network.pooling) + 1)
+    widths = [network.n_inputs(network.encoder(s)[0]) / math.prod(network.cell(s)) for s in scales]
+    # Every scale's inputs, and the outputs of one.
+    return FLOAT_BYTES * sum(widths), FLOAT_BYTES * max(widths, default=0)
+
+
+def tile_bytes(network: Architecture, shape: Shape) -> int:
+    """About the most memory that `run_network` holds for the tiles of a region of ``shape``."""
+    tiles = 0
     for scale in range(len(network.pooling) + 1):
         region = coarsened(Region.whole(shape), network.cell(scale))
-        if scale:  # its inputs with the halo, and its outputs
-            context = coarsened(Region.whole(shape).padded(network.halo), network.cell(scale))
-            stored += network.n_inputs(network.encoder(scale)[0]) * (context.size + region.size)
         tile = Region.whole(tuple(map(min, region.shape, _tile_shape(network, scale))))
         nz, ny, nx = as_planes(tile.padded(_own_reach(network, scale)).shape)
         stages = [k for k, stage in enumerate(network.stages) if stage.scale == scale]
@@ -81,7 +87,7 @@ def working_bytes(network: Architecture, shape: Shape) -> int:
         planes *= 1 if ny > 1 else 3  # a row has room for one above it and one below
         ends = (network.n_channels + 3 * network.n_outputs) * nz * (scale == 0)
         tiles = max(tiles, (planes + ends) * ny * nx)
-    return FLOAT_BYTES * (stored + tiles)
+    return FLOAT_BYTES * tiles
 
 
 def _own_reach(network: Architecture, scale: int) -> Shape:

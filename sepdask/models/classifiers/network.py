@@ -13,7 +13,7 @@ from sepdask.filters.banks import SeparableBank
 from sepdask.geometry import Region, Shape
 from sepdask.kernels.classify.pointwise import to_probabilities
 from sepdask.kernels.network.architecture import Architecture, StageShape
-from sepdask.kernels.network.inference import even_cells, run_network, working_bytes
+from sepdask.kernels.network.inference import even_cells, run_network, stored_bytes, tile_bytes
 from sepdask.kernels.separable.load_rows import read_box
 from sepdask.models.features import Features, Normalisation, refuse_if_reached
 from sepdask.models.limits import MAX_REACH, MAX_SCALES, MAX_SCRATCH, MAX_STAGES, MAX_WIDTH
@@ -135,7 +135,8 @@ class NetworkClassifier:
             raise LimitError(
                 f"The model reaches {network.halo} voxels, and the limit is {MAX_REACH}."
             )
-        if self.scratch_bytes(features, _LARGEST_PART[network.ndim]) > MAX_SCRATCH:
+        part, tiles, stored = self.memory(features, _LARGEST_PART[network.ndim])
+        if tiles + stored[0] * Region.whole(part).padded(network.halo).size > MAX_SCRATCH:
             raise LimitError("The model is so wide and reaches so far that it needs over 4 GiB.")
 
     def architecture(self, features: Features) -> Architecture:
@@ -166,10 +167,12 @@ class NetworkClassifier:
         )
         return replace(self, stages=tuple(stages), pooling=tuple((1, *f) for f in self.pooling))
 
-    def scratch_bytes(self, features: Features, shape: Shape) -> int:
-        """What `sweep` holds for a region of up to ``shape``."""
+    def memory(self, features: Features, shape: Shape) -> tuple[Shape, int, tuple[float, float]]:
+        """The largest part of ``shape`` that `sweep` takes at once, the bytes of its tiles, and
+        its `stored_bytes`."""
         part = tuple(map(min, shape, _LARGEST_PART[len(shape)]))
-        return working_bytes(self.architecture(features), part)
+        network = self.architecture(features)
+        return part, tile_bytes(network, part), stored_bytes(network)
 
     def sweep(
         self,
