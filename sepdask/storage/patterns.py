@@ -1,7 +1,9 @@
 """Expand glob patterns of paths and URLs, without descending into zarr stores."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from unicodedata import normalize
@@ -40,6 +42,11 @@ def glob_paths(folder: Path, parts: Sequence[str]) -> Iterator[str]:
 
 
 def _is_zarr(folder: Path) -> bool:
+    # napari-ome-zarr leaves a group with no attributes in ordinary folders above a label image.
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        node = json.loads((folder / "zarr.json").read_bytes())
+        if node["node_type"] == "group" and not node["attributes"]:
+            return folder.suffix == ".zarr"
     return folder.suffix == ".zarr" or any((folder / mark).exists() for mark in ZARR_MARKS)
 
 

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+import zarr
 
 import sepdask as sd
 from sepdask.batch.arrival import last_change
@@ -129,3 +130,10 @@ def test_a_pattern_may_ask_for_stopped_acquisitions(job):
     job.add("raw/a.tif")
     job.write("raw/*.tif/partial")
     assert found(job) == {"raw/a.tif/partial": None}
+
+
+def test_an_empty_group_that_a_viewer_left_hides_no_input(job):
+    job.add("study/raw/a.tif")
+    zarr.open_group(job.path / "study")
+    job.write("**/*.tif")
+    assert job.states("--dry-run") == {"study/raw/a.tif": "new"}
