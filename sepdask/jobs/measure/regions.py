@@ -59,7 +59,8 @@ class Structures:
             raise InputError("region_names names the values of an atlas, so give regions too.")
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"region_names is {path!r}, but must be the path of a file.")
-        name, by_id = os.fspath(path), {}
+        name = os.fspath(path)
+        by_id: dict[int, Structure] = {}
         is_json = name.partition("?")[0].lower().endswith(".json")
         for value, structure in _json_structures(name) if is_json else _csv_structures(name):
             if by_id.setdefault(value, structure) != structure:
@@ -87,6 +88,7 @@ class Structures:
         """Return ``region``, its parent, and so on up to the root."""
         line = [region]
         while (found := self.by_id.get(line[-1])) and found.parent in self.by_id:
+            assert found.parent is not None
             if found.parent in line:
                 raise InputError(f"In {self.source}, {found.parent} is its own ancestor. Fix that.")
             line.append(found.parent)

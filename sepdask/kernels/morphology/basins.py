@@ -56,7 +56,7 @@ class Watershed:
         for axis, (start, stop) in enumerate(zip(region.start, region.stop, strict=True)):
             for side, margin in ((1, start), (-2, classes.shape[axis] - stop)):
                 if margin:  # the image may go on
-                    numbers[*[slice(None)] * axis, side] = _UNKNOWN
+                    numbers.swapaxes(0, axis)[side] = _UNKNOWN
         moves = np.array(
             [
                 move
@@ -146,7 +146,7 @@ def _flood(
     floor: int,
 ) -> int:
     """Return the first higher voxel that is reached above ``floor``, or else the summit."""
-    top = (_SEEN - np.int64(levels[summit])) << _INDEX_BITS | summit
+    top = (_SEEN - int(np.int64(levels[summit]))) << _INDEX_BITS | summit
     z0, y0, x0 = _place(summit, shape)
     heap, seen, found = [top], [summit], summit
     levels[summit] += _SEEN
@@ -160,7 +160,7 @@ def _flood(
         for i in range(len(moves)):
             dz, dy, dx = moves[i, 0], moves[i, 1], moves[i, 2]
             near = at + (dz * shape[1] + dy) * shape[2] + dx
-            level = np.int64(levels[near])
+            level = int(np.int64(levels[near]))
             if not floor < level < _SEEN or classes[near] != classes[summit]:
                 continue
             is_near = abs(z + dz - z0) <= reach[0] and abs(y + dy - y0) <= reach[1]

@@ -52,8 +52,8 @@ def _distances(values: np.ndarray, weights: np.ndarray, most: np.int32) -> np.nd
 
 
 @helper
-def _along_row(line: np.ndarray, squares: np.ndarray, weight: int, most: int) -> int:
-    n, x, top = np.uint64(len(line)), np.uint64(0), 0
+def _along_row(line: np.ndarray, squares: np.ndarray, weight: int, most: int) -> np.int64:
+    n, x, top = np.uint64(len(line)), np.uint64(0), np.int64(0)
     one, far = np.uint64(1), 2**14
     while x < n:
         if line[x] == 0:
@@ -65,7 +65,7 @@ def _along_row(line: np.ndarray, squares: np.ndarray, weight: int, most: int) ->
         left, right = np.int64(start) - 1 if start else -far, np.int64(x) + far * (x == n)
         for i in range(start, x):
             square = min(weight * min(np.int64(i) - left, right - np.int64(i)) ** 2, most)
-            squares[i], top = square, max(top, square)
+            squares[i], top = square, max(top, np.int64(square))
     return top
 
 

@@ -87,15 +87,15 @@ class Totals:
                         file.write(some.tobytes())
             for path in sorted(Path(folder).iterdir(), key=lambda path: int(path.name)):
                 some = np.fromfile(path, rows.dtype)
-                order = some["id"].argsort(kind="stable")
+                order, names = some["id"].argsort(kind="stable"), some.dtype.names or ()
                 bounds = np.unique(some["id"][order], return_index=True)[1]
-                yield {n: _COMBINED[n].reduceat(some[n][order], bounds) for n in rows.dtype.fields}
+                yield {n: _COMBINED[n].reduceat(some[n][order], bounds) for n in names}
 
     def _edges(self, frame: int) -> np.ndarray:
         """Ids between which there are about _ROWS_AT_ONCE objects."""
         numbers = self.pieces.of_frame(frame)
         if self.merged is not None:
-            return np.arange(0, self.merged[numbers[0]]["count"][0], _ROWS_AT_ONCE, np.uint64)
+            return np.arange(0, self.merged[numbers[0]]["count"][0], _ROWS_AT_ONCE, dtype=np.uint64)
         sample = [np.sort(found["id"])[::_SAMPLING].copy() for found in self.pieces.each(numbers)]
         step = max(_ROWS_AT_ONCE // _SAMPLING, 1)
         return np.sort(np.concatenate(sample))[::step].astype(np.uint64)
