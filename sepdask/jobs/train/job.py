@@ -27,12 +27,12 @@ from sepdask.learn.classifiers.fitting import check_classifier, fit_classifier
 from sepdask.learn.instances import fit_instances
 from sepdask.learn.network.design import PRESETS
 from sepdask.learn.network.fitting import NetworkOptions, fit_network
-from sepdask.learn.network.object_size import downsampling_for
 from sepdask.learn.partial_labels import refuse_partial_labels
 from sepdask.learn.profiles import training_profiles
 from sepdask.learn.sampling.blocks import Area
 from sepdask.learn.sampling.label_index import LabelIndex, index_labels
 from sepdask.learn.sampling.labels import Labelling
+from sepdask.learn.sampling.object_size import downsampling_for
 from sepdask.learn.sampling.resampled import resampled_labelling
 from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.classifiers.network import NetworkClassifier

@@ -20,6 +20,7 @@ from sepdask.learn.checkpoint import checkpoint_path
 from sepdask.learn.classifiers.fitting import Fitted
 from sepdask.learn.network.augmentation import Augmentation, robust_normalisation
 from sepdask.learn.network.design import PRESETS, Preset
+from sepdask.learn.network.guessed_labels import has_few_strokes, with_guesses
 from sepdask.learn.network.initialisation import bank_whitening, random_parameters
 from sepdask.learn.network.loss import Loss
 from sepdask.learn.network.patches import Patches
@@ -89,6 +90,10 @@ def fit_network(
     n_axes = len(sampler.reader.labelling.examples[0].image.spatial_axes)
     margin = (0,) * (n_axes - len(spacing)) + (_MARGINS[len(spacing)],) * len(spacing)
     pool, has_strokes = gather_pool(sampler, margin, rng), sampler.has_strokes()
+    # A network that has seen dense labels knows better than any guess.
+    is_naive = not isinstance(start, Model) or getattr(start.classifier, "prior_shifts", ())
+    if has_strokes and is_naive and has_few_strokes(pool):
+        pool = with_guesses(pool, sampler, spacing, rng)
     steps = preset.steps(sampler.n_labelled * (_STROKE_WORTH if has_strokes else 1))
     if options.augment and not has_strokes and _can_turn(sampler, pool, spacing):
         steps = round(steps * _TURNED_STEPS)
@@ -167,7 +172,7 @@ def _prepare(
 
     shape, batch = preset.patches(network, extent, math.inf if has_strokes else totals.sum())
     shape = (1,) * (len(pool.extent) - ndim) + shape
-    if not isinstance(start, Model):  # which may have seen any of the labels
+    if not pool.is_guessed and not isinstance(start, Model):  # which may have seen any label
         pool = pool.with_held_out_cells(shape, rng)
     augmentation = None
     if augment:

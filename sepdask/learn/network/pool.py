@@ -60,6 +60,7 @@ class Pool:
     object_size: float
     scored: list[int]
     holds_out: bool = False
+    is_guessed: bool = False  # so that a score on its labels would say nothing
 
     @property
     def extent(self) -> Shape:
@@ -87,6 +88,12 @@ class Pool:
             targets = crops[index].targets[box.slices]
             targets[...] = held_out(targets)
         return replace(self, crops=crops, holds_out=True)
+
+    def relabelled(self, crops: list[Crop], rng: np.random.Generator) -> Pool:
+        """The pool of these crops, whose further labels are guesses."""
+        counts = np.array([_counts(crop.targets, self.counts.shape[1]) for crop in crops])
+        anchors = _anchors(crops, counts, rng)
+        return replace(self, crops=crops, counts=counts, anchors=anchors, is_guessed=True)
 
     def digest(self) -> str:
         digest = hashlib.sha256()

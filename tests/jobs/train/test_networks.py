@@ -252,3 +252,15 @@ def test_strokes_do_not_make_a_rare_class_common(tmp_path):
     assert model.classifier.prior_shifts[0] < -0.5
     further = sd.train(image, strokes, zero="unlabelled", bank=model, steps=1)
     assert found(further, image).sum() == pytest.approx(found(model, image).sum(), rel=0.3)
+
+
+def test_one_short_stroke_of_each_class_is_enough_and_gets_no_score():
+    (image, labels), (other, truth) = blobs(0, (64, 64)), blobs(1)
+    strokes = np.zeros_like(labels)
+    for value in range(3):
+        row = (core := ndi.binary_erosion(labels == value)).sum(axis=1).argmax()
+        strokes[row, core[row]] = (5, 9, 2)[value]
+    model = sd.train(image, strokes, background=5, **QUICK | {"zero": "unlabelled"})
+    likeliest = np.array([2, 0, 1])[model.predict_proba(other).argmax(axis=0)]
+    assert f1_score(truth.ravel(), likeliest.ravel(), average=None).min() > 0.6
+    assert model.held_out is None
