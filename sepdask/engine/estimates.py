@@ -57,8 +57,8 @@ class EstimatedJob:
     def _job(self, estimates: Estimates) -> Job:
         job = self.job_with(estimates)
 
-        def build(tiling: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
-            stages, groups = job.build(tiling)
+        def build(layout: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+            stages, groups = job.build(layout)
             return stages, groups | {_ESTIMATES: {"channels": estimates}}
 
         return replace(job, fingerprint=self._fingerprint(estimates), build=build)

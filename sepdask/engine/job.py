@@ -63,18 +63,18 @@ class Stage:
 
     def with_file_buffer(self) -> "Stage":
         """Without shards, a whole file is packed or unpacked at once, which takes more memory."""
-        tiling, work = self.arrays[0].tiling, self.work
-        if tiling.form.has_shards:
+        layout, work = self.arrays[0].layout, self.work
+        if layout.form.has_shards:
             return self
-        scratch = work.scratch_bytes + math.prod(tiling.chunk) * work.written_bytes
+        scratch = work.scratch_bytes + math.prod(layout.chunk) * work.written_bytes
         return replace(self, work=replace(work, scratch_bytes=scratch))
 
 
 @dataclass(frozen=True)
 class Job:
-    """``fingerprint`` names all that decides the output's values; ``work`` decides its tiling.
+    """``fingerprint`` names all that decides the output's values; ``work`` decides its layout.
 
-    For a tiling, ``build`` gives the stages in order, and each group's attributes by path.
+    For a shard layout, ``build`` gives the stages in order, and each group's attributes by path.
     ``inputs`` are what the workers read.
     """
 

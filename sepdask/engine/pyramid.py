@@ -88,11 +88,11 @@ def _factors(shape: Shape, voxel: Sequence[float]) -> Shape:
 def _coarser(array: OutputArray, level: int, factors: Shape) -> OutputArray:
     """Return the next level of ``array``, with the same chunks and shards as far as they fit."""
     shape = Grid(array.spatial_shape, factors).counts
-    chunk = tuple(map(min, array.tiling.chunk, shape))
-    shard = tuple(map(min, array.tiling.shard, map(round_up, shape, chunk)))
+    chunk = tuple(map(min, array.layout.chunk, shape))
+    shard = tuple(map(min, array.layout.shard, map(round_up, shape, chunk)))
     path = f"{array.path.rpartition('/')[0]}/{level}".lstrip("/")
-    tiling = replace(array.tiling, chunk=chunk, shard=shard)
-    return replace(array, path=path, spatial_shape=shape, tiling=tiling)
+    layout = replace(array.layout, chunk=chunk, shard=shard)
+    return replace(array, path=path, spatial_shape=shape, layout=layout)
 
 
 def _work(arrays: Sequence[OutputArray], folder: OutputFolder) -> MemoryModel:
@@ -102,11 +102,11 @@ def _work(arrays: Sequence[OutputArray], folder: OutputFolder) -> MemoryModel:
     return MemoryModel(
         shape=first.spatial_shape,
         n_frames=first.n_frames,
-        input_chunk=first.tiling.shard,
+        input_chunk=first.layout.shard,
         halo=(0,) * len(first.spatial_shape),
         read_bytes=0,
         written_bytes=sum(voxel_bytes),
-        scratch_bytes=math.prod(first.tiling.shard) * max(voxel_bytes)
+        scratch_bytes=math.prod(first.layout.shard) * max(voxel_bytes)
         + (FETCH_MEMORY if store_of(folder) else 0),
     )
 
@@ -132,7 +132,7 @@ class _Downsampler:
             (which, number)
             for shard in block.shards.values()
             for which, array in enumerate(self.finer.arrays[: len(self.rules)])
-            for part in self._cut(self._under(shard), array.tiling.shard)
+            for part in self._cut(self._under(shard), array.layout.shard)
             for number in self._shards_in(part, block.frame)
         ]
         numbers = list({number for _, number in wanted})
@@ -157,11 +157,11 @@ class _Downsampler:
         array = self.finer.arrays[which]
         result = np.zeros((array.n_channels, *shard.shape), array.dtype)
         under = self._under(shard)
-        for part in self._cut(under, array.tiling.shard):
+        for part in self._cut(under, array.layout.shard):
             files = {number: next(stored) for number in self._shards_in(part, frame)}
             if not any(files.values()):
                 continue
-            for piece in self._cut(part, array.tiling.chunk):
+            for piece in self._cut(part, array.layout.chunk):
                 channels = zip(self.rules[which], array.decode(files, frame, piece), strict=True)
                 for channel, (rule, values) in enumerate(channels):
                     if values is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from sepdask.engine.estimates import EstimatedJob
 from sepdask.engine.job import Job, Stage
-from sepdask.engine.planning.layout import LayoutOptions, choose_tiling
+from sepdask.engine.planning.layout import LayoutOptions, choose_layout
 from sepdask.engine.pyramid import building_in
 from sepdask.engine.replacement import (
     check_replaceable,
@@ -49,7 +49,7 @@ class Target:
     @classmethod
     def new(cls, job: Job, folder: OutputFolder, layout_options: LayoutOptions) -> "Target":
         state = OutputState(
-            job.fingerprint, choose_tiling(job.work, layout_options), complete=False
+            job.fingerprint, choose_layout(job.work, layout_options), complete=False
         )
         return cls._built(job, folder, state)
 
@@ -61,7 +61,7 @@ class Target:
         state = find_resumable(folder, job.fingerprint)
         if state is None:
             raise JobError(f"The output {folder} was removed just now. Run the job again.")
-        _refuse_other_tiling(folder, state.tiling, layout_options)
+        _refuse_other_layout(folder, state.layout, layout_options)
         output = cls._built(job, folder, state)
         if not state.complete:
             output.check_arrays()
@@ -81,7 +81,7 @@ class Target:
     @classmethod
     def _built(cls, job: Job, folder: OutputFolder, state: OutputState) -> "Target":
         with building_in(folder):
-            stages, groups = job.build(state.tiling)
+            stages, groups = job.build(state.layout)
         return cls(folder, state, [stage.with_file_buffer() for stage in stages], groups)
 
     @property
@@ -93,7 +93,7 @@ class Target:
 
     @property
     def own_files(self) -> OwnFiles:
-        metadata, form = self.metadata, self.state.tiling.form
+        metadata, form = self.metadata, self.state.layout.form
         groups = [key for path in metadata.groups for key in form.group(path, {})]
         return OwnFiles([*metadata.arrays, *groups], [stage.record for stage in self.stages])
 
@@ -136,7 +136,7 @@ def begun_target(
     return None
 
 
-def _refuse_other_tiling(
+def _refuse_other_layout(
     folder: OutputFolder, stored: ShardLayout, layout_options: LayoutOptions
 ) -> None:
     if layout_options.ome_version not in (None, version := stored.form.ome_version):

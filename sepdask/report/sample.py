@@ -25,10 +25,10 @@ class ReportSample:
     @classmethod
     def of(cls, array: OutputArray, done: np.ndarray, seed: int) -> "ReportSample":
         shards, finished = array.shards, np.flatnonzero(done)
-        whole = tuple(map(min, array.tiling.shard, array.spatial_shape))
+        whole = tuple(map(min, array.layout.shard, array.spatial_shape))
         side = _PIECE[len(whole)]
         # Whole chunks, where those are not huge, so that little is decoded in vain.
-        piece = tuple(min(round_up(side, chunk), 2 * side) for chunk in array.tiling.chunk)
+        piece = tuple(min(round_up(side, chunk), 2 * side) for chunk in array.layout.chunk)
         cells = Grid(whole, piece)
         slots = len(finished) * len(cells)
         wanted = min(slots, MAX_VOXELS // cells[0].size, _MAX_PIECES)

@@ -89,7 +89,7 @@ def parse_shape(name: str, value: ShapeLike, axes: str) -> Shape | None:
     return tuple(whole_number(f"{name} along {a}", n) for a, n in zip(axes, lengths, strict=True))
 
 
-def choose_tiling(work: MemoryModel, layout_options: LayoutOptions) -> ShardLayout:
+def choose_layout(work: MemoryModel, layout_options: LayoutOptions) -> ShardLayout:
     """The chunks and shards of a new output."""
     form = FORMATS[layout_options.ome_version or OME_05.ome_version]
     if not form.has_shards:

@@ -103,7 +103,7 @@ def make_plan(
     blocks = {stage.name: _block_of(stage, layout_options, cluster) for stage in stages}
     first = stages[0]
     work, block = first.work, blocks[first.name]
-    tiling = next((s for s in stages if s.arrays[0].path == "0"), first).arrays[0].tiling
+    layout = next((s for s in stages if s.arrays[0].path == "0"), first).arrays[0].layout
     advice = _decoding_advice(work, block, _shard(first), cluster)
     core_hours = None
     if timed:
@@ -118,16 +118,16 @@ def make_plan(
             advice.append("Every sample of the image was constant, so the time is that for noise.")
     metadata_files = _count_metadata(stages)
     files = sum(len(s.arrays[0].shards) * (len(s.arrays) + 1) for s in stages) + metadata_files
-    if files > _MANY_FILES and not tiling.form.has_shards:
+    if files > _MANY_FILES and not layout.form.has_shards:
         advice.append(
             "So many files strain a file system. A larger --chunk makes fewer, and so does "
             "OME-Zarr 0.5, which packs chunks into shards."
         )
     return Plan(
         shape=work.shape,
-        chunk=tiling.chunk,
-        shard=tiling.shard,
-        ome_version=tiling.form.ome_version,
+        chunk=layout.chunk,
+        shard=layout.shard,
+        ome_version=layout.form.ome_version,
         block=block,
         blocks=blocks,
         block_counts={
@@ -146,7 +146,7 @@ def make_plan(
 
 
 def _shard(stage: Stage) -> Shape:
-    return stage.arrays[0].tiling.shard
+    return stage.arrays[0].layout.shard
 
 
 def _block_of(stage: Stage, layout_options: LayoutOptions, cluster: Capacity) -> Shape:
@@ -214,7 +214,7 @@ def _stored_bytes(stage: Stage) -> int:
     """An upper bound on the bytes that a stage stores, with padding, checksums and indices."""
     total = len(stage.arrays[0].shards) * (16 * len(stage.arrays) + 4)
     for array in stage.arrays:
-        chunk, shard = array.tiling.chunk, array.tiling.shard
+        chunk, shard = array.layout.chunk, array.layout.shard
         n_chunks = array.n_frames * array.n_channels * len(Grid(array.spatial_shape, chunk))
         index = 16 * array.n_channels * len(Grid(shard, chunk)) + 4
         total += n_chunks * (math.prod(chunk) * array.dtype.itemsize + 20)

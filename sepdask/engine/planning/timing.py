@@ -136,9 +136,9 @@ def _time(stage: Stage, compute: Callable[..., Any], region: Region) -> tuple[fl
     started = thread_time()
     results = next(compute(Block(0, {0: region})))
     computed = thread_time()
-    chunk = tuple(map(min, stage.arrays[0].tiling.chunk, region.shape))
+    chunk = tuple(map(min, stage.arrays[0].layout.chunk, region.shape))
     # As a shard in either format: the same chunks are compressed.
-    tiling = ShardLayout(chunk, tuple(map(round_up, region.shape, chunk)))
+    layout = ShardLayout(chunk, tuple(map(round_up, region.shape, chunk)))
     for array, values in zip(stage.arrays, results, strict=False):
-        replace(array, n_frames=1, spatial_shape=region.shape, tiling=tiling).encode(0, values)
+        replace(array, n_frames=1, spatial_shape=region.shape, layout=layout).encode(0, values)
     return computed - started, thread_time() - computed

@@ -85,23 +85,23 @@ class OutputArray:
     n_frames: int
     n_channels: int
     spatial_shape: Shape
-    tiling: ShardLayout
+    layout: ShardLayout
     is_sparse: bool = False
     """Nearly all zeros, which compress faster if the bits in a shard are not shuffled."""
 
     @property
     def shards(self) -> ShardGrid:
-        return ShardGrid(self.n_frames, Grid(self.spatial_shape, self.tiling.shard))
+        return ShardGrid(self.n_frames, Grid(self.spatial_shape, self.layout.shard))
 
     def _on_axes(self, t: int, c: int, space: Shape) -> list[int]:
         return [n for axis, n in (("t", t), ("c", c)) if axis in self.axes] + list(space)
 
     def documents(self) -> Documents:
-        form = self.tiling.form
+        form = self.layout.form
         if form.has_shards:
             return {form.key(self.path): self._sharded_metadata()}
         shape = self._on_axes(self.n_frames, self.n_channels, self.spatial_shape)
-        chunk = self._on_axes(1, self.n_channels, self.tiling.chunk)
+        chunk = self._on_axes(1, self.n_channels, self.layout.chunk)
         metadata = zarr2_metadata(shape, chunk, self.dtype, ZARR2_COMPRESSOR, "/")
         return {
             f"{self.path}/{form.array_file}": metadata,
@@ -117,7 +117,7 @@ class OutputArray:
             "blocksize": 0,
         }
         sharding = {
-            "chunk_shape": self._on_axes(1, 1, self.tiling.chunk),
+            "chunk_shape": self._on_axes(1, 1, self.layout.chunk),
             "codecs": [
                 _LITTLE_ENDIAN,
                 {"name": "blosc", "configuration": compression},
@@ -128,7 +128,7 @@ class OutputArray:
         }
         return array_metadata(
             self._on_axes(self.n_frames, self.n_channels, self.spatial_shape),
-            self._on_axes(1, self.n_channels, self.tiling.shard),
+            self._on_axes(1, self.n_channels, self.layout.shard),
             self.dtype,
             [{"name": "sharding_indexed", "configuration": sharding}],
             list(self.axes),
@@ -138,7 +138,7 @@ class OutputArray:
         """Return the key of a shard's file."""
         frame, region = self.shards.locate(number)
         index = self._on_axes(frame, 0, self.shards.index(region))
-        folder = f"{self.path}/c" if self.tiling.form.has_shards else self.path
+        folder = f"{self.path}/c" if self.layout.form.has_shards else self.path
         return "/".join([folder, *map(str, index)])
 
     def encode(self, number: int, values: np.ndarray) -> list[bytes]:
@@ -152,18 +152,18 @@ class OutputArray:
                 f"Shard {number} of {self.path} is {self.dtype} {expected}, "
                 f"but got {values.dtype} {values.shape}."
             )
-        if not self.tiling.form.has_shards:
-            whole = np.empty((self.n_channels, *self.tiling.chunk), self.dtype.newbyteorder("<"))
+        if not self.layout.form.has_shards:
+            whole = np.empty((self.n_channels, *self.layout.chunk), self.dtype.newbyteorder("<"))
             return [piece] if (piece := _compressed(values, whole)) else []
         return encode_shard(self._encoded_chunks(values))
 
     def _encoded_chunks(self, values: np.ndarray) -> Iterator[bytes]:
-        buffer = np.empty(self.tiling.chunk, self.dtype.newbyteorder("<"))
+        buffer = np.empty(self.layout.chunk, self.dtype.newbyteorder("<"))
         for plane in values:
             # One value that is broadcast, as for a constant shard, makes the same chunks again.
             is_repeated = not any(plane.strides)
             encoded: dict[Shape, bytes] = {}
-            for box in Grid(self.tiling.shard, self.tiling.chunk):
+            for box in Grid(self.layout.shard, self.layout.chunk):
                 part = plane[box.slices]
                 if not is_repeated or part.shape not in encoded:
                     compressed = _compressed(part, buffer, is_sparse=self.is_sparse)
@@ -180,10 +180,10 @@ class OutputArray:
 
         @cache
         def all_channels(number: int) -> np.ndarray:
-            return self._decompressed(files[number]).reshape(-1, *self.tiling.chunk)
+            return self._decompressed(files[number]).reshape(-1, *self.layout.chunk)
 
         def chunk_at(channel: int, place: Shape) -> np.ndarray | None:
-            if self.tiling.form.has_shards:
+            if self.layout.form.has_shards:
                 return self._chunk(files, frame, channel, place)
             number = self.shards.number(frame, place)
             return all_channels(number)[channel] if files[number] else None
@@ -193,7 +193,7 @@ class OutputArray:
     def _assembled(
         self, chunk_at: Callable[[Shape], np.ndarray | None], region: Region
     ) -> np.ndarray | None:
-        chunk = self.tiling.chunk
+        chunk = self.layout.chunk
         counts = Grid(region.shape, chunk).counts
         first = Grid(region.start, chunk).counts
         values = None
@@ -212,7 +212,7 @@ class OutputArray:
     def _chunk(
         self, files: Mapping[int, bytes], frame: int, channel: int, place: Shape
     ) -> np.ndarray | None:
-        per_shard = Grid(self.tiling.shard, self.tiling.chunk).counts
+        per_shard = Grid(self.layout.shard, self.layout.chunk).counts
         shard = tuple(i // n for i, n in zip(place, per_shard, strict=True))
         file = files[self.shards.number(frame, shard)]
         if not file:
@@ -221,7 +221,7 @@ class OutputArray:
         if span is None:
             return None
         stored = memoryview(file)[span[0] : span[1] - CHECKSUM_BYTES]
-        return self._decompressed(stored).reshape(self.tiling.chunk)
+        return self._decompressed(stored).reshape(self.layout.chunk)
 
     def _decompressed(self, stored: bytes | memoryview) -> np.ndarray:
         return np.frombuffer(blosc.decompress(stored), self.dtype.newbyteorder("<"))

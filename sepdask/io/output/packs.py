@@ -20,23 +20,23 @@ class PackArray(OutputArray):
     """A Zarr group with a file for each shard. Its values are what `pack` returns."""
 
     @classmethod
-    def named(cls, name: str, n_frames: int, shape: Shape, tiling: ShardLayout) -> "PackArray":
-        return cls(f"{PACKS_GROUP}/{name}", np.dtype(np.uint8), "", n_frames, 0, shape, tiling)
+    def named(cls, name: str, n_frames: int, shape: Shape, layout: ShardLayout) -> "PackArray":
+        return cls(f"{PACKS_GROUP}/{name}", np.dtype(np.uint8), "", n_frames, 0, shape, layout)
 
     @classmethod
     def stored(cls, path: str, form: Format, document: object) -> "PackArray":
         grid = form.attributes(document)
-        tiling = ShardLayout(tuple(grid["chunk"]), tuple(grid["shard"]), form)
-        return cls.named(path.rpartition("/")[2], grid["frames"], tuple(grid["shape"]), tiling)
+        layout = ShardLayout(tuple(grid["chunk"]), tuple(grid["shard"]), form)
+        return cls.named(path.rpartition("/")[2], grid["frames"], tuple(grid["shape"]), layout)
 
     def documents(self) -> Documents:
         shapes = {
             "shape": self.spatial_shape,
-            "chunk": self.tiling.chunk,
-            "shard": self.tiling.shard,
+            "chunk": self.layout.chunk,
+            "shard": self.layout.shard,
         }
         grid = {name: list(shape) for name, shape in shapes.items()}
-        return self.tiling.form.group(self.path, grid | {"frames": self.n_frames})
+        return self.layout.form.group(self.path, grid | {"frames": self.n_frames})
 
     def key(self, number: int) -> str:
         return f"{self.path}/{number}"

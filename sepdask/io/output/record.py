@@ -82,7 +82,7 @@ class Record:
 
     @property
     def form(self) -> Format:
-        return self.arrays[0].tiling.form
+        return self.arrays[0].layout.form
 
     def documents(self) -> Documents:
         names = {"arrays": [array.path for array in self.arrays], "fields": ["bytes", "crc32"]}

@@ -35,7 +35,7 @@ class OutputState:
     """The state that an output's root records. ``job`` is the fingerprint of its job."""
 
     job: dict[str, Any]
-    tiling: ShardLayout
+    layout: ShardLayout
     complete: bool
     notes: Mapping[str, Any] = field(default_factory=dict)
 
@@ -120,21 +120,21 @@ def create_output(folder: OutputFolder, state: OutputState, metadata: OutputMeta
 
 def confirm_owner(folder: OutputFolder, state: OutputState) -> None:
     """Fail unless the output is still the one that ``state`` describes."""
-    root = read_root(folder, state.tiling.form)
+    root = read_root(folder, state.layout.form)
     if root is None:
         raise JobError(
             f"The output {folder} was removed, or a worker cannot see it. "
             "Put it on a file system that every worker shares."
         )
     found = _parse(root)
-    if not found or (found.job, found.tiling) != (json.loads(json.dumps(state.job)), state.tiling):
+    if not found or (found.job, found.layout) != (json.loads(json.dumps(state.job)), state.layout):
         raise JobError(f"Another job has taken the output {folder}. Give each job its own.")
 
 
 def mark_complete(folder: OutputFolder, state: OutputState, metadata: OutputMetadata) -> None:
     """Mark the output as finished, keeping its notes and what other programs have added."""
     confirm_owner(folder, state)
-    form, doubts = state.tiling.form, doubt_files(folder)
+    form, doubts = state.layout.form, doubt_files(folder)
     root = form.attributes(folder.read_json(form.key(""))).get("sepdask", {})
     notes = merged_notes(root, state.notes, {"doubts": doubts.values()})
     documents = _groups_with_copy(replace(state, complete=True, notes=notes), metadata)
@@ -142,7 +142,7 @@ def mark_complete(folder: OutputFolder, state: OutputState, metadata: OutputMeta
     for key in documents.keys() & written.keys() - {form.key(COPY_GROUP)}:
         documents[key] = with_additions(documents[key], folder.read_json(key), written[key], form)
     # The root last, as a rerun looks only at its mark.
-    last = [state.tiling.form.key(path) for path in (COPY_GROUP, "")]
+    last = [state.layout.form.key(path) for path in (COPY_GROUP, "")]
     inner = [key for key in documents if key not in last]
 
     def write(key: str) -> None:
@@ -173,7 +173,7 @@ def mark_discarded(folder: OutputFolder) -> None:
 
 
 def _groups_with_copy(state: OutputState, metadata: OutputMetadata) -> Documents:
-    form, groups = state.tiling.form, dict(_group_documents(state, metadata))
+    form, groups = state.layout.form, dict(_group_documents(state, metadata))
     return groups | {form.key(COPY_GROUP): copy_document(metadata.arrays | groups, form)}
 
 
@@ -186,12 +186,12 @@ def _group_documents(
         own: dict[str, Any] = {"format_version": FORMAT_VERSION, "complete": state.complete}
         own |= attributes.get("sepdask", {})
         if not path:
-            own |= {"chunk": state.tiling.chunk, "shard": state.tiling.shard}
+            own |= {"chunk": state.layout.chunk, "shard": state.layout.shard}
             own |= {"job": state.job, "version": __version__, "libraries": _library_versions()}
             own |= {"doubts": []} | merged_notes(state.notes)
         if not path or "multiscales" in attributes.get("ome", {}):
             attributes["sepdask"] = own
-        yield from state.tiling.form.group(path, attributes).items()
+        yield from state.layout.form.group(path, attributes).items()
 
 
 @cache
@@ -214,10 +214,10 @@ def _parse(root: Root) -> OutputState | None:
     if attributes["format_version"] != FORMAT_VERSION or attributes.get("discarded"):
         return None
     try:
-        tiling = ShardLayout(tuple(attributes["chunk"]), tuple(attributes["shard"]), root.form)
+        layout = ShardLayout(tuple(attributes["chunk"]), tuple(attributes["shard"]), root.form)
         return OutputState(
             dict(attributes["job"]),
-            tiling,
+            layout,
             attributes["complete"] is True,
             merged_notes(attributes),
         )

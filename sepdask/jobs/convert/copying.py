@@ -52,7 +52,7 @@ class Copying:
     def sources(self) -> list[Image]:
         return [self.image, *self.labels.values()]
 
-    def arrays(self, tiling: ShardLayout) -> tuple[OutputArray, ...]:
+    def arrays(self, layout: ShardLayout) -> tuple[OutputArray, ...]:
         """The output's array for each of `sources`."""
         paths, like = ["0", *(f"labels/{name}/0" for name in self.labels)], self.image
         arrays = []
@@ -60,7 +60,7 @@ class Copying:
             axes = "t" * ("t" in like.axes) + "c" * ("c" in source.axes) + like.spatial_axes
             counts = like.n_frames, source.n_channels
             arrays.append(
-                OutputArray(path, source.dtype, axes, *counts, like.spatial_shape, tiling)
+                OutputArray(path, source.dtype, axes, *counts, like.spatial_shape, layout)
             )
         return tuple(arrays)
 

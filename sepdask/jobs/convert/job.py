@@ -129,9 +129,9 @@ class _Conversion:
         )
 
     def _build(
-        self, copying: Copying, windows: Estimates, tiling: ShardLayout
+        self, copying: Copying, windows: Estimates, layout: ShardLayout
     ) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
-        image, arrays, steps = self.image, copying.arrays(tiling), self.pyramid.steps
+        image, arrays, steps = self.image, copying.arrays(layout), self.pyramid.steps
         root = image_attributes(arrays[0], image, steps, "image")
         groups = {"": with_display(root, image.channel_names, windows, self.colours)}
         if self.labels:

@@ -65,7 +65,7 @@ def run_copy(
     if state.complete:
         result = run_job(job, folder, layout_options, options)
     else:
-        capacity, shard = planned_capacity(**options.cluster), state.tiling.shard
+        capacity, shard = planned_capacity(**options.cluster), state.layout.shard
         block = None if is_begun else _direct_block(work, shard, layout_options.block, capacity)
         if block is None:
             result = staging.run(job_reading, folder, shard, layout_options, options)
@@ -151,15 +151,15 @@ class _Staging:
         image = self.copying.image
         self.folder.refuse_overlap("image", image.location)
         self._refuse_other_kind()
-        tiling = self._tiling(shard)
-        planned = job_reading(self._stand_in(tiling))
+        layout = self._tiling(shard)
+        planned = job_reading(self._stand_in(layout))
         _, stages = lay_out(planned, output, layout_options, overwrite=options.overwrite)
         # Planned first, so that a budget that fails the second stage wastes no first one.
         later = make_plan(
             stages, layout_options, planned_capacity(**options.cluster), timed=options.dry_run
         )
         with stoppable(output, lambda: options.overwrite):
-            first = self._fill(tiling, layout_options, options)
+            first = self._fill(layout, layout_options, options)
         if isinstance(first, Plan):
             return _both_plans(first, later, self.folder)
         if options.part is not None:
@@ -184,23 +184,23 @@ class _Staging:
                 shard[axis] = min(2 * shard[axis], round_up(work.shape[axis], chunk[axis]))
         return ShardLayout(chunk, tuple(shard))
 
-    def _stand_in(self, tiling: ShardLayout) -> Copying:
+    def _stand_in(self, layout: ShardLayout) -> Copying:
         """Return a blank copy of the staging, to plan the second stage before it exists."""
         image = self.copying.image
         zeros = np.broadcast_to(image.dtype.type(0), tuple(image.sizes.values()))
         blank = Copying.of(as_image(zeros, axes=image.axes))
-        work = replace(blank.work, input_chunk=tiling.chunk, chunk_bytes=0, array_bytes=0)
+        work = replace(blank.work, input_chunk=layout.chunk, chunk_bytes=0, array_bytes=0)
         return replace(blank, work=replace(work, read_bytes=work.written_bytes))
 
     def _fill(
-        self, tiling: ShardLayout, later: LayoutOptions, options: RunOptions
+        self, layout: ShardLayout, later: LayoutOptions, options: RunOptions
     ) -> JobReport | Plan:
         copying, image = self.copying, self.copying.image
         # A task is one shard, so its copy is gone before the larger memory of decoding is taken.
         work = replace(copying.work, read_bytes=copying.work.written_bytes)
 
-        def build(tiling: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
-            array = copying.arrays(tiling)[0]
+        def build(layout: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+            array = copying.arrays(layout)[0]
             stage = Stage("staging", (array,), work, copying.compute)
             output = {"ome_version": later.ome_version, "chunk": later.chunk, "shard": later.shard}
             root = image_attributes(array, image, (), "staging") | {"sepdask": {"output": output}}
@@ -211,8 +211,8 @@ class _Staging:
                 self.remove()
             options = replace(options, overwrite=False)
         begun = find_resumable(self.folder, self.fingerprint) if self.exists() else None
-        tiling = begun.tiling if begun else tiling
-        layout_options = LayoutOptions(tiling.chunk, tiling.shard, tiling.shard)
+        layout = begun.layout if begun else layout
+        layout_options = LayoutOptions(layout.chunk, layout.shard, layout.shard)
         try:
             return run_job(
                 Job(self.fingerprint, work, build, (image,)), self.folder, layout_options, options

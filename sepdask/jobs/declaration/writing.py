@@ -37,7 +37,7 @@ class WritingJob(JobSpec[Report], InputOptions, OutputOptions, ResumeOptions, Cl
         """Open and check the inputs, and return the job. Writes nothing."""
         raise TypeError(f"{type(self).__name__} must define prepare.")
 
-    def findings(self, report: Report) -> Summary:
+    def summarise_results(self, report: Report) -> Summary:
         """What the command line prints besides the usual lines and fields."""
         return Summary({}, [])
 
@@ -105,7 +105,7 @@ class WritingJob(JobSpec[Report], InputOptions, OutputOptions, ResumeOptions, Cl
             return Summary(asdict(result), [str(result)])
         own = own_attributes(result.output)
         provenance = {name: own.get(name) for name in ("version", "libraries", "job")}
-        found = self.findings(result)
+        found = self.summarise_results(result)
         fields = report_fields(result) | {"provenance": provenance, **found.fields}
         return Summary(fields, [*_run_lines(result), *found.lines])
 

@@ -84,7 +84,7 @@ class Denoise(WritingJob[Any]):
 
         return prepare(self)
 
-    def findings(self, report: "JobReport") -> Summary:
+    def summarise_results(self, report: "JobReport") -> Summary:
         from sepdask.engine.worker import own_attributes
 
         noise = own_attributes(report.output)["noise"]

@@ -152,14 +152,14 @@ class _Finder:
         )
 
     def build(
-        self, like: Image, pyramid: Pyramid, tiling: ShardLayout
+        self, like: Image, pyramid: Pyramid, layout: ShardLayout
     ) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         source = self.source
         frames, shape = source.n_frames, source.spatial_shape
         tile = _doubled(
             self.cell, np.ones(len(shape)), shape, -(-2 * math.prod(shape) // TILE_VOXELS)
         )
-        packs = PackArray.named("means", frames, shape, replace(tiling, chunk=tile, shard=tile))
+        packs = PackArray.named("means", frames, shape, replace(layout, chunk=tile, shard=tile))
         reading = MemoryModel.of(
             TimingSample(source, lambda sample: replace(self, source=sample).average),
             None,
@@ -170,7 +170,7 @@ class _Finder:
         )
         averaging = Stage("means", (packs,), reading, self.average, title="Averaging")
         axes = source.axes.replace("c", "")
-        mask = OutputArray("0", np.dtype("u1"), axes, frames, 1, like.spatial_shape, tiling)
+        mask = OutputArray("0", np.dtype("u1"), axes, frames, 1, like.spatial_shape, layout)
         find = partial(self.find, Packs(pyramid.folder, averaging.record))
         finding = Stage("tissue", (mask,), self.work, find, is_reduction=True)
         groups = {"": image_attributes(mask, like, pyramid.steps, "tissue"), PACKS_GROUP: {}}

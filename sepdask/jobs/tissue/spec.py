@@ -44,7 +44,7 @@ class FindTissue(WritingJob["TissueReport"]):
     def numbers(self, result: "TissueReport") -> dict[str, Any]:
         return {"tissue_fraction": result.fraction}
 
-    def findings(self, report: "TissueReport") -> Summary:
+    def summarise_results(self, report: "TissueReport") -> Summary:
         found = [] if report.fraction is None else [f"Tissue: {report.fraction:.1%} of the image"]
         return Summary({}, found)
 

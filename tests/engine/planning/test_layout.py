@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sepdask.cluster.connect import planned_capacity
 from sepdask.cluster.resources import Capacity
-from sepdask.engine.planning.layout import LayoutOptions, choose_block, choose_tiling
+from sepdask.engine.planning.layout import LayoutOptions, choose_block, choose_layout
 from sepdask.engine.planning.memory import MemoryModel
 from sepdask.errors import InputError
 from sepdask.geometry import Grid
@@ -26,15 +26,15 @@ def triples(most):
 @given(triples(1500), triples(300), st.none() | triples(700), st.integers(1, 64))
 def test_blocks_are_whole_shards_of_whole_chunks(shape, input_chunk, wanted, threads):
     work = workload(shape, input_chunk)
-    tiling = choose_tiling(work, LayoutOptions(None, None, wanted))
-    block = choose_block(work, tiling.shard, wanted, Capacity(threads, 2**29))
-    for b, s, c in zip(block, tiling.shard, tiling.chunk, strict=True):
+    layout = choose_layout(work, LayoutOptions(None, None, wanted))
+    block = choose_block(work, layout.shard, wanted, Capacity(threads, 2**29))
+    for b, s, c in zip(block, layout.shard, layout.chunk, strict=True):
         assert b % s == s % c == 0
     if wanted is None:
-        assert work.memory(block, tiling.shard) <= 2**29
+        assert work.memory(block, layout.shard) <= 2**29
     else:
         assert list(map(min, block, shape)) == list(map(min, wanted, shape))
-        assert all(s <= w for s, w in zip(tiling.shard, wanted, strict=True))
+        assert all(s <= w for s, w in zip(layout.shard, wanted, strict=True))
 
 
 def test_decoding_is_counted_in_whole_chunks():
@@ -44,14 +44,14 @@ def test_decoding_is_counted_in_whole_chunks():
 @pytest.mark.parametrize("input_chunk", [(64, 64, 64), (256, 256, 256), (1, 2048, 2048)])
 def test_blocks_follow_the_inputs_chunks(input_chunk):
     work = workload((2048,) * 3, input_chunk)
-    block = choose_block(work, choose_tiling(work, NOTHING).shard, None, Capacity(4, 2**31))
+    block = choose_block(work, choose_layout(work, NOTHING).shard, None, Capacity(4, 2**31))
     cubes = work.decoded((256,) * 3)
     assert work.decoded(block) < min(cubes, 6 * math.prod(work.shape))
 
 
 def test_every_core_gets_work():
     work = workload((512,) * 3)
-    shard = choose_tiling(work, NOTHING).shard
+    shard = choose_layout(work, NOTHING).shard
     for threads in (2, 4, 16):
         block = choose_block(work, shard, None, Capacity(threads, 2**32))
         assert len(Grid(work.shape, block)) % threads == 0
@@ -59,7 +59,7 @@ def test_every_core_gets_work():
 
 def test_two_terabytes_make_few_files_and_fit_small_workers():
     work = workload((10_000,) * 3)
-    shard = choose_tiling(work, NOTHING).shard
+    shard = choose_layout(work, NOTHING).shard
     assert 3 * len(Grid(work.shape, shard)) < 150_000
     assert work.memory(shard, shard) < 2**29
 
@@ -85,5 +85,5 @@ def test_with_no_limit_memory_does_not_grow_with_the_image(input_chunk, cluster)
     roomy = replace(planned_capacity(**cluster), task_memory=2**36)
     for side in (2**11, 2**13, 2**15):
         work = workload((side,) * 3, input_chunk)
-        shard = choose_tiling(work, NOTHING).shard
+        shard = choose_layout(work, NOTHING).shard
         assert work.memory(choose_block(work, shard, None, roomy), shard) <= 2**29

@@ -32,13 +32,13 @@ def write(path, array, values):
 )
 def test_zarr_reads_what_was_encoded(tmp_path_factory, axes, dtype, lengths, density, sharded):
     shape, chunk, counts = zip(*lengths[: 2 + ("z" in axes)], strict=True)
-    tiling = ShardLayout(chunk, tuple(c * n for c, n in zip(chunk, counts, strict=True)))
-    tiling = tiling if sharded else ShardLayout(chunk, chunk, OME_04)
+    layout = ShardLayout(chunk, tuple(c * n for c, n in zip(chunk, counts, strict=True)))
+    layout = layout if sharded else ShardLayout(chunk, chunk, OME_04)
     frames, channels = 1 + ("t" in axes), 1 + 2 * ("c" in axes)
     random = np.random.default_rng(0)
     values = random.uniform(1, 255, (frames, channels, *shape)).astype(dtype)
     values[random.random(values.shape) >= density] = 0
-    array = OutputArray("0", np.dtype(dtype), axes, frames, channels, shape, tiling)
+    array = OutputArray("0", np.dtype(dtype), axes, frames, channels, shape, layout)
     stored = write(tmp_path_factory.mktemp("array"), array, values)
     assert (stored.dtype, stored.ndim) == (dtype, len(axes))
     np.testing.assert_array_equal(stored[...].reshape(values.shape), values)

@@ -13,7 +13,7 @@ import zarr
 import sepdask as sd
 from sepdask.cli import main
 from sepdask.cluster.connect import connect
-from sepdask.engine.planning.layout import LayoutOptions, choose_tiling
+from sepdask.engine.planning.layout import LayoutOptions, choose_layout
 from sepdask.engine.planning.memory import MemoryModel
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.inventory import take_inventory
@@ -186,8 +186,8 @@ def test_the_plan_warns_of_a_million_files(make_model):
 )
 def test_default_chunks_keep_files_few_and_small(shape, written_bytes, block, chunk):
     work = MemoryModel(shape, 1, (64,) * 3, (5,) * 3, 1, written_bytes)
-    tiling = choose_tiling(work, LayoutOptions(None, None, block, "0.4"))
-    assert tiling.chunk == tiling.shard == chunk
+    layout = choose_layout(work, LayoutOptions(None, None, block, "0.4"))
+    assert layout.chunk == layout.shard == chunk
 
 
 def test_the_stored_finished_output(client):

@@ -31,8 +31,8 @@ def job(make_model, client):
     """Two frames, with 5, 3 and 2 shards to a frame in the levels. The first is masked out."""
     image = np.random.default_rng(0).integers(0, 100, (2, 6, 1100), np.uint8)
     mask = np.broadcast_to(np.arange(1100) >= 255, (6, 1100))
-    model, tiling = make_model("yx"), {"chunk": (3, 85), "shard": (6, 255)}
-    return lambda out: sd.segment(image, model, out, mask=mask, axes="tyx", client=client, **tiling)
+    model, layout = make_model("yx"), {"chunk": (3, 85), "shard": (6, 255)}
+    return lambda out: sd.segment(image, model, out, mask=mask, axes="tyx", client=client, **layout)
 
 
 @pytest.fixture(scope="module")

@@ -205,7 +205,7 @@ def test_version_1_outputs_are_still_understood():
         stamp = find_resumable(
             folder, folder.read_json("zarr.json")["attributes"]["sepdask"]["job"]
         )
-        array = OutputArray("0", np.dtype("uint8"), "cyx", 1, 1, (4, 6), stamp.tiling)
+        array = OutputArray("0", np.dtype("uint8"), "cyx", 1, 1, (4, 6), stamp.layout)
         assert stamp.complete == all(done)
         assert Record("segment", (array, array)).finished(folder).tolist() == done
 

@@ -87,7 +87,7 @@ class LabelObjects(WritingJob["ObjectsReport"]):
     def numbers(self, result: "ObjectsReport") -> dict[str, Any]:
         return {"objects": result.objects}
 
-    def findings(self, report: "ObjectsReport") -> Summary:
+    def summarise_results(self, report: "ObjectsReport") -> Summary:
         return Summary(
             {}, [f"{name.capitalize()}: {text}" for name, text in report.found().items()]
         )

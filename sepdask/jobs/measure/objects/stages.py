@@ -88,9 +88,9 @@ class ObjectStages:
         more += source.dtype.itemsize * (1 + len(self.rounds)) + _HEIGHT_BYTES * bool(splitting)
         return replace(work, read_bytes=work.read_bytes + more)
 
-    def build(self, tiling: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
+    def build(self, layout: ShardLayout) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         source, work = self.selection.source, self.work
-        shard = tuple(map(min, tiling.shard, work.shape))
+        shard = tuple(map(min, layout.shard, work.shape))
         flat = replace(work, halo=(0,) * len(shard)) if self.rounds else work
         per_voxel = np.dot(self.densities, (_PIECE_BYTES, _RUN_BYTES)) + _SHARD_BYTES
         flat = _with_scratch(flat, per_voxel * math.prod(shard))
@@ -100,7 +100,7 @@ class ObjectStages:
         stages: list[Stage] = []
 
         def packs(name: str) -> PackArray:
-            return PackArray.named(name, source.n_frames, source.spatial_shape, tiling)
+            return PackArray.named(name, source.n_frames, source.spatial_shape, layout)
 
         def add(rule: Round, step: str, work: MemoryModel, compute: Any) -> Packs:
             name, title = f"{rule.name}_{step}", _STEPS[step].format(_SOUGHT[rule.name])
@@ -129,7 +129,7 @@ class ObjectStages:
                 ),
             )
         axes = source.axes.replace("c", "")
-        ids = OutputArray("0", self.dtype, axes, source.n_frames, 1, source.spatial_shape, tiling)
+        ids = OutputArray("0", self.dtype, axes, source.n_frames, 1, source.spatial_shape, layout)
         painter = self._painter(done[-1] if done else None)
         arrays = ids, packs("objects_measures")
         painting = Stage(OBJECTS, arrays, flat, painter.compute, title="Writing objects")

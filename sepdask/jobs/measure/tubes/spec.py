@@ -72,7 +72,7 @@ class MeasureTubes(WritingJob["TubesReport"]):
         counts = {name: (result.counts or {}).get(name) for name in ("branches", "pieces", "loops")}
         return totals | counts | {"unit": result.unit}
 
-    def findings(self, report: "TubesReport") -> Summary:
+    def summarise_results(self, report: "TubesReport") -> Summary:
         lines = [f"{name.capitalize()}: {text}" for name, text in report.totals().items()]
         if report.regions and not report.table:
             lines.append(f"For each of {len(report.regions):,} regions, add --table or --json.")

@@ -69,16 +69,16 @@ class Tracer:
         return MemoryModel(source.spatial_shape, source.n_frames, self.tile, no_halo, 0, 4)
 
     def build(
-        self, pyramid: Pyramid, tiling: ShardLayout
+        self, pyramid: Pyramid, layout: ShardLayout
     ) -> tuple[list[Stage], dict[str, dict[str, Any]]]:
         source = self.selection.source
         frames, shape = source.n_frames, source.spatial_shape
         tiles = PackArray.named(
-            STAGE, frames, shape, replace(tiling, chunk=self.tile, shard=self.tile)
+            STAGE, frames, shape, replace(layout, chunk=self.tile, shard=self.tile)
         )
         tracing = Stage(STAGE, (tiles,), self._tracing_work(), self.compute, title="Tracing tubes")
         axes = source.axes.replace("c", "")
-        radii = OutputArray("0", np.dtype("f4"), axes, frames, 1, shape, tiling, is_sparse=True)
+        radii = OutputArray("0", np.dtype("f4"), axes, frames, 1, shape, layout, is_sparse=True)
         paint = partial(_paint, Packs(pyramid.folder, tracing.record))
         finest = partial(paint, (1,) * len(shape))
         painting = Stage("radii", (radii,), self.work, finest, title="Writing centrelines")
