@@ -91,7 +91,7 @@ def fit_network(
     margin = (0,) * (n_axes - len(spacing)) + (_MARGINS[len(spacing)],) * len(spacing)
     pool, has_strokes = gather_pool(sampler, margin, rng), sampler.has_strokes()
     # A network that has seen dense labels knows better than any guess.
-    is_naive = not isinstance(start, Model) or getattr(start.classifier, "prior_shifts", ())
+    is_naive = not isinstance(start, Model) or bool(getattr(start.classifier, "prior_shifts", ()))
     if has_strokes and is_naive and has_few_strokes(pool):
         pool = with_guesses(pool, sampler, spacing, rng)
     steps = preset.steps(sampler.n_labelled * (_STROKE_WORTH if has_strokes else 1))

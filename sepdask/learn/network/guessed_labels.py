@@ -25,7 +25,7 @@ def has_few_strokes(pool: Pool) -> bool:
         return sum(label(c.targets == index, np.ones((3,) * c.targets.ndim))[1] for c in pool.crops)
 
     rare = np.flatnonzero(pool.counts.sum(axis=0) < _ENOUGH_VOXELS)
-    return any(count(index) < _ENOUGH_STROKES for index in rare)
+    return any(count(index) < _ENOUGH_STROKES for index in rare.tolist())
 
 
 def with_guesses(
