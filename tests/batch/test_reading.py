@@ -38,11 +38,12 @@ def test_version_1_keeps_its_meaning(job, tmp_path):
 def test_the_example_in_the_docs(job, tmp_path):
     page = (ROOT / "docs/jobs.md").read_text(encoding="utf-8")
     job.file.write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
-    image = job.add("raw/a.tif")
-    sd.denoise(job.add("b.tif", 1), sigma=0, out=job.path / "raw/b.ome.zarr")
-    mask = job.add("tissue/a.tif", 2)
-    job.add("tissue/b.tif")
-    assert job.states() == {"raw/b.ome.zarr": "done", "raw/a.tif": "done"}
+    image = job.add("raw/a.tif") // 4
+    image[14:17] += 100  # an axon
+    tifffile.imwrite(job.path / "raw/a.tif", image)
+    sd.convert(image[::-1], job.path / "raw/b.ome.zarr")
+    mask = job.path / "tissue/a.ome.zarr"
+    assert job.states() == {"raw/b.ome.zarr": "done", "raw/a.tif": "done"}, job.errors
     clean = sd.denoise(image)
     assert (job.path / "summary.csv").exists() and not (job.path / "clean/a.ome.zarr").exists()
     sd.segment(clean, job.model, tmp_path / "expected", mask=mask)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -30,9 +31,10 @@ from sepdask.jobs.features.spec import WriteFeatures
 from sepdask.kernels.separable.program import NUMERICS_VERSION
 from sepdask.learn.adaptation import ImageAdapter, input_channels
 from sepdask.models.features import Features, Normalisation
-from sepdask.models.intensity.adaptation import Adaptation
+from sepdask.models.intensity.adaptation import Adaptation, refuse_unless_insisted
 from sepdask.models.loading import load
 from sepdask.models.model import Model
+from sepdask.models.spacing import resampling_steps
 
 _FLOAT = np.dtype(np.float32)
 _SAMPLE_SIDE = {2: 128, 3: 24}
@@ -75,6 +77,20 @@ def _features_for(
             "were misread (axes=, --axes)."
         )
     return channels, features
+
+
+def _check_spacing(adapter: ImageAdapter) -> None:
+    """Refuse an image that `segment` would resample, as the classifier would see other values."""
+    image = adapter.image
+    with suppress(InputError):  # too different even for that
+        if resampling_steps(adapter.model, image.voxel_size, image.name) is None:
+            return
+    sizes = " x ".join(f"{size:.4g}" for size in image.voxel_size or ()) or "unknown size"
+    refuse_unless_insisted(
+        f"{image.name} has voxels of {sizes}, and the model's filters are for others. "
+        "Read a level that fits (--level), or correct the spacing (--voxel-size).",
+        adapter.renormalise,
+    )
 
 
 def _response_names(image: Image, channels: Sequence[int], n_filters: int) -> list[str]:
@@ -130,8 +146,11 @@ class FeaturesTask(BlockTask):
 
     def placeholder_estimates(self) -> Estimates:
         """A window for each response, and then with a model its adaptation to each channel."""
-        adaptation = self.adapter.adaptation.to_json() if self.adapter else []
-        return plain_windows(len(self.features)) + adaptation
+        windows = plain_windows(len(self.features))
+        if self.adapter is None:
+            return windows
+        _check_spacing(self.adapter)
+        return windows + self.adapter.adaptation.to_json()
 
     def estimate(self, cluster: Callable[[], Client], region: Region) -> Estimates:
         count, first = len(self.features), self.placeholder_estimates()
