@@ -18,6 +18,7 @@ from sepdask.engine.planning.plan import Plan
 from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import JobReport, run_job, with_doubts
 from sepdask.engine.worker import own_attributes
+from sepdask.io.image.differences import GEOMETRY_FROM
 from sepdask.io.image.image import Image
 from sepdask.io.image.label_values import refuse_mask_without_zero
 from sepdask.io.output.folder import OutputFolder
@@ -86,6 +87,12 @@ class Destination:
             return None
         job = own_attributes(self.folder.location)["job"]
         return job if isinstance(job, dict) else {}
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """Whether sepdask 0.1 began the output, which then keeps to that release's method."""
+        image = (self.recorded_job or {}).get("image")
+        return isinstance(image, dict) and GEOMETRY_FROM not in image
 
     def layout(self, like: Image) -> LayoutOptions:
         """The user's shapes, checked for an output that covers ``like``."""

@@ -16,7 +16,6 @@ from sepdask.engine.pyramid import Pyramid
 from sepdask.engine.run import JobReport
 from sepdask.errors import InputError, SepdaskWarning
 from sepdask.io.image.coarse_masks import unstretched
-from sepdask.io.image.differences import GEOMETRY_FROM
 from sepdask.io.image.image import Image
 from sepdask.io.image.opening import as_image
 from sepdask.io.image.views import channel_indices, cropped, with_channels
@@ -66,9 +65,8 @@ def prepare(spec: Convert) -> PreparedJob[JobReport]:
         execute = partial(convert_to_tiff, source, out.folder)
         return PreparedJob(out.folder, out.options, execute, lambda report: report)
     # The first release copied no label images and missed some names. Its outputs stay as they are.
-    recorded = out.recorded_job or {}
-    is_older = isinstance(recorded.get("image"), dict) and GEOMETRY_FROM not in recorded["image"]
-    is_unnamed = is_older and recorded.get("channel_names") is None
+    is_older = out.is_from_first_release
+    is_unnamed = is_older and (out.recorded_job or {}).get("channel_names") is None
     # Label images were placed by the voxel size that the file declares, right or wrong.
     labels = {} if is_older else open_label_images(whole.like(whole.opened))
     is_labels = spec.labels or (not is_older and declares_labels(whole.stored))

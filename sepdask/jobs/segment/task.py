@@ -15,12 +15,10 @@ from sepdask.engine.planning.memory import MemoryModel
 from sepdask.engine.prepared import PreparedJob
 from sepdask.engine.run import JobReport
 from sepdask.engine.task import Piece
-from sepdask.engine.worker import own_attributes
 from sepdask.errors import InputError
 from sepdask.geometry import Region, Shape
 from sepdask.io.image.opening import as_image, open_aligned
 from sepdask.io.image.resampled import fitting_level, resampled
-from sepdask.io.output.state import holds_output
 from sepdask.jobs.segment.output import SegmentationTask
 from sepdask.jobs.segment.resampled import ResampledTask
 from sepdask.jobs.segment.spec import Segment
@@ -41,12 +39,12 @@ def prepare(spec: Segment) -> PreparedJob[JobReport]:
     """Open and check the image, the model and the mask, and return the job."""
     out = spec.destination()
     # An output without estimates is the release's, which applied the model to the image as it is.
-    adapts = spec.overwrite or not holds_output(out.folder)
-    adapts = adapts or "findings" in own_attributes(out.folder.location)["job"]
-    return prepare_task("segment", segment_task(spec, adapts=adapts), out, spec.region)
+    adapts = out.recorded_job is None or "findings" in out.recorded_job
+    task = segment_task(spec, adapts=adapts, resamples=not out.is_from_first_release)
+    return prepare_task("segment", task, out, spec.region)
 
 
-def segment_task(spec: Segment, *, adapts: bool = True) -> SegmentationTask:
+def segment_task(spec: Segment, *, adapts: bool = True, resamples: bool = True) -> SegmentationTask:
     """What the job computes in each block. The viewer's preview runs it too, with no output."""
     model = load_model(spec.model)
     declared = as_image(spec.image, axes=spec.axes, level=spec.level)
@@ -69,7 +67,7 @@ def segment_task(spec: Segment, *, adapts: bool = True) -> SegmentationTask:
         settings["renormalise"] = spec.renormalise
     given = None if spec.channel is None else channels
     steps = resampling_steps(
-        model, image.voxel_size if adapts and spec.resample else None, image.name
+        model, image.voxel_size if resamples and spec.resample else None, image.name
     )
     seen, seen_mask = image, mask
     if steps:

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -124,3 +125,12 @@ def test_huge_objects_are_learned_downsampled_and_found_at_full_size(tmp_path):
     assert sd.train(stripes, labels, zero="background", steps=1).downsampling is None
     labels[::9] = False  # thin gaps, which downsampling would lose
     assert sd.train(image, labels, zero="background", steps=1).downsampling is None
+
+
+def test_an_output_of_the_first_release_stays_finished_though_it_was_not_resampled(model, tmp_path):
+    options = {"voxel_size": (0.5, 0.5), "renormalise": True}
+    out = sd.segment(FINE, model, tmp_path / "out", resample=False, **options).output
+    root = json.loads((out / "zarr.json").read_text())
+    del root["attributes"]["sepdask"]["job"]["image"]["geometry_from"]
+    (out / "zarr.json").write_text(json.dumps(root))
+    assert sd.segment(FINE, model, out, **options).voxels == 0
