@@ -139,7 +139,7 @@ def test_damage_is_found_and_mended(segment, out, clean, client):
 def test_the_loss_of_any_metadata_file_is_noticed(out):
     folder = OutputFolder.at(out)
     metadata = {key: content for key, content in files(out).items() if "/.z" in f"/{key}"}
-    assert len(metadata) >= 20
+    assert len(metadata) == 22
     for key, content in metadata.items():
         (out / key).unlink()
         inventory = take_inventory(folder)
