@@ -91,7 +91,8 @@ class TaskRunner:
         for spec, (count, dtype) in zip(self.task.outputs(), self._results(), strict=True):
             axes = "t" * ("t" in like.axes) + "c" * bool(spec.n_channels) + like.spatial_axes
             path, shape = f"{spec.group}/0".lstrip("/"), like.spatial_shape
-            arrays.append(OutputArray(path, dtype, axes, like.n_frames, count, shape, layout))
+            array = OutputArray(path, dtype, axes, like.n_frames, count, shape, layout)
+            arrays.append(replace(array, is_sparse=spec.is_sparse))
             rules.append(spec.rules or [mean] * count)
         groups = self.task.groups(arrays, like, pyramid.steps)
         if notes := {**self.task.notes(), **self.written.record}:

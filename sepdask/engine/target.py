@@ -19,7 +19,7 @@ from sepdask.engine.replacement import (
 )
 from sepdask.engine.worker import on_output
 from sepdask.errors import InputError, JobError, OtherJobError, OutputExistsError, current_doubts
-from sepdask.io.output.arrays import ShardLayout
+from sepdask.io.output.arrays import OutputArray, ShardLayout
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.formats import OME_05
 from sepdask.io.output.notes import add_notes, read_doubts, write_doubt
@@ -63,9 +63,17 @@ class Target:
             raise JobError(f"The output {folder} was removed just now. Run the job again.")
         _refuse_other_layout(folder, state.layout, layout_options)
         output = cls._built(job, folder, state)
-        if not state.complete:
-            output.check_arrays()
-        return output
+        if state.complete:
+            return output
+        output.check_arrays()
+        return replace(output, stages=[output._as_begun(stage) for stage in output.stages])
+
+    def _as_begun(self, stage: Stage) -> Stage:
+        """Return ``stage`` with the codecs that its arrays were created with."""
+        folder, form = self.folder, self.state.layout.form
+        keys = [form.key(array.path) for array in stage.arrays]
+        stored = on_output(folder, lambda: list(folder.each(folder.read_json, keys)))
+        return replace(stage, arrays=tuple(map(OutputArray.shuffled_as, stage.arrays, stored)))
 
     def check_arrays(self) -> None:
         """Refuse to resume an output that lacks an array which this job writes."""

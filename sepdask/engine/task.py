@@ -36,6 +36,8 @@ class OutputSpec:
     """``rules[c]`` downsamples channel c. By default each takes the mean."""
     group: str = ""
     """The path of the group that holds it."""
+    is_sparse: bool = False
+    """Whether it is mostly runs of one value, as labels are."""
 
 
 @dataclass(frozen=True)

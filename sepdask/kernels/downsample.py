@@ -12,13 +12,19 @@ import numpy as np
 Factors = tuple[int, ...]
 Rule = Callable[[np.ndarray, Factors], np.ndarray]
 
+_CHOICES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "highest": np.maximum,
+    "lowest": np.minimum,
+    "first": lambda first, second: np.where(first != 0, first, second),
+}
+
 
 def highest(values: np.ndarray, factors: Factors) -> np.ndarray:
-    return _in_pairs(np.maximum, values, factors)
+    return _choose("highest", values, factors)
 
 
 def lowest(values: np.ndarray, factors: Factors) -> np.ndarray:
-    return _in_pairs(np.minimum, values, factors)
+    return _choose("lowest", values, factors)
 
 
 def objects_first(
@@ -36,7 +42,7 @@ def objects_first(
 
 def first_object(labels: np.ndarray, factors: Factors) -> np.ndarray:
     """Downsample to the first value that is not 0, which invents and favours no label."""
-    return _in_pairs(lambda first, second: np.where(first != 0, first, second), labels, factors)
+    return _choose("first", labels, factors)
 
 
 def mean(values: np.ndarray, factors: Factors) -> np.ndarray:
@@ -54,6 +60,15 @@ def mean(values: np.ndarray, factors: Factors) -> np.ndarray:
     rest = _in_pairs(np.add, values & (count - 1), factors)
     floor = _in_pairs(np.add, values >> shift, factors) + (rest >> shift)
     return floor + (2 * (rest & (count - 1)) + (floor & 1) > count)
+
+
+def _choose(rule: str, values: np.ndarray, factors: Factors) -> np.ndarray:
+    is_plain = values.dtype.kind == "u" and values.dtype.isnative and values.ndim in (2, 3)
+    if not is_plain or factors[-1] == 1 or values.shape[-1] % 2:
+        return _in_pairs(_CHOICES[rule], values, factors)
+    from sepdask.kernels.halving import halved  # numba is slow to import, and `mean` needs none
+
+    return halved(values, factors, rule)
 
 
 def _in_pairs(

@@ -77,6 +77,8 @@ def read_and_find(
 
 def find_padding(data: np.ndarray) -> np.ndarray | None:
     """Where ``data`` (C, *spatial) has runs of zeros, or None if nowhere."""
+    if data.dtype.kind in "ui" and data.size and data[0].min() > 0:  # usual, and needs no memory
+        return None
     zero = data[0] == 0
     for channel in data[1:]:
         zero &= channel == 0

@@ -21,6 +21,7 @@ from sepdask.kernels.classify.pointwise import decide, to_bytes, to_probabilitie
 from sepdask.kernels.padding import Padding
 from sepdask.kernels.resize import Resize
 from sepdask.kernels.separable.program import NUMERICS_VERSION
+from sepdask.models.classifiers.dense import DenseClassifier
 from sepdask.models.classifiers.estimator import EstimatorClassifier
 from sepdask.models.classifiers.network import NetworkClassifier
 from sepdask.models.decisions import Decision
@@ -37,6 +38,7 @@ from sepdask.models.spacing import resampling_steps
 from sepdask.overlap import Stencil, is_xarray, like, real_array
 
 MAX_CLASS_VALUE = 2**32 - 1
+_STORED_AS_ZERO = {"none": 1.0, "uint8": 0.5 / 255, "float32": 0.0}
 
 
 class Classifier(Protocol):
@@ -287,18 +289,26 @@ class Model:
         return hashlib.sha256(archive.to_bytes() + b"%d" % NUMERICS_VERSION).hexdigest()
 
     def sweep(
-        self, data: np.ndarray, region: Region, keep: np.ndarray | None, origin: Shape | None
+        self,
+        data: np.ndarray,
+        region: Region,
+        keep: np.ndarray | None,
+        origin: Shape | None,
+        negligible: float = 0,
     ) -> Iterator[tuple[Region, np.ndarray]]:
         """Yield tiles of ``region`` of ``data``, with the probabilities of ``output_classes``,
         and then a network's extra outputs.
 
         ``origin`` is the index in the image of the first voxel of ``data``, or None for 0. A
         network needs it, because the cells that it pools start at the image's origin.
+        Probabilities below ``negligible`` may be given as 0.
         """
         classifier = self.classifier
+        if isinstance(classifier, DenseClassifier):
+            return classifier.sweep(self.features, data, region, keep, negligible)
         if not isinstance(classifier, NetworkClassifier):
             return classifier.sweep(self.features, data, region, keep)
-        return classifier.sweep(self.features, data, region, keep, origin)
+        return classifier.sweep(self.features, data, region, keep, origin, negligible)
 
     def classify(
         self,
@@ -322,7 +332,8 @@ class Model:
         labels = np.zeros(region.shape, self.label_dtype)
         shape = (len(self.output_classes), *region.shape)
         stored = None if probabilities == "none" else np.zeros(shape, probabilities)
-        for tile, outputs in self.sweep(data, region, keep, origin):
+        negligible = min(float(cut), _STORED_AS_ZERO[probabilities])
+        for tile, outputs in self.sweep(data, region, keep, origin, negligible):
             scores, extra = outputs[: shape[0]], outputs[shape[0] :]
             decided = np.empty(tile.shape, self.label_dtype)
             decide(scores.reshape(len(scores), -1), values, background, cut, decided.ravel())

@@ -8,7 +8,7 @@ Zarr 2 has no shards, so there a "shard" is one chunk, which holds every channel
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from sepdask.io.sharding import (
     trusted_index,
     with_checksum,
 )
+from sepdask.kernels.boxes import copy_box
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CHECKED_BYTES = [_LITTLE_ENDIAN, {"name": "crc32c"}]
@@ -87,7 +88,7 @@ class OutputArray:
     spatial_shape: Shape
     layout: ShardLayout
     is_sparse: bool = False
-    """Nearly all zeros, which compress faster if the bits in a shard are not shuffled."""
+    """Mostly runs of one value, which compress faster if the bits in a shard are not shuffled."""
 
     @property
     def shards(self) -> ShardGrid:
@@ -134,6 +135,14 @@ class OutputArray:
             list(self.axes),
         )
 
+    def shuffled_as(self, document: Any) -> "OutputArray":
+        """Return this array with the shuffling in its stored metadata, if that gives one."""
+        try:
+            codecs = document["codecs"][0]["configuration"]["codecs"]
+            return replace(self, is_sparse=codecs[1]["configuration"]["shuffle"] == "noshuffle")
+        except (TypeError, KeyError, IndexError):
+            return self
+
     def key(self, number: int) -> str:
         """Return the key of a shard's file."""
         frame, region = self.shards.locate(number)
@@ -159,12 +168,14 @@ class OutputArray:
 
     def _encoded_chunks(self, values: np.ndarray) -> Iterator[bytes]:
         buffer = np.empty(self.layout.chunk, self.dtype.newbyteorder("<"))
+        sides = zip(self.layout.shard, self.layout.chunk, strict=True)
+        cuts = [[slice(at, at + n) for at in range(0, length, n)] for length, n in sides]
         for plane in values:
             # One value that is broadcast, as for a constant shard, makes the same chunks again.
             is_repeated = not any(plane.strides)
             encoded: dict[Shape, bytes] = {}
-            for box in Grid(self.layout.shard, self.layout.chunk):
-                part = plane[box.slices]
+            for box in itertools.product(*cuts):
+                part = plane[box]
                 if not is_repeated or part.shape not in encoded:
                     compressed = _compressed(part, buffer, is_sparse=self.is_sparse)
                     encoded[part.shape] = compressed and with_checksum(compressed)
@@ -231,7 +242,7 @@ def _compressed(values: np.ndarray, chunk: np.ndarray, *, is_sparse: bool = Fals
     """Return ``values`` compressed, after padding them in ``chunk``. All zeros give no bytes."""
     if values.size < chunk.size:
         chunk[...] = 0
-    chunk[Region.whole(values.shape).slices] = values
+    copy_box(values, chunk[*map(slice, values.shape)])
     if not chunk.view(np.uint8).max():
         return b""
     return blosc.compress(

@@ -177,7 +177,7 @@ def _stored_array(path: str, form: Format, read: Callable[[str], Any]) -> Output
         sizes.get("c", 1),
         tuple(document["shape"][first:]),
         ShardLayout(tuple(chunk[first:]), tuple(shard[first:]), form),
-    )
+    ).shuffled_as(document)
 
 
 def _crc32(pieces: Sequence[bytes]) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from sepdask.errors import InputError, UnreachableError, UnreadableError
 from sepdask.geometry import Region, Shape
+from sepdask.kernels.boxes import copy_box
 from sepdask.storage.locations import FileVersion, Location, file_stamp
 from sepdask.storage.retries import StoreError
 from sepdask.storage.stores import UNREACHABLE
@@ -106,6 +107,10 @@ def cell_part(index: Shape, cell: Shape, region: Region) -> Region:
 
 def paste(data: np.ndarray, index: Shape, cell: Shape, region: Region, out: np.ndarray) -> None:
     """Copy what ``region`` needs from the cell's ``data`` to ``out``, which holds ``region``."""
-    part = cell_part(index, cell, region)
-    corner = tuple(i * c for i, c in zip(index, cell, strict=True))
-    out[part.relative_to(region).slices] = data[part.relative_to(Region(corner, corner)).slices]
+    source, target = [], []
+    for i, length, start, stop in zip(index, cell, region.start, region.stop, strict=True):
+        corner = i * length
+        first, last = max(corner, start), min(corner + length, stop)
+        source.append(slice(first - corner, last - corner))
+        target.append(slice(first - start, last - start))
+    copy_box(data[*source], out[*target])

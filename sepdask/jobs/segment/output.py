@@ -1,7 +1,7 @@
 """The arrays, attributes and pyramid of a segmentation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -43,15 +43,17 @@ class SegmentationTask(BlockTask):
         decision, background = self.decision, self.decision.background
         zero_is_object = background != 0 and 0 in decision.classes
         rule = partial(objects_first, background=background, zero_is_object=zero_is_object)
+        labels = OutputSpec(_LABELS, decision.label_dtype, rules=[rule], is_sparse=True)
         if self.probabilities == "none":
-            return [OutputSpec(_LABELS, decision.label_dtype, rules=[rule])]
+            return [labels]
         rules: list[Rule] = [
             lowest if value == background else highest for value in decision.output_classes
         ]
         rules += [mean] * self.uncertainty
+        is_rounded = self.probabilities == "uint8"
         return [
-            OutputSpec("probabilities", self.probabilities, len(rules), rules),
-            OutputSpec(_LABELS, decision.label_dtype, rules=[rule], group=_LABEL_GROUP),
+            OutputSpec("probabilities", self.probabilities, len(rules), rules, "", is_rounded),
+            replace(labels, group=_LABEL_GROUP),
         ]
 
     def groups(self, arrays: Sequence[OutputArray], like: Image, steps: Sequence[Shape]) -> Groups:

@@ -4,12 +4,17 @@ Only additions, multiplications and divisions are used, each rounded to float32 
 order. libm's ``exp`` differs between machines, so it is a polynomial here.
 """
 
+import math
+
 import numpy as np
 from numpy import float32 as f32
 
 from sepdask.kernels.codegen.jit import helper, kernel
 
 _LN2_HIGH, _LN2_LOW = f32(0.693359375), f32(-2.12194440e-4)  # k * high is exact
+_LEAST_NEGLIGIBLE = 1e-30  # `_exp` is clipped, so no probability is much less
+_RUN = 64  # logits that are found negligible together
+_MARGIN = 0.01  # of a logit, far above the rounding of the logistic function
 
 
 @helper
@@ -25,6 +30,11 @@ def _exp(x: f32) -> f32:
     return series * np.int32((np.int32(k) + 127) << 23).view(np.float32)
 
 
+@helper
+def _logistic(x: f32) -> f32:
+    return f32(1) / (f32(1) + _exp(-x))
+
+
 @kernel
 def to_probabilities(logits: np.ndarray) -> None:
     """In place on (n_logits, n): the logistic function for one row, else softmax."""
@@ -32,7 +42,7 @@ def to_probabilities(logits: np.ndarray) -> None:
     if n_logits == 1:
         row = logits[0]
         for i in range(n):
-            row[i] = f32(1) / (f32(1) + _exp(-row[i]))
+            row[i] = _logistic(row[i])
         return
     top, total = np.empty(n, np.float32), np.zeros(n, np.float32)
     for c in range(n_logits):
@@ -45,6 +55,31 @@ def to_probabilities(logits: np.ndarray) -> None:
     for c in range(n_logits):
         for i in range(n):
             logits[c, i] /= total[i]
+
+
+def to_rough_probabilities(logits: np.ndarray, negligible: float) -> None:
+    """As `to_probabilities`, but for one row those below ``negligible`` may become 0."""
+    if len(logits) > 1 or negligible < _LEAST_NEGLIGIBLE:
+        to_probabilities(logits)
+    else:
+        _logistic_above(logits[0], f32(math.log(negligible) - _MARGIN))
+
+
+@kernel
+def _logistic_above(row: np.ndarray, least: f32) -> None:
+    whole = len(row) - len(row) % _RUN
+    for start in range(0, whole, _RUN):
+        at, count = np.uint64(start), np.int32(0)
+        for i in range(np.uint64(_RUN)):
+            count = np.int32(count + np.int32(not row[at + i] < least))
+        if count:
+            for i in range(np.uint64(_RUN)):
+                row[at + i] = _logistic(row[at + i])
+        else:
+            for i in range(np.uint64(_RUN)):
+                row[at + i] = 0
+    for i in range(whole, len(row)):
+        row[i] = _logistic(row[i])
 
 
 @kernel

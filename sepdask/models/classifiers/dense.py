@@ -10,7 +10,7 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, frozen_array
 from sepdask.geometry import Region
-from sepdask.kernels.classify.pointwise import to_probabilities
+from sepdask.kernels.classify.pointwise import to_rough_probabilities
 from sepdask.kernels.separable.program import Layer
 from sepdask.models.features import Features
 
@@ -51,13 +51,18 @@ class DenseClassifier:
         return len(self.biases[-1])
 
     def sweep(
-        self, features: Features, data: np.ndarray, region: Region, keep: np.ndarray | None
+        self,
+        features: Features,
+        data: np.ndarray,
+        region: Region,
+        keep: np.ndarray | None,
+        negligible: float = 0,
     ) -> Iterator[tuple[Region, np.ndarray]]:
-        """As ``Features.sweep``, but yields probabilities."""
+        """As ``Features.sweep``, but yields probabilities. ``negligible`` ones may be 0."""
         pairs = enumerate(zip(self.weights, self.biases, strict=True), start=1)
         layers = [Layer(w, b, rectify=n < len(self.weights)) for n, (w, b) in pairs]
         for tile, values in features.sweep(data, region, layers=layers, keep=keep):
-            to_probabilities(values.reshape(len(values), -1))
+            to_rough_probabilities(values.reshape(len(values), -1), negligible)
             yield tile, values
 
     def to_archive(self) -> Archive:

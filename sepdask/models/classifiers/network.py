@@ -11,7 +11,7 @@ from sepdask.errors import InputError, check_bool, one_of, whole_number
 from sepdask.filters.archive import Archive, LimitError, frozen_array
 from sepdask.filters.banks import SeparableBank
 from sepdask.geometry import Region, Shape
-from sepdask.kernels.classify.pointwise import to_probabilities
+from sepdask.kernels.classify.pointwise import to_rough_probabilities
 from sepdask.kernels.network.architecture import Architecture, StageShape
 from sepdask.kernels.network.inference import even_cells, run_network, stored_bytes, tile_bytes
 from sepdask.kernels.separable.load_rows import read_box
@@ -181,8 +181,9 @@ class NetworkClassifier:
         region: Region,
         keep: np.ndarray | None,
         origin: Shape | None = None,
+        negligible: float = 0,
     ) -> Iterator[tuple[Region, np.ndarray]]:
-        """As ``Features.sweep``, but yields probabilities, followed by any extra outputs.
+        """As `DenseClassifier.sweep`, with the probabilities followed by any extra outputs.
 
         ``origin`` is the index in the image of the first voxel of ``data``, by default 0.
         """
@@ -190,7 +191,7 @@ class NetworkClassifier:
         for tile, values in network_outputs(
             network, parameters, features.normalisation, data, region, keep, origin
         ):
-            to_probabilities(values[: self.n_outputs].reshape(self.n_outputs, -1))
+            to_rough_probabilities(values[: self.n_outputs].reshape(self.n_outputs, -1), negligible)
             yield tile, values
 
     def to_archive(self) -> Archive:

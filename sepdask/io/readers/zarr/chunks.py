@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import numcodecs
 import numpy as np
 import zarr
+from numcodecs import blosc
 from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 
 from sepdask.geometry import Grid, Region, Shape
@@ -33,7 +34,7 @@ def _decode_blosc(data: Any) -> Any:
     data = ensure_bytes(data)
     if len(data) < _BLOSC_HEADER or int.from_bytes(data[12:16], "little") > len(data):
         raise ValueError("it is cut short")
-    return numcodecs.Blosc().decode(data)
+    return blosc.decompress(data)
 
 
 _DECODERS: dict[str, _Decoder] = {

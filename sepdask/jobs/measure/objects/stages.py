@@ -131,7 +131,7 @@ class ObjectStages:
         axes = source.axes.replace("c", "")
         ids = OutputArray("0", self.dtype, axes, source.n_frames, 1, source.spatial_shape, layout)
         painter = self._painter(done[-1] if done else None)
-        arrays = ids, packs("objects_measures")
+        arrays = replace(ids, is_sparse=True), packs("objects_measures")
         painting = Stage(OBJECTS, arrays, flat, painter.compute, title="Writing objects")
         groups = {"": label_attributes(ids, source, self.pyramid.steps, "objects"), PACKS_GROUP: {}}
         _, *coarser = self.pyramid.stages(painting, [[first_object]])
