@@ -6,7 +6,7 @@ Kernels call the result by its address.
 
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -27,7 +27,7 @@ _DIGEST_BYTES = 32
 
 
 @cache
-def address_of(emit: Callable[..., None], *variant: int) -> int:
+def address_of(emit: Callable[..., None], *variant: Hashable) -> int:
     """Of the code for ``emit(emitter, *variant, *integers)``, a function of the integers."""
     with global_compiler_lock:
         return _engine(emit, variant).get_function_address(_SYMBOL)
@@ -46,8 +46,9 @@ def call(_context: Any, address: Any, integers: Any) -> Any:
 
 
 @cache  # an engine owns its code, so it must never be dropped
-def _engine(emit: Callable[..., None], variant: tuple[int, ...]) -> Any:
-    path = cache_folder(emit) / ("-".join(map(str, [emit.__name__, *variant, LANES])) + ".o")
+def _engine(emit: Callable[..., None], variant: tuple[Hashable, ...]) -> Any:
+    key = hashlib.sha256(repr((variant, LANES)).encode()).hexdigest()[:16]
+    path = cache_folder(emit) / f"{emit.__name__}-{key}.o"
     if (code := _read(path)) is None:
         code = machine().emit_object(optimised(emit, *variant))
         _write(path, code)
@@ -63,7 +64,7 @@ def machine() -> Any:
     return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 
-def optimised(emit: Callable[..., None], *variant: int) -> Any:
+def optimised(emit: Callable[..., None], *variant: Hashable) -> Any:
     """The LLVM module. Light optimisation is enough to move the sums to registers."""
     integers = [ir.IntType(64)] * (len(inspect.signature(emit).parameters) - len(variant) - 1)
     module = ir.Module()

@@ -21,7 +21,6 @@ VECTOR_BYTES = FLOAT_BYTES * LANES
 LINE_BYTES = 64  # of a cache line
 
 _FLOAT, _INT, _INT32 = ir.FloatType(), ir.IntType(64), ir.IntType(32)
-_VECTOR = ir.VectorType(_FLOAT, LANES)
 
 Value = Any  # an LLVM value, or a Python int that stands for a constant
 
@@ -37,9 +36,10 @@ class _PinnedLoad(ir.LoadInstr):
 class Emitter:
     """Writes vector instructions into the function that is being compiled."""
 
-    def __init__(self, builder: ir.IRBuilder) -> None:
-        self.builder = builder
-        self.zero = ir.Constant(_VECTOR, [0.0] * LANES)
+    def __init__(self, builder: ir.IRBuilder, lanes: int = LANES) -> None:
+        self.builder, self.lanes = builder, lanes
+        self._vector = ir.VectorType(_FLOAT, lanes)
+        self.zero = ir.Constant(self._vector, [0.0] * lanes)
 
     def at(self, base: Value, index: Value, stride: Value = 1) -> Value:
         """``base + index * stride``."""
@@ -67,7 +67,7 @@ class Emitter:
         pointer = self.builder.inttoptr(address, ir.VectorType(item, lanes).as_pointer())
         values = self.builder.load(pointer, align=item_bytes)
         values = self.shuffle(values, values, [lane % lanes for lane in range(LANES)])
-        return values if item is _FLOAT else self.builder.uitofp(values, _VECTOR)
+        return values if item is _FLOAT else self.builder.uitofp(values, self._vector)
 
     def raise_flag(self, address: Value, lanes: Value) -> None:
         """Set the int64 at ``address`` to 1 if any of the integer ``lanes`` is not 0."""
@@ -83,11 +83,11 @@ class Emitter:
         """One float from memory, in every lane."""
         scalar = self._load(self._pointer(address, _FLOAT, floats), pinned)
         first = self.builder.insert_element(self.zero, scalar, _INT32(0))
-        return self.shuffle(first, self.zero, [0] * LANES)
+        return self.shuffle(first, self.zero, [0] * self.lanes)
 
     def shuffle(self, a: Value, b: Value, lanes: Iterable[int]) -> Value:
         """The given ``lanes`` of ``a`` followed by ``b``."""
-        chosen = ir.Constant(ir.VectorType(_INT32, LANES), list(lanes))
+        chosen = ir.Constant(ir.VectorType(_INT32, self.lanes), list(lanes))
         return self.builder.shuffle_vector(a, b, chosen)
 
     def at_least(self, value: Value, floor: Value) -> Value:
@@ -121,8 +121,9 @@ class Emitter:
 
     def product_sum(self, a: Value, b: Value, c: Value) -> Value:
         """``a * b + c`` with one rounding. A CPU without FMA gets the same bits, slowly."""
-        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        fma = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.fma.v{LANES}f32")
+        kind = ir.FunctionType(self._vector, [self._vector] * 3)
+        name = f"llvm.fma.v{self.lanes}f32"
+        fma = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(fma, [a, b, c])
 
     def add_product(self, accumulator: Value, a: Value, b: Value) -> None:
@@ -131,7 +132,7 @@ class Emitter:
     def pin(self, accumulator: Value) -> None:
         """Finish the sum so far before any later pinned load, where registers are few (AVX)."""
         if LANES == 8:
-            kind, total = ir.FunctionType(_VECTOR, [_VECTOR]), self.total(accumulator)
+            kind, total = ir.FunctionType(self._vector, [self._vector]), self.total(accumulator)
             pinned = self.builder.asm(kind, "", "=x,0", [total], side_effect=True)
             self.builder.store(pinned, accumulator)
 
@@ -174,7 +175,9 @@ class Emitter:
         return self.builder.gep(base, [_as_value(index)])
 
     def _vector_pointer(self, address: Value, floats: Value) -> Value:
-        return self.builder.bitcast(self._pointer(address, _FLOAT, floats), _VECTOR.as_pointer())
+        return self.builder.bitcast(
+            self._pointer(address, _FLOAT, floats), self._vector.as_pointer()
+        )
 
 
 def _as_value(value: Value) -> Value:
