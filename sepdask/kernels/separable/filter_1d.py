@@ -60,13 +60,12 @@ def down_rows(
     for first, last, n_vectors in _stretches(e, length, LANES):
         weight = _weights(e, weights, n_taps, n_vectors)
         with e.loop(first, last, n_vectors * LANES) as start:
-            row = partial(_row_at, e, e.at(source, start, FLOAT_BYTES), offsets)
+            row = partial(_row_at, e, e.at(source, start, FLOAT_BYTES), offsets, n_vectors)
             with e.unless_zero(ahead):
                 for coming in range(SPAN // 2):
                     at = e.at(e.at(ahead, coming, ahead_stride), start, FLOAT_BYTES)
                     e.prefetch_lines(at, n_vectors * VECTOR_BYTES, far=True)
-            sums = _slide(e, n_taps, n_vectors, weight, row, _by_row(n_taps))
-            for output, vectors in enumerate(sums):
+            for output, vectors in _slide(e, n_taps, n_vectors, weight, row, _by_row(n_taps)):
                 for v, vector in enumerate(vectors):
                     e.store(vector, e.at(target, output, target_stride), e.at(start, v * LANES))
 
@@ -105,9 +104,11 @@ def along_rows(
                     e.prefetch_lines(
                         e.at(ahead, start, FLOAT_BYTES // 2), step_bytes // 2, far=True
                     )
-            sums = _slide(e, n_taps, n_vectors, weight, neighbour, _by_phase(n_taps))
-            factor = e.splat(share, pinned=True) if is_summed else None
-            for output, vectors in enumerate(sums):
+            runs = _by_phase(n_taps)
+            # A response that is all zeros must not come out as -0.
+            sums = _slide(e, n_taps, n_vectors, weight, neighbour, runs, from_zero=not is_summed)
+            for output, vectors in sums:
+                factor = e.splat(share, pinned=True) if is_summed else None
                 for v, vector in enumerate(vectors):
                     at = (v * SPAN + output) * LANES
                     if is_summed:
@@ -115,8 +116,13 @@ def along_rows(
                     e.store(vector, address, at)
 
 
-def _row_at(e: Emitter, column: Value, offsets: Value, index: int, rounds: Value) -> Value:
-    return e.at(column, e.integer(offsets, e.at(index, rounds)))
+def _row_at(
+    e: Emitter, column: Value, offsets: Value, n_vectors: int, index: int, rounds: Value
+) -> Value:
+    """Also fetches the next step's part, as there are too many rows for the CPU to follow."""
+    address = e.at(column, e.integer(offsets, e.at(index, rounds)))
+    e.prefetch_lines(e.at(address, n_vectors * VECTOR_BYTES), n_vectors * VECTOR_BYTES)
+    return address
 
 
 def _neighbour_at(e: Emitter, column: Value, stride: Value, index: int, rounds: Value) -> Value:
@@ -177,9 +183,16 @@ def _slide(
     weight: Callable[[Value], Value],
     address: _Address,
     runs: list[_Run],
-) -> list[list[Value]]:
-    """``sum(weight(t) * address(output + t))`` for each output, in the order of ``runs``."""
+    from_zero: bool = False,
+) -> Iterator[tuple[int, list[Value]]]:
+    """Yield each output and its ``sum(weight(t) * address(output + t))``, added up by ``runs``.
+
+    A sum starts as a product, and is yielded as soon as it is whole: clearing a dozen registers,
+    or storing them, all at once would leave the FMA units idle.
+    """
     sums = [[e.accumulator(e.zero) for _ in range(n_vectors)] for _ in range(SPAN)]
+    started = set(range(SPAN) if from_zero else ())
+    ends = {output: run for run in runs for output in run.outputs}
 
     def load(index: int, rounds: Value = 0) -> list[Value]:
         first = address(index, rounds)
@@ -187,19 +200,26 @@ def _slide(
 
     def add(output: int, factor: Value, vectors: list[Value]) -> None:
         for total, vector in zip(sums[output], vectors, strict=True):
-            e.add_product(total, factor, vector)
+            if output in started:
+                e.add_product(total, factor, vector)
+            else:
+                e.builder.store(e.builder.fmul(factor, vector), total)
             e.pin(total)
+        started.add(output)
 
     # A vector that is needed again later is loaded again, unless it can wait in a register.
     loaded = cache(load) if n_taps + _TAP_STRIDE <= _SPARE_REGISTERS else load
-    for index, outputs, rounds, step in runs:
-        if rounds == 1:
-            vectors = loaded(index)
-            for output in outputs:
-                add(output, weight(index - output), vectors)
-            continue
-        with e.loop(0, rounds) as done:
-            vectors = load(index, done)
-            for output in outputs:
-                add(output, weight(e.at(index - output, done, step)), vectors)
-    return [[e.total(total) for total in vectors] for vectors in sums]
+    for run in runs:
+        if run.rounds == 1:
+            vectors = loaded(run.first)
+            for output in run.outputs:
+                add(output, weight(run.first - output), vectors)
+        else:
+            started.update(run.outputs)
+            with e.loop(0, run.rounds) as done:
+                vectors = load(run.first, done)
+                for output in run.outputs:
+                    add(output, weight(e.at(run.first - output, done, run.step)), vectors)
+        for output in run.outputs:
+            if ends[output] is run:
+                yield output, [e.total(total) for total in sums[output]]

@@ -1,5 +1,6 @@
 """Rows of an image on their way into the kernel: converted, normalised and continued past edges."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -101,12 +102,19 @@ def _convert_row(
 ) -> None:
     """``target[x] = row[columns[x]]`` as float32, a vector at a time from ``first`` to ``last``."""
     builder = e.builder
-    whole = e.at(first, builder.udiv(builder.sub(last, first), first.type(LANES)), LANES)
+    final = e.at(last, -LANES)  # the last vector may overlap the one before
+    whole = builder.select(builder.icmp_signed("<", final, first), first, last)
     found = e.accumulator(ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
 
     def convert(change: Value) -> None:
-        with e.loop(first, whole, LANES) as x:
-            e.store(change(e.widened(e.at(row, e.integer(columns, x)), item_bytes)), target, x)
+        def vector(x: Value) -> None:
+            e.store(change(e.widened(e.at(origin, x, item_bytes), item_bytes)), target, x)
+
+        with e.unless_zero(builder.sub(whole, first)):
+            origin = e.at(e.at(row, e.integer(columns, first)), first, -item_bytes)
+            with e.loop(first, final, LANES) as x:
+                vector(x)
+            vector(final)
         for start, stop in (0, first), (whole, length):
             with e.loop(start, stop) as x:
                 one = e.widened(e.at(row, e.integer(columns, x)), item_bytes, lanes=1)
@@ -116,23 +124,30 @@ def _convert_row(
         with plain:
             convert(lambda values: values)
         with scaled:
-            convert(partial(_normalised, e, e.splat(scaling), e.splat(scaling, 1), found))
+            scale = partial(_scaled, e, e.splat(scaling), e.splat(scaling, 1))
+            convert(partial(_finite, e, scale, found) if item_bytes == FLOAT_BYTES else scale)
     e.raise_flag(spoilt, e.total(found))
 
 
-def _normalised(e: Emitter, offset: Value, scale: Value, found: Value, values: Value) -> Value:
-    """Shifted, scaled and clipped. NaN and infinity become 0, and are noted in ``found``."""
+def _scaled(e: Emitter, offset: Value, scale: Value, values: Value) -> Value:
+    """Shifted, scaled and clipped."""
+    scaled = e.builder.fmul(e.builder.fsub(values, offset), scale)
+    low, high = (ir.Constant(e.zero.type, [float(bound)] * LANES) for bound in (-LIMIT, LIMIT))
+    return e.at_most(e.at_least(scaled, low), high)
+
+
+def _finite(e: Emitter, change: Callable[[Value], Value], found: Value, values: Value) -> Value:
+    """``change(values)``, but NaN and infinity become 0, and are noted in ``found``."""
     builder = e.builder
     is_bad = builder.fcmp_unordered("!=", builder.fsub(values, values), e.zero)
     noted = e.total(found)
     builder.store(builder.or_(noted, builder.sext(is_bad, noted.type)), found)
-    scaled = builder.fmul(builder.fsub(values, offset), scale)
-    low, high = (ir.Constant(e.zero.type, [float(bound)] * LANES) for bound in (-LIMIT, LIMIT))
-    return builder.select(is_bad, e.zero, e.at_most(e.at_least(scaled, low), high))
+    return builder.select(is_bad, e.zero, change(values))
 
 
 @emitted
-def _fetch_row(e: Emitter, address: Value, n_bytes: Value) -> None:
+def fetch(e: Emitter, address: Value, n_bytes: Value) -> None:
+    """Start to bring memory into the cache."""
     with e.loop(0, e.at(n_bytes, LINE_BYTES), LINE_BYTES) as at:
         e.prefetch(e.at(address, at))
 
@@ -157,7 +172,7 @@ def expect_row(f: Feed, channel: int, z: int, y: int) -> None:
     """Start to fetch a row that `read_row` will want, if the box has it."""
     if y < f.shape[1] and f.first < f.last:
         start = integer_at(f.offsets, f.shape[0] + f.shape[1] + f.first)
-        _fetch_row(_row(f, channel, z, y) + start, (f.last - f.first) * f.item_bytes)
+        fetch(_row(f, channel, z, y) + start, (f.last - f.first) * f.item_bytes)
 
 
 def read_box(image: np.ndarray, box: Region, scaling: np.ndarray, out: np.ndarray) -> bool:

@@ -23,17 +23,11 @@ from sepdask.kernels.codegen.copies import (
 )
 from sepdask.kernels.codegen.jit import LANES, helper, kernel
 from sepdask.kernels.codegen.native import call
-from sepdask.kernels.codegen.vector import FLOAT_BYTES
+from sepdask.kernels.codegen.vector import FLOAT_BYTES, integer_at
 from sepdask.kernels.separable.deinterleave import SPAN, deal, interleave
 from sepdask.kernels.separable.filter_1d import ROW_STEP
-from sepdask.kernels.separable.load_rows import Feed, expect_row, read_row
-from sepdask.kernels.separable.mixing import STEP, mix
-
-BATCH = 2 * STEP
-"""Voxels that go through all the dense layers together, within the first-level cache."""
-
-RING_ROWS = 4
-"""Rows that enter the ring together, as one run of floats."""
+from sepdask.kernels.separable.load_rows import Feed, expect_row, fetch, read_row
+from sepdask.kernels.separable.mixing import BATCH
 
 
 class Layout(NamedTuple):
@@ -47,22 +41,22 @@ class Layout(NamedTuple):
     planes_channel: int
     plane: int
     first: int  # (channel, tap + 1, filter), with mix's bias last; 0 if there is no such pass
+    first_code: int
     n_first: int
     down: int  # (channel, filter, tap); 0 for a non-separable bank
     down_code: int
     along: int  # (channel, filter, tap)
     along_code: int
     is_summed: bool  # whether that also applies the only layer, as for a logistic model
-    ring: int  # (channel, filter, group, row, x), with room after each group for mix to overrun
-    ring_filter: int
-    ring_group: int
+    ring: int  # (y modulo the depth, channel * filter, x), so one filter's row leads to the next's
+    ring_row: int
     ring_depth: int
     lines: int  # (row, x)
     responses: int  # (channel * filter, row * x)
     response_stride: int
     response_offsets: int
     layers: int  # each (input + 1, output), one after another
-    rectified: int  # a bit for each layer
+    layer_codes: int
     hidden: int  # (2, unit, BATCH)
     hidden_half: int
     hidden_stride: int
@@ -73,6 +67,7 @@ class Layout(NamedTuple):
 class _Strip(NamedTuple):
     """The rows in hand, and where their first output goes."""
 
+    z: int  # of the newest plane
     y: int
     n_rows: int
     nx: int
@@ -98,10 +93,22 @@ def _take_in(m: Layout, s: _Strip, feed: Feed, z: int) -> None:
     for channel in range(m.n_channels):
         plane = m.planes + channel * m.planes_channel + z % m.size[0] * m.plane
         for y in range(_first_new_row(m, s), min(s.y + m.ring_depth, feed.shape[1])):
-            expect_row(feed, channel, z, y + SPAN)
+            if z < s.z or not m.down:
+                expect_row(feed, channel, z, y + SPAN)
             read_row(feed, channel, z, y, m.lines if m.down else plane + y * m.row)
             if m.down:
                 deal(m.lines, plane + y * m.row, s.pitch, -(-s.pitch // LANES))
+
+
+@helper
+def _expect(m: Layout, s: _Strip, feed: Feed, index: int) -> None:
+    """Start to fetch a filter's share of the next strip's rows. All at once, they would stall."""
+    channel = index // m.n_filters
+    plane = m.planes + channel * m.planes_channel + s.z % m.size[0] * m.plane
+    first = s.y + m.ring_depth
+    for y in range(first + index % m.n_filters, first + SPAN, m.n_filters):
+        expect_row(feed, channel, s.z, y)
+        fetch(plane + y * m.row, m.row)
 
 
 @helper
@@ -110,29 +117,20 @@ def _first_pass(m: Layout, s: _Strip, y: int, target: int, stride: int, length: 
         weights = m.first + channel * (m.n_first + 1) * m.n_filters * FLOAT_BYTES
         source = m.planes + channel * m.planes_channel + y * m.row
         first = target + channel * m.n_filters * stride
-        mix(source, s.first_offsets, m.n_first, weights, m.n_filters, 0, first, stride, length)
-
-
-@helper
-def _slot(m: Layout, y: int) -> int:
-    """Where in a filter's ring a row lies."""
-    return y % m.ring_depth // RING_ROWS * m.ring_group + y % RING_ROWS * m.row
+        taps = source, s.first_offsets, m.n_first, weights
+        call(m.first_code, (*taps, m.n_filters, first, stride, length))
 
 
 @helper
 def _fill_ring(m: Layout, s: _Strip) -> None:
-    length = SPAN * s.pitch
-    # Rows that nearly fill their stride are taken together, so that only the last is rounded up.
-    together = RING_ROWS if (length + STEP // 2) * FLOAT_BYTES > m.row else 1
-    length += (together - 1) * m.row // FLOAT_BYTES
-    for y in range(_first_new_row(m, s), s.y + m.ring_depth, together):
-        _first_pass(m, s, y, m.ring + _slot(m, y), m.ring_filter, length)
+    for y in range(_first_new_row(m, s), s.y + m.ring_depth):
+        _first_pass(m, s, y, m.ring + y % m.ring_depth * m.ring_row, m.row, SPAN * s.pitch)
 
 
 @helper
 def _down_rows(m: Layout, s: _Strip, index: int, ahead: int) -> None:
     if m.first:
-        source = m.ring + index * m.ring_filter
+        source = m.ring + index * m.row
     else:
         source = m.planes + index // m.n_filters * m.planes_channel + s.y * m.row
     weights = m.down + index * m.size[1] * FLOAT_BYTES
@@ -158,12 +156,12 @@ def _dense_layers(m: Layout, widths: np.ndarray, length: int) -> None:
         count = min(batch, length - start)
         source, offsets, weights = m.responses + start * FLOAT_BYTES, m.response_offsets, m.layers
         for layer in range(n_layers):
-            n_in, n_out, rectify = widths[layer], widths[layer + 1], m.rectified >> layer & 1
+            n_in, n_out, code = widths[layer], widths[layer + 1], integer_at(m.layer_codes, layer)
             if layer < n_layers - 1:
                 target, stride = m.hidden + layer % 2 * m.hidden_half, m.hidden_stride
             else:
                 target, stride = m.results + start * FLOAT_BYTES, m.response_stride
-            mix(source, offsets, n_in, weights, n_out, rectify, target, stride, count)
+            call(code, (source, offsets, n_in, weights, n_out, target, stride, count))
             source, offsets = target, m.hidden_offsets
             weights += (n_in + 1) * n_out * FLOAT_BYTES
 
@@ -176,13 +174,16 @@ def _prepare_output(s: _Strip, output: int) -> None:
 
 @helper
 def _write_row(m: Layout, s: _Strip, output: int, row: int, values: int) -> None:
+    target, done = s.out + output * s.out_output + row * s.out_row, 0
     if m.down:
-        interleave(values, s.nx)
-    target = s.out + output * s.out_output + row * s.out_row
+        done = 0 if s.streamed else s.nx - s.nx % (SPAN * LANES)
+        interleave(values, target, done)
+        values, target = values + done * FLOAT_BYTES, target + done * FLOAT_BYTES
+        interleave(values, values, s.nx - done)
     if s.streamed:
         stream_floats(values, target, s.nx)
-    else:
-        copy_floats(values, target, s.nx)
+    elif done < s.nx:
+        copy_floats(values, target, s.nx - done)
 
 
 @helper
@@ -199,19 +200,23 @@ def _stream_filter(m: Layout, s: _Strip, index: int) -> None:
 
 
 @helper
-def _sweep_strip(m: Layout, s: _Strip, widths: np.ndarray) -> None:
+def _sweep_strip(m: Layout, s: _Strip, feed: Feed, widths: np.ndarray) -> None:
     n_responses, has_layers = widths[0], len(widths) > 1
     if m.down and m.first:
         _fill_ring(m, s)
     if m.down and not has_layers:
         for index in range(n_responses):
+            _expect(m, s, feed, index)
             _stream_filter(m, s, index)
         return
     if m.is_summed:
         fill_floats(m.layers + n_responses * FLOAT_BYTES, m.results, s.n_rows * s.width)
     for index in range(n_responses if m.down else 0):
         target = m.results if m.is_summed else m.responses + index * m.response_stride
+        _expect(m, s, feed, index)
         _down_rows(m, s, index, 0)
+        for row in range(index, s.n_rows if m.is_summed else 0, n_responses):
+            fetch(s.out + row * s.out_row, s.nx * FLOAT_BYTES)
         _along_rows(m, s, index, 0, s.n_rows, target, 0)
     for row in range(0 if m.down else s.n_rows):
         target = m.responses + row * s.width * FLOAT_BYTES
@@ -245,11 +250,11 @@ def sweep_tile(
             offsets[tap] = (offset + z * m.plane) % (sz * m.plane)
         for y in range(0, ny, SPAN):
             for row in range(m.ring_depth if m.first else 0):
-                slots[row] = _slot(m, y + row)
+                slots[row] = (y + row) % m.ring_depth * m.ring_row
             place = out + z * out_plane + y * out_row, out_output, out_row, streamed
             tables: Any = np.int64(offsets.ctypes.data), np.int64(slots.ctypes.data)
-            strip = _Strip(y, min(SPAN, ny - y), nx, width, pitch, *place, *tables)
+            strip = _Strip(z + sz - 1, y, min(SPAN, ny - y), nx, width, pitch, *place, *tables)
             for entering in range(z + sz - 1 if z else 0, z + sz):
                 _take_in(m, strip, feed, entering)
-            _sweep_strip(m, strip, widths)
+            _sweep_strip(m, strip, feed, widths)
     finish_streams()

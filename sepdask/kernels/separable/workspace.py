@@ -1,20 +1,20 @@
 """The scratch space in which one thread runs a program, tile after tile."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from sepdask.geometry import Region, Shape, round_up
-from sepdask.kernels.codegen.vector import FLOAT_BYTES, LINE_BYTES
+from sepdask.kernels.codegen.vector import FLOAT_BYTES
 from sepdask.kernels.separable import filter_1d as slides
+from sepdask.kernels.separable import mixing
 from sepdask.kernels.separable.deinterleave import SPAN
 from sepdask.kernels.separable.filter_1d import ROW_STEP
 from sepdask.kernels.separable.load_rows import Box
-from sepdask.kernels.separable.mixing import STEP
+from sepdask.kernels.separable.mixing import BATCH, LINE
 from sepdask.kernels.separable.program import Program
-from sepdask.kernels.separable.strips import BATCH, RING_ROWS, Layout, sweep_tile
-
-_LINE = LINE_BYTES // FLOAT_BYTES
+from sepdask.kernels.separable.strips import Layout, sweep_tile
 
 
 class Workspace:
@@ -28,20 +28,26 @@ class Workspace:
         (_, ny, nx), (sz, sy, sx) = _in_3d(shape), _in_3d(program.size)
         is_separable = program.down is not None
         row = _odd_lines(nx + sx - 1)
-        depth = round_up(SPAN + sy - 1, RING_ROWS)
-        n_rows = round_up(ny, SPAN) - SPAN + depth + 2  # `deal` and `mix` overrun their rows
+        depth = SPAN + sy - 1
+        n_rows = round_up(ny, SPAN) - SPAN + depth + 2  # `deal` overruns its row
         planes = _floats(n_channels, sz, n_rows | 1, row)
 
         has_ring = is_separable and program.first is not None
-        group = _odd_lines(RING_ROWS * row + STEP)
-        ring = _floats(has_ring * n_channels * n_filters, depth // RING_ROWS | 1, group)
-        strip = _odd_lines(SPAN * round_up(nx, ROW_STEP) + STEP)
+        ring = _floats(depth, _odd_lines(has_ring * n_channels * n_filters * row))
+        strip = _odd_lines(SPAN * round_up(nx, ROW_STEP))
         responses = _floats(n_channels * n_filters, strip)
         hidden = _floats(2, max(program.widths[1:-1], default=1), _odd_lines(BATCH))
         packed = [np.vstack([w, b], dtype=np.float32).ravel() for w, b, _ in program.layers]
         is_summed = is_separable and program.widths[1:] == (1,) and not program.layers[0].rectify
         down_code, along_code = slides.compiled(sy, sx, is_summed) if is_separable else (0, 0)
         self._first_offsets = _first_offsets(program, planes.strides[1:])
+        n_first = len(self._first_offsets)
+        # Where this pass is the last, its bias of 0 keeps a response from being -0.
+        first_code = partial(mixing.compiled, n_first, n_filters, has_bias=not is_separable)
+        codes = [
+            mixing.compiled(*weights.shape, has_bias=True, rectify=rectify)
+            for weights, _, rectify in (() if is_summed else program.layers)
+        ]
         self._layout = Layout(
             n_channels=n_channels,
             n_filters=n_filters,
@@ -51,22 +57,22 @@ class Workspace:
             planes_channel=planes.strides[0],
             plane=planes.strides[1],
             first=self._address(program.first),
-            n_first=len(self._first_offsets),
+            first_code=0 if program.first is None else first_code(),
+            n_first=n_first,
             down=self._address(program.down),
             down_code=down_code,
             along=self._address(program.along),
             along_code=along_code,
             is_summed=is_summed,
             ring=self._address(ring),
-            ring_filter=math.prod(ring.shape[1:]) * FLOAT_BYTES,
-            ring_group=group * FLOAT_BYTES,
+            ring_row=ring.strides[0],
             ring_depth=depth,
             lines=self._address(_floats(SPAN, row)),
             responses=self._address(responses),
             response_stride=responses.strides[0],
             response_offsets=self._address(_row_offsets(responses)),
             layers=self._address(np.concatenate(packed) if packed else None),
-            rectified=sum(layer.rectify << i for i, layer in enumerate(program.layers)),
+            layer_codes=self._address(np.array(codes, np.int64)),
             hidden=self._address(hidden),
             hidden_half=hidden.strides[0],
             hidden_stride=hidden.strides[1],
@@ -124,13 +130,13 @@ def _floats(*shape: int) -> np.ndarray:
     """Zeros that start on a cache line, with slack for that and for the last step to overrun."""
     count = math.prod(shape)
     memory = np.zeros(count + 3 * ROW_STEP, np.float32)
-    skip = -memory.ctypes.data // FLOAT_BYTES % _LINE
+    skip = -memory.ctypes.data // FLOAT_BYTES % LINE
     return memory[skip : skip + count].reshape(shape)
 
 
 def _odd_lines(floats: int) -> int:
     """A stride of an odd number of cache lines, so that rows do not compete for cache sets."""
-    return (-(-floats // _LINE) | 1) * _LINE
+    return (-(-floats // LINE) | 1) * LINE
 
 
 def _row_offsets(array: np.ndarray) -> np.ndarray:
