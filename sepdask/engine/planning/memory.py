@@ -46,10 +46,8 @@ class MemoryModel:
     read_bytes: float
     written_bytes: int
     block_bytes: float = 0  # held for each voxel of a block, but not of its halo
-    # A task may work on a ``part`` of its block at a time, and hold this for each voxel of that
-    # with its halo, and without.
-    part: Shape = ()
-    part_bytes: tuple[float, float] = (0, 0)
+    # What computing a block of some shape takes besides.
+    working_bytes: Callable[[Shape], int] | None = field(default=None, compare=False, repr=False)
     chunk_bytes: int = 0
     model_bytes: int = 0
     array_bytes: int = 0
@@ -121,9 +119,8 @@ class MemoryModel:
         read = math.prod(min(b + 2 * h, n) for b, h, n in axes)
         results = 2 * math.prod(map(min, shard, self.shape)) * self.written_bytes
         held = read * self.read_bytes + math.prod(map(min, block, self.shape)) * self.block_bytes
-        if part := list(map(min, block, self.part)):
-            around = math.prod(n + 2 * h for n, h in zip(part, self.halo, strict=True))
-            held += around * self.part_bytes[0] + math.prod(part) * self.part_bytes[1]
+        if self.working_bytes:
+            held += self.working_bytes(tuple(map(min, block, self.shape)))
         return math.ceil(held) + max(self.decoding_memory, results) + self.scratch_bytes
 
     def shared_memory(self, cluster: Capacity) -> int:

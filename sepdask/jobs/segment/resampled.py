@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from sepdask.engine.job import Block
 from sepdask.engine.output_region import OutputRegion
 from sepdask.engine.planning.memory import MemoryModel
 from sepdask.engine.task import Piece
-from sepdask.geometry import Region
+from sepdask.geometry import Region, Shape
 from sepdask.io.image.image import Image
 from sepdask.io.image.resampled import resampled
 from sepdask.jobs.segment.output import SegmentationTask
@@ -69,8 +70,7 @@ class ResampledTask(SegmentationTask):
         return replace(
             usual,
             halo=halo,
-            part=tuple(math.ceil(n * step) for n, step in zip(inner.part, steps, strict=False)),
-            part_bytes=tuple(np.divide(inner.part_bytes, math.prod(steps)).tolist()),
+            working_bytes=inner.working_bytes and partial(_at_steps, inner.working_bytes, steps),
             read_bytes=(inner.read_bytes + inner.block_bytes) / math.prod(steps),
             block_bytes=usual.block_bytes + (self.mask is not None) * usual.read_bytes,
             scratch_bytes=inner.scratch_bytes + 4 * _FLOATS_OF_A_PIECE * channels * PIECE_VOXELS,
@@ -137,3 +137,8 @@ class ResampledTask(SegmentationTask):
         return (
             results if self.probabilities == "none" else self.with_uncertainty([scores, *results])
         )
+
+
+def _at_steps(n_bytes: Callable[[Shape], int], steps: Sequence[float], block: Shape) -> int:
+    """``n_bytes`` of a ``block`` of the image once it is resampled."""
+    return n_bytes(tuple(math.ceil(n / step) for n, step in zip(block, steps, strict=True)))

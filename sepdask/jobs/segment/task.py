@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +24,7 @@ from sepdask.jobs.segment.output import SegmentationTask
 from sepdask.jobs.segment.resampled import ResampledTask
 from sepdask.jobs.segment.spec import Segment
 from sepdask.learn.adaptation import ImageAdapter, input_channels
-from sepdask.models.classifiers.network import NetworkClassifier
+from sepdask.models.classifiers.network import NetworkClassifier, working_memory
 from sepdask.models.constant_tiles import classify_varying
 from sepdask.models.features import NotFiniteError
 from sepdask.models.intensity.adaptation import Adaptation
@@ -144,10 +145,8 @@ class SegmentTask(SegmentationTask):
 
     def memory(self, usual: MemoryModel) -> MemoryModel:
         if isinstance(classifier := self.model.classifier, NetworkClassifier):
-            shape = self.image.spatial_shape[-len(self.model.axes) :]
-            part, tiles, stored = classifier.memory(self.model.features, shape)
-            part, scratch = (1, *part)[-len(usual.shape) :], usual.scratch_bytes + tiles
-            usual = replace(usual, part=part, part_bytes=stored, scratch_bytes=scratch)
+            network = classifier.architecture(self.model.features)
+            usual = replace(usual, working_bytes=partial(working_memory, network))
         return replace(usual, read_bytes=usual.read_bytes + self.skip_nan * _NAN_BYTES)
 
     @property

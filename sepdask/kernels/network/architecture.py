@@ -23,8 +23,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sepdask.geometry import Region, Shape
-from sepdask.kernels.codegen.vector import FLOAT_BYTES
-from sepdask.kernels.network.filtering import Filters
+
+_SCREENED_SCALE = 2
 
 
 class StageShape(NamedTuple):
@@ -69,6 +69,16 @@ class Architecture:
     def size(self) -> int:
         """The number of parameters."""
         return self._offsets[-1]
+
+    @property
+    def screened_scale(self) -> int:
+        """The scale that can tell which of its cells need the finer ones."""
+        return min(len(self.pooling), _SCREENED_SCALE)
+
+    @property
+    def screened_stage(self) -> int:
+        """The last stage of `screened_scale`."""
+        return self._runs[-1 - self.screened_scale][-1]
 
     def n_inputs(self, stage: int) -> int:
         return self.stages[stage - 1].width if stage else self.n_channels * self.n_filters
@@ -117,14 +127,16 @@ class Architecture:
     def multiply_adds(self) -> int:
         """The cost of each voxel, without halos."""
         costs = (
-            self.n_inputs(k) * (s.width + sum(self._taps(k))) / math.prod(self.cell(s.scale))
+            self.n_inputs(k)
+            * (s.width + sum(self.filtered_taps(k)))
+            / math.prod(self.cell(s.scale))
             for k, s in enumerate(self.stages)
         )
         return round(sum(costs))
 
     def factors(self, parameters: np.ndarray, stage: int) -> dict[int, np.ndarray]:
         """For each axis that is filtered, a view (inputs, taps) in the order of correlation."""
-        taps = self._taps(stage)
+        taps = self.filtered_taps(stage)
         block = parameters[self._offsets[2 * stage] : self._offsets[2 * stage + 1]]
         parts = np.split(block.reshape(self.n_inputs(stage), -1), np.cumsum(taps)[:-1], axis=1)
         return {axis: part for axis, part in enumerate(parts) if taps[axis]}
@@ -134,18 +146,6 @@ class Architecture:
         block = parameters[self._offsets[2 * stage + 1] : self._offsets[2 * stage + 2]]
         return block.reshape(-1, self.stages[stage].width)
 
-    def filters(self, parameters: np.ndarray, stage: int) -> Filters | None:
-        """A stage's filters as the operations take them, unless it only mixes."""
-        if not any(taps := self._taps(stage)):
-            return None
-        address = parameters.ctypes.data + self._offsets[2 * stage] * FLOAT_BYTES
-        return Filters(as_3d(taps, 0), as_3d(self.stages[stage].dilations), address)
-
-    def padding(self, scale: int) -> Shape:
-        """The room (y, x) around the planes of a scale. Pooling an odd length needs one voxel."""
-        reaches = [stage.reach[-2:] for stage in self.stages if stage.scale == scale]
-        return tuple(np.max([(1, 1), *reaches], axis=0).tolist())
-
     def row_by_row(self) -> Architecture:
         """A 2D network as a 3D one whose planes are the rows. Its parameters are the same."""
         stages = (
@@ -154,7 +154,8 @@ class Architecture:
         )
         return replace(self, stages=tuple(stages), pooling=tuple(map(as_planes, self.pooling)))
 
-    def _taps(self, stage: int) -> Shape:
+    def filtered_taps(self, stage: int) -> Shape:
+        """A stage's taps along each axis, or 0 where it does not filter."""
         taps = self.stages[stage].taps
         return tuple(n if n > 1 or stage == axis == 0 else 0 for axis, n in enumerate(taps))
 
@@ -170,7 +171,7 @@ class Architecture:
     @cached_property
     def _offsets(self) -> list[int]:
         sizes = (
-            (self.n_inputs(k) * sum(self._taps(k)), (self.n_inputs(k) + 1) * stage.width)
+            (self.n_inputs(k) * sum(self.filtered_taps(k)), (self.n_inputs(k) + 1) * stage.width)
             for k, stage in enumerate(self.stages)
         )
         return [0, *itertools.accumulate(itertools.chain(*sizes))]

@@ -1,189 +1,132 @@
-"""Operations that apply one separable filter to each channel of a plane, and their gradients."""
+"""Emits one separable filter for each channel, along all its axes in one loop over a row."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sepdask.geometry import Shape, round_up
-from sepdask.kernels.codegen.jit import LANES
+from sepdask.geometry import Shape
 from sepdask.kernels.codegen.vector import FLOAT_BYTES, Emitter, Value
-from sepdask.kernels.network.tape import STEP, VECTORS, Operands, Operation, Tensor
+from sepdask.kernels.network.tensors import View, for_width
 
 
 class Filters(NamedTuple):
     """``taps`` and ``dilations`` along z, y and x. An axis with 0 taps is not filtered.
 
-    At ``address``, each filter's taps lie together, axis after axis.
+    If ``fan`` is not 0, the source is a planar image, and that many filters share each channel.
     """
 
-    taps: Shape
-    dilations: Shape
-    address: int
+    width: int
+    taps: Shape = (0, 0, 0)
+    dilations: Shape = (1, 1, 1)
+    fan: int = 0
+
+    @property
+    def reach(self) -> Shape:
+        return tuple(n // 2 * step for n, step in zip(self.taps, self.dilations, strict=True))
+
+    @property
+    def source_bytes(self) -> int:
+        """From one voxel of the source to the next."""
+        return FLOAT_BYTES * (1 if self.fan else self.width)
+
+    def offsets(self, axis: int) -> range:
+        """Of the voxels under the taps."""
+        return range(-self.reach[axis], self.reach[axis] + 1, self.dilations[axis])
+
+    def tap_places(self, e: Emitter, axis: int, channel: Value) -> list[Value]:
+        """Of an axis's taps for the vector at ``channel``, in floats."""
+        first = sum(self.taps[:axis])
+        return [e.at(channel, first + k, self.width) for k in range(self.taps[axis])]
+
+    def channel_bytes(self, e: Emitter, source: View, channel: Value) -> Value:
+        """From a voxel of the source to what the vector at ``channel`` reads of it."""
+        if self.fan:
+            return e.at(0, e.builder.udiv(channel, channel.type(self.fan)), source.channel)
+        return e.at(0, channel, FLOAT_BYTES)
+
+    def load(self, e: Emitter, address: Value) -> Value:
+        return e.splat(address) if self.fan else e.load(address)
 
 
-def apply_filters(filters: Filters, target: Tensor, source: Tensor, lines: Tensor) -> Operation:
-    """Filter a padded ``source``; several filters share a channel if ``target`` has more.
+def weighted_sum(e: Emitter, weights: Sequence[Value], values: Sequence[Value]) -> Value:
+    total = e.builder.fmul(weights[0], values[0])
+    for weight, value in zip(weights[1:], values[1:], strict=True):
+        total = e.product_sum(weight, value, total)
+    return total
 
-    ``lines`` is scratch space of two channels.
+
+def scratch_floats(filters: Filters, length: int) -> int:
+    """For rows of up to ``length`` voxels: the filtered row, and a ring of rows before y."""
+    return (2 * filters.reach[1] + 1) * _row_floats(filters, length)
+
+
+def _row_floats(filters: Filters, length: int) -> int:
+    return (length + 2 * filters.reach[2] + 1) * filters.width
+
+
+class RowFilter:
+    """Filters plane ``z`` of ``source``, in rows of up to ``length`` voxels.
+
+    Each row of the source is filtered along z once, and kept in a ring for the filter along y. The
+    sums along x stay in registers.
     """
-    operands = _shared_operands(filters, target, source)
-    return Operation.of(_apply, filters.taps, target, source, lines, *operands)
 
+    def __init__(
+        self, filters: Filters, source: View, z: Value, taps: Value, scratch: Value, length: int
+    ) -> None:
+        e = self.e = for_width(source.e, filters.fan or filters.width)
+        self.filters, self.source, self.taps, self.scratch = filters, source, taps, scratch
+        self.planes = [source.plane_at(source.nearest(0, e.at(z, k))) for k in filters.offsets(0)]
+        self.row_bytes = FLOAT_BYTES * _row_floats(filters, length)
 
-def filter_gradients(
-    filters: Filters,
-    gradient: Tensor,
-    source: Tensor,
-    lines: Tensor,
-    filtered: Tensor,
-    source_gradient: Tensor | None,
-    tap_gradients: int,
-) -> Operation:
-    """Given the ``gradient`` of the filters' output, add to those of the source and the taps.
+    def rows(self, y: Value) -> list[Value]:
+        """The rows of the source that are first needed for row ``y``."""
+        newest = self.source.nearest(1, self.e.at(y, self.filters.reach[1]))
+        return [self.source.row_at(plane, newest) for plane in self.planes]
 
-    It also computes that output again, into ``filtered``. ``lines`` is scratch space of four
-    channels that nothing else writes to. Each tap's gradient is a vector of partial sums.
-    """
-    return Operation.of(
-        _differentiate,
-        (*filters.taps, source_gradient is not None),
-        gradient,
-        source,
-        lines,
-        *_shared_operands(filters, gradient, source),
-        filtered.address,
-        (source_gradient or source).address - source.address,
-        tap_gradients,
-    )
+    def row(self, y: Value, start: Value, stop: Value) -> Value:
+        """Emit the filter of row ``y``, and return the address of the result for x = ``start``.
 
-
-def _shared_operands(filters: Filters, target: Tensor, source: Tensor) -> list[int]:
-    """The taps, the filters for each channel, the steps between taps, and three spans of floats.
-
-    The spans, as (start, stop), are what is needed of the outputs of the x and y filters, and of
-    the inputs of the y filter. Each covers all that the one before reads.
-    """
-    steps = [filters.dilations[1] * source.row // FLOAT_BYTES, filters.dilations[2]]
-    spans = [0, target.run]
-    for axis in (2, 1):
-        reach = round_up(filters.taps[axis] // 2 * steps[axis - 1], LANES)
-        start = spans[-2] - reach
-        spans += [start, start + round_up(spans[-1] + reach - start, STEP)]
-    fan = target.n_channels // source.n_channels
-    return [filters.address, fan, filters.dilations[0], *steps, *spans]
-
-
-class _Pass(NamedTuple):
-    """One axis of one channel's filter."""
-
-    axis: int
-    first_tap: Value  # its index among the taps of all filters
-    source: Value  # under the middle tap
-    sources: list[Value]  # under each tap
-    target: Value
-    span: Sequence[Value]  # of the target
-    source_span: Sequence[Value]
-
-
-class _Channels:
-    """Emits what the forward and the backward operation share."""
-
-    def __init__(self, e: Emitter, taps: Shape, operands: Operands, z: Value) -> None:
-        self.e, self.taps, self.z = e, taps, z
-        self.output, self.source, self.lines = operands.tensors(3)
-        self.weights, self.fan, *self.steps = operands.integers(5)
-        self.spans = [operands.integers(2) for _ in range(3)][::-1]
-        self.planes = [
-            self.source.at(e, e.at(z, tap - taps[0] // 2, self.steps[0]))
-            for tap in range(max(taps[0], 1))
-        ]
-
-    def passes(self, channel: Value, target: Value) -> list[_Pass]:
-        e, axes = self.e, [axis for axis in range(3) if self.taps[axis]]
-        shared = e.builder.udiv(channel, self.fan)
-        sources = [e.at(plane, shared, self.source.channel) for plane in self.planes]
-        source, passes = sources[len(sources) // 2], []
-        for axis in axes:
-            if axis:
-                step, n = e.at(0, self.steps[axis], FLOAT_BYTES), self.taps[axis]
-                sources = [e.at(source, tap - n // 2, step) for tap in range(n)]
-            line = (
-                target if axis == axes[-1] else e.at(self.lines.address, axis, self.lines.channel)
+        It is right once the ``2 * reach`` rows before it have been given.
+        """
+        e, filters, reach = self.e, self.filters, self.filters.reach
+        rows, n_kept = self.rows(y), 2 * reach[1]
+        ring = [
+            e.at(
+                self.scratch,
+                e.at(e.builder.urem(e.at(y, n_kept + k), y.type(n_kept)), 1),
+                self.row_bytes,
             )
-            first = e.at(sum(self.taps[:axis]), channel, sum(self.taps))
-            spans = self.spans[axis], self.spans[max(axis - 1, 0)]
-            passes.append(_Pass(axis, first, source, sources, line, *spans))
-            source = line
-        return passes
-
-    def weights_of(self, one: _Pass) -> list[Value]:
-        e = self.e
-        return [e.splat(self.weights, e.at(one.first_tap, tap)) for tap in range(len(one.sources))]
-
-    def run(self, one: _Pass) -> None:
-        e, weights = self.e, self.weights_of(one)
-        with e.loop(one.span[0], one.span[1], STEP) as first:
-            for at in (e.at(first, vector) for vector in VECTORS):
-                total = e.zero
-                for weight, source in zip(weights, one.sources, strict=True):
-                    total = e.product_sum(weight, e.load(source, at), total)
-                e.store(total, one.target, at)
-
-
-def _apply(e: Emitter, tz: int, ty: int, tx: int, row: Value, z: Value) -> None:
-    channels = _Channels(e, (tz, ty, tx), Operands(e, row), z)
-    output = channels.output
-    plane = output.at(e, z)
-    with e.loop(0, output.n_channels) as channel:
-        for one in channels.passes(channel, e.at(plane, channel, output.channel)):
-            channels.run(one)
+            for k in range(0, n_kept, filters.dilations[1])
+        ]
+        first = e.at(start, -reach[2])
+        with e.loop(0, filters.width, e.lanes) as channel, e.loop(0, filters.dilations[2]) as phase:
+            along_z, along_y, along_x = (
+                [e.load(self.taps, at) for at in filters.tap_places(e, axis, channel)]
+                for axis in range(3)
+            )
+            offset = filters.channel_bytes(e, self.source, channel)
+            sums = [e.accumulator(e.zero) for _ in along_x[1:]]
+            with e.loop(e.at(first, phase), e.at(stop, reach[2]), filters.dilations[2]) as x:
+                under = e.at(offset, self.source.nearest(2, x), filters.source_bytes)
+                place = e.at(channel, e.builder.sub(x, first), filters.width)
+                values = [filters.load(e, e.at(row, under)) for row in rows]
+                value = weighted_sum(e, along_z, values) if along_z else values[0]
+                if along_y:
+                    values = [*(e.load(row, place) for row in ring), value]
+                    if ring:
+                        e.store(value, ring[0], place)
+                    value = weighted_sum(e, along_y, values)
+                e.store(_slide(e, along_x, sums, value) if along_x else value, self.scratch, place)
+        return e.at(self.scratch, 2 * reach[2] * filters.width * FLOAT_BYTES)
 
 
-def _differentiate(
-    e: Emitter, tz: int, ty: int, tx: int, to_source: int, row: Value, z: Value
-) -> None:
-    operands = Operands(e, row)
-    channels = _Channels(e, (tz, ty, tx), operands, z)
-    filtered, to_gradient, tap_gradients = operands.integers(3)
-    output, lines = channels.output, channels.lines
-    with e.loop(0, output.n_channels) as channel:
-        passes = channels.passes(channel, e.at(filtered, channel, output.channel))
-        for one in passes:
-            channels.run(one)
-        gradient = output.at(e, z, channel)
-        for one in reversed(passes):
-            # A line's gradient lies two channels after it.
-            is_first = one is passes[0]
-            shift = to_gradient if is_first else e.at(0, 2, lines.channel)
-            wanted = shift if to_source or not is_first else None
-            _transpose(channels, one, gradient, wanted, tap_gradients, adds=is_first)
-            gradient = e.at(one.source, shift)
-
-
-def _transpose(
-    channels: _Channels, one: _Pass, gradient: Value, shift: Value, sums_at: Value, *, adds: bool
-) -> None:
-    """Emit the reverse of a pass. Its source's gradient lies ``shift`` bytes after the source."""
-    e, weights = channels.e, channels.weights_of(one)
-    taps = range(len(weights))
-    places = [e.at(0, e.at(one.first_tap, tap), LANES) for tap in taps]
-    sums = [e.accumulator(e.load(sums_at, place)) for place in places]
-    if one.axis:  # each input gathers from the outputs that read it
-        outputs = [e.at(gradient, e.builder.sub(one.source, under)) for under in one.sources]
-        groups = [(one.source, list(zip(taps, outputs, strict=True)))]
-    else:  # one plane of outputs scatters to several planes of inputs
-        groups = [(source, [(tap, gradient)]) for tap, source in enumerate(one.sources)]
-    with e.loop(one.source_span[0], one.source_span[1], STEP) as first:
-        for at in (e.at(first, vector) for vector in VECTORS):
-            for source, readers in groups:
-                value = e.load(source, at)
-                total = e.load(e.at(source, shift), at) if adds and shift else e.zero
-                for tap, address in readers:
-                    incoming = e.load(address, at)
-                    e.add_product(sums[tap], incoming, value)
-                    total = e.product_sum(weights[tap], incoming, total)
-                if shift:
-                    e.store(total, e.at(source, shift), at)
-    for total, place in zip(sums, places, strict=True):
-        e.store(e.total(total), sums_at, place)
+def _slide(e: Emitter, weights: Sequence[Value], sums: Sequence[Value], value: Value) -> Value:
+    """Add ``value`` to each unfinished sum that it belongs to, and return the one that it ends."""
+    pairs = zip(weights[1:], sums, strict=True)
+    totals = [e.builder.fmul(weights[0], value)]
+    totals += [e.product_sum(weight, value, e.total(before)) for weight, before in pairs]
+    for total, kept in zip(totals, sums, strict=False):
+        e.builder.store(total, kept)
+    return totals[-1]

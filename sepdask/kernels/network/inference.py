@@ -1,236 +1,244 @@
-"""Applies a network to a region of an image, one scale and one tile at a time.
+"""Applies a network to a region of an image.
 
-On the way down, each scale runs its encoder over all that the coarser scales need, and keeps only
-the pooled result. On the way up, it runs its encoder again and then its decoder, but only around
-what is wanted. So the wide halo costs little more than the first stage, and no tensor of the
-finest scale is ever stored. Within a tile, each stage keeps a short ring of planes, or in 2D
-of rows.
+One program streams through the region and its wide halo, plane by plane: down from the image, and
+up again to `SCREENED_SCALE`. It keeps only rings, so memory does not grow with the depth. A second
+program then runs the finer scales, in small tiles, and only where they are needed. In 3D it
+computes their encoders again, which is quicker than storing them. In 2D, the planes are the rows.
 """
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from sepdask.geometry import Grid, Region, Shape, round_up
-from sepdask.kernels.codegen.jit import LANES
 from sepdask.kernels.codegen.vector import FLOAT_BYTES
-from sepdask.kernels.network.architecture import Architecture, as_planes, coarsened, refined
-from sepdask.kernels.network.filtering import apply_filters
-from sepdask.kernels.network.mixing import mix
-from sepdask.kernels.network.resampling import add_upsampled, copy, downsample, pad
-from sepdask.kernels.network.tape import Memory, Tape, Tensor
+from sepdask.kernels.network.architecture import Architecture, as_planes, coarsened
+from sepdask.kernels.network.ends import normalise, write_planar
+from sepdask.kernels.network.filtering import Filters
+from sepdask.kernels.network.forward import Forward, Pipeline
+from sepdask.kernels.network.mixing import Mixing
+from sepdask.kernels.network.packing import PackedParameters
+from sepdask.kernels.network.program import Boxes, Program, rescaled
+from sepdask.kernels.network.tensors import GROUP, Tensor, aligned_zeros, padded
+from sepdask.kernels.network.tiles import cover, fill_others
 
-Reader = Callable[[Region], np.ndarray]
-"""Returns the float32 values (C, *box.shape) in a box of one scale."""
-
-# Wide enough to share the cost of a scale's own halo, and narrow enough to stay in cache.
-_TILES = {2: (512, 1024), 3: (256, 64, 192)}
+# Wide enough to share the cost of a tile's halo, and narrow enough to stay in the second cache.
+_TILES = {2: (128, 1, 256), 3: (32, 32, 64)}
 _TILE_IN_REACHES = 6
-_PROGRAMS_KEPT = 3  # for the first, middle and last tiles of a row
+_TILES_IN_BAND = 2  # along y
+_MIN_SHARE = 0.3
+_ONE = (1, 1, 1)
 
 
-class _Field:
-    """The values of one scale in a ``box``. Those that are never written stay 0."""
+class Screen(NamedTuple):
+    """Tells from the inputs of `Architecture.screened_stage` which cells may hold anything.
 
-    def __init__(self, n_channels: int, box: Region) -> None:
-        # Vectors are read past the end of a row.
-        memory = np.zeros(n_channels * box.size + LANES, np.float32)
-        self._values, self._box = memory[:-LANES].reshape(n_channels, *box.shape), box
+    A cell where ``inputs @ weights[:-1] + weights[-1]`` is negative gets the outputs ``fill``.
+    """
 
-    def __call__(self, box: Region) -> np.ndarray:
-        return self._values[:, *box.relative_to(self._box).slices]
+    weights: np.ndarray
+    fill: np.ndarray
+
+
+class Voxels(NamedTuple):
+    """A readable part of an image, (C, *spatial), that starts at ``origin``. The image starts at 0,
+    and ends with it. ``scaling`` (C, 2) holds each channel's offset and scale."""
+
+    data: np.ndarray
+    origin: Shape
+    scaling: np.ndarray
 
 
 def run_network(
     network: Architecture,
     parameters: np.ndarray,
-    read: Reader,
-    image: Region,
+    voxels: Voxels,
     wanted: Region,
-    is_needed: Callable[[Region], bool],
+    keep: np.ndarray | None = None,
+    screen: Screen | None = None,
 ) -> Iterator[tuple[Region, np.ndarray]]:
-    """Yield each tile of ``wanted`` that ``is_needed``, with its outputs (n, *tile.shape).
+    """Yield parts of ``wanted`` with their outputs (n, *part.shape).
 
-    Boxes are in the coordinates in which pooled cells start at 0. Edges repeat outside ``image``.
+    Where ``keep``, which has the shape of ``wanted``, is false, outputs are missing or arbitrary.
     """
-    evaluation = _Evaluation(network, parameters, image)
-    run = evaluation.prepare(0, read, wanted)
-    for tile in filter(is_needed, evaluation.tiles(0, wanted)):
-        run(tile, outputs := np.empty((network.n_outputs, *tile.shape), np.float32))
-        yield tile, outputs
+    data = voxels.data if network.ndim == 3 else voxels.data[:, :, None]
+    scaling = np.ascontiguousarray(voxels.scaling, np.float32)
+    evaluation = _Evaluation(network, data.dtype, scaling, screen)
+    evaluation.parameters.pack(parameters)
+    wanted = Region(as_planes(wanted.start, 0), as_planes(wanted.stop))
+    keep = None if keep is None else keep.reshape(wanted.shape)
+    for part, values in evaluation.run(data, as_planes(voxels.origin, 0), wanted, keep):
+        if network.ndim == 2:
+            part, values = Region(part.start[::2], part.stop[::2]), values[:, :, 0]
+        yield part, values
 
 
-def stored_bytes(network: Architecture) -> tuple[float, float]:
-    """What the coarser scales hold: for each voxel of a region with its halo, and without."""
-    scales = range(1, len(network.pooling) + 1)
-    widths = [network.n_inputs(network.encoder(s)[0]) / math.prod(network.cell(s)) for s in scales]
-    # Every scale's inputs, and the outputs of one.
-    return FLOAT_BYTES * sum(widths), FLOAT_BYTES * max(widths, default=0)
+def working_bytes(network: Architecture, shape: Shape) -> int:
+    """About the most memory that `run_network` takes for a region of ``shape``."""
+    # Rings stop growing with the first axis, and a planner asks about many shapes.
+    return _working_bytes(network, (min(shape[0], 2 * _TILES[network.ndim][0]), *shape[1:]))
 
 
-def tile_bytes(network: Architecture, shape: Shape) -> int:
-    """About the most memory that `run_network` holds for the tiles of a region of ``shape``."""
-    tiles = 0
-    for scale in range(len(network.pooling) + 1):
-        region = coarsened(Region.whole(shape), network.cell(scale))
-        tile = Region.whole(tuple(map(min, region.shape, _tile_shape(network, scale))))
-        nz, ny, nx = as_planes(tile.padded(_own_reach(network, scale)).shape)
-        stages = [k for k, stage in enumerate(network.stages) if stage.scale == scale]
-        rings = (min(2 * as_planes(network.stages[k].reach, 0)[0] + 1, nz) for k in stages)
-        widths = [network.n_inputs(k) for k in stages]
-        planes = _PROGRAMS_KEPT * (sum(map(operator.mul, widths, rings)) + 2 * max(widths))
-        planes *= 1 if ny > 1 else 3  # a row has room for one above it and one below
-        ends = (network.n_channels + 3 * network.n_outputs) * nz * (scale == 0)
-        tiles = max(tiles, (planes + ends) * ny * nx)
-    return FLOAT_BYTES * tiles
+@lru_cache(1024)
+def _working_bytes(network: Architecture, shape: Shape) -> int:
+    return _unused_evaluation(network).n_bytes(Region.whole(as_planes(shape)))
 
 
-def _own_reach(network: Architecture, scale: int) -> Shape:
-    halves = network.reach(network.encoder(scale)), network.reach(network.decoder(scale))
-    return tuple(map(sum, zip(*halves, strict=True)))
-
-
-def _tile_shape(network: Architecture, scale: int) -> Shape:
-    pairs = zip(_TILES[network.ndim], _own_reach(network, scale), strict=True)
-    return tuple(max(length, _TILE_IN_REACHES * reach) for length, reach in pairs)
+@lru_cache(4)
+def _unused_evaluation(network: Architecture) -> _Evaluation:
+    return _Evaluation(network, np.dtype(np.float32), np.zeros(0), None)
 
 
 def even_cells(box: Region, largest: Shape) -> list[Region]:
     """``box`` cut into cells of about one size, since a sliver would pay for a whole halo."""
-    counts = Grid(box.shape, largest).counts
-    # Even lengths meet the pooled cells alike, so that they can share a program.
-    pairs = zip(box.shape, counts, strict=True)
-    cell = tuple(round_up(max(-(-n // max(count, 1)), 1), 2) for n, count in pairs)
+    pairs = zip(box.shape, Grid(box.shape, largest).counts, strict=True)
+    cell = tuple(max(-(-n // max(count, 1)), 1) for n, count in pairs)
     return [part.shifted(box.start) for part in Grid(box.shape, cell)]
 
 
+def _as_boxes(box: Region) -> np.ndarray:
+    return np.array([[box.start, box.stop]])
+
+
 class _Evaluation:
-    def __init__(self, network: Architecture, parameters: np.ndarray, image: Region) -> None:
-        self._network, self._image = network, image
-        self._program = lru_cache(_PROGRAMS_KEPT)(
-            partial(_Program, network.row_by_row(), parameters)
-        )
-        self._factors = [*network.pooling, (1,) * network.ndim]
-
-    def tiles(self, scale: int, box: Region) -> list[Region]:
-        return even_cells(box, _tile_shape(self._network, scale))
-
-    def prepare(
-        self, scale: int, read: Reader, wanted: Region
-    ) -> Callable[[Region, np.ndarray], None]:
-        """Run the coarser scales. Return a function that writes this scale's outputs in a tile."""
-        network, factors, coarse = self._network, self._factors[scale], None
-        reach = _own_reach(network, scale)
-        if scale < len(network.pooling):
-            merged = wanted.padded(network.reach(network.decoder(scale)))
-            needed = self._inside(scale + 1, coarsened(merged, factors))
-            run_coarser = self.prepare(scale + 1, self._pooled(scale, read, needed), needed)
-            width = network.stages[network.encoder(scale)[-1]].width
-            coarse = _Field(width, coarsened(wanted.padded(reach), factors))
-            for tile in self.tiles(scale + 1, needed):
-                run_coarser(tile, coarse(tile))
-
-        def run(tile: Region, out: np.ndarray) -> None:
-            box = self._aligned(scale, tile.padded(reach))
-            added = coarse(coarsened(box, factors)) if coarse else None
-            self._program(scale, box.shape, True).run(read(box), added, tile.relative_to(box), out)
-
-        return run
-
-    def _pooled(self, scale: int, read: Reader, needed: Region) -> _Field:
-        """The inputs of the next coarser scale, for its outputs in ``needed``."""
-        network, factors = self._network, self._factors[scale]
-        encoder, context = network.encoder(scale), network.context(scale + 1, needed)
-        pooled = _Field(network.stages[encoder[-1]].width, self._aligned(scale + 1, context))
-        reach, cells = network.reach(encoder), self._inside(scale + 1, context)
-        largest = coarsened(Region.whole(_tile_shape(network, scale)), factors).shape
-        for tile in even_cells(cells, largest):
-            box = self._aligned(scale, refined(tile, factors).padded(reach))
-            part = tile.relative_to(coarsened(box, factors))
-            self._program(scale, box.shape, False).run(read(box), None, part, pooled(tile))
-        return pooled
-
-    def _inside(self, scale: int, box: Region) -> Region:
-        image = coarsened(self._image, self._network.cell(scale))
-        return Region(
-            tuple(map(max, box.start, image.start)), tuple(map(min, box.stop, image.stop))
-        )
-
-    def _aligned(self, scale: int, box: Region) -> Region:
-        """``box`` within the image, starting where a pooled cell does."""
-        factors = self._factors[scale]
-        return self._inside(
-            scale, Region(refined(coarsened(box, factors), factors).start, box.stop)
-        )
-
-
-class _Program:
-    """One scale on a box of ``shape``: its encoder, and then its decoder or else the pooling."""
+    """The two programs of a network, and the tensors that pass from one to the other."""
 
     def __init__(
-        self, network: Architecture, parameters: np.ndarray, scale: int, shape: Shape, decodes: bool
+        self, network: Architecture, dtype: np.dtype, scaling: np.ndarray, screen: Screen | None
     ) -> None:
-        memory = self._memory = Memory()
-        encoder, decoder = network.encoder(scale), network.decoder(scale) if decodes else range(0)
-        self._factors = factors = (*network.pooling, (1, 1, 1))[scale]
-        shape, padding, stages = as_planes(shape), network.padding(scale), [*encoder, *decoder]
-        reaches = [network.stages[k].reach for k in stages]
-        depths = [*(2 * reach[0] + 1 for reach in reaches), factors[0]]
-        n_channels = network.n_inputs(stages[0]) if scale else network.n_channels
-        self._input = values = memory.tensor(n_channels, shape, padding, depths[0])
-        lines = memory.tensor(2, shape, padding, 1)
-        scratch = memory.tensor(max(map(network.n_inputs, stages)), shape, padding, 1)
-        # The copies in and out, and the addition, get their operands when a tile is run.
-        operations, lag = [copy(values, values)], 0
-        for k, reach, depth in zip(stages, reaches, depths[1:], strict=True):
-            stage, mixed = network.stages[k], values
-            if decoder and k == decoder[0]:
-                self._addition = (len(operations), values, lag)
-                operations.append(copy(values, values))
-            if filters := network.filters(parameters, k):
-                mixed = scratch._replace(n_channels=network.n_inputs(k))
-                operations.append(pad(values, reach[1:]).delayed(lag))
-                lag += reach[0]
-                operations.append(apply_filters(filters, mixed, values, lines).delayed(lag))
-            output = memory.tensor(stage.width, shape, padding, depth)
-            weights, skipped = network.mixing(parameters, k), values if stage.residual else None
-            mixing = mix(
-                output, mixed, weights.ctypes.data, skipped, rectify=network.is_rectified(k)
-            )
-            operations.append(mixing.delayed(lag))
-            values = output
-        self._stride = 1 if decodes else factors[0]
-        if not decodes:
-            cells = coarsened(Region.whole(shape), factors).shape
-            pooled = memory.tensor(values.n_channels, cells, (0, 0), 1)
-            if shape[1] % factors[1] or shape[2] % factors[2]:
-                operations.append(pad(values, (1, 1)).delayed(lag))
-            lag += factors[0] - 1
-            operations.append(
-                downsample(pooled, values, factors, mean=True).delayed(lag, factors[0])
-            )
-            values = pooled
-        self._output, self._lag, self._tape = values, lag, Tape([*operations, copy(values, values)])
+        ndim, network = network.ndim, network.row_by_row()
+        self.parameters, self._screen = PackedParameters(network), screen
+        self._data = Tensor(network.n_channels, _ONE, is_planar=True)
+        self._out = Tensor(network.n_outputs, _ONE, is_planar=True, array=np.empty(0))
+        coarse, fine = (Forward(network, self.parameters, prefetches=p) for p in (True, False))
+        self._recorders, top = (coarse, fine), network.screened_scale
+
+        def image(recorder: Forward) -> Tensor:
+            floats = Tensor(network.n_channels, _ONE, is_planar=True)
+            recorder.steps.append(normalise(floats, self._data, dtype, scaling))
+            return floats
+
+        if top == 0:
+            values = fine.scales(0, image(fine))
+        else:
+            inputs, skipped = [image(coarse)], []
+            for scale in range(top):
+                encoded, pooled = coarse.encoder(scale, inputs[-1])
+                inputs, skipped, encoded.is_stored = (
+                    [*inputs, pooled],
+                    [*skipped, encoded],
+                    ndim == 2,
+                )
+            values = coarse.scales(top, inputs[-1])
+            for scale in reversed(range(top)):
+                if skipped[scale].is_stored:
+                    values = fine.decoder(scale, skipped[scale], values)
+                else:
+                    source = inputs[scale] if scale else image(fine)
+                    merged = fine.stages(network.encoder(scale), source, added=values)
+                    values = fine.stages(network.decoder(scale), merged)
+        fine.steps.append(write_planar(self._out, values))
+        self._fine = Program(fine.steps, {self._out: (0, 0)})
+        self._scores = screen and self._score(
+            coarse, coarse.ends[network.screened_stage][0], screen
+        )
+
+        self._cell = network.cell(top) if top else (4, 4 if ndim == 3 else 1, 4)
+        near = self._fine.boxes({self._out: _as_boxes(Region.whole(self._cell))}, None)
+        self._shared = [t for step in coarse.steps for t in step.writes if t in near]
+        self._reach = np.max([-box[0, 0] * t.cell for t, box in near.items()], axis=0)
+        lengths = np.maximum(_TILES[ndim], _TILE_IN_REACHES * self._reach).tolist()
+        self._tile = tuple(map(round_up, lengths, self._cell))
+        self._band_rows = _TILES_IN_BAND * self._tile[1]
+        # The tiles of a slab are run when the first program has passed it, with their reach.
+        margins = {t: -int(near[t][0, 0, 0]) * t.cell[0] for t in self._shared}
+        margins |= {self._scores: 0} if self._scores else {}
+        times = {t: (-margin, margin + self._tile[0] - 1) for t, margin in margins.items()}
+        self._coarse = Program(coarse.steps, times)
+
+    def _score(self, coarse: Forward, inputs: Tensor, screen: Screen) -> Tensor:
+        self._weights = aligned_zeros((inputs.width + 1) * GROUP).reshape(-1, GROUP)
+        self._weights[[*range(len(screen.weights) - 1), -1], 0] = screen.weights
+        pipeline = Pipeline(Filters(inputs.width), Mixing(padded(1)))
+        return coarse.step(pipeline, inputs, None, addresses=(self._weights.ctypes.data, 0, 0))
+
+    def _largest_boxes(self, wanted: Region, image: Shape | None) -> tuple[Boxes, Boxes]:
+        """Of the first program, and of any tile of the second."""
+        whole = self._fine.boxes({self._out: _as_boxes(wanted)}, image)
+        needed = {t: whole[t] for t in self._shared}
+        if self._scores:
+            needed[self._scores] = rescaled(whole[self._out], _ONE, self._cell)
+        cells = coarsened(wanted, self._cell).shape
+        tile = Region.whole(tuple(np.minimum(self._tile, np.multiply(cells, self._cell))))
+        return self._coarse.boxes(needed, image), self._fine.boxes(
+            {self._out: _as_boxes(tile)}, None
+        )
+
+    def n_bytes(self, wanted: Region) -> int:
+        coarse, tile = self._largest_boxes(wanted, None)
+        band = math.prod(map(min, wanted.shape, (self._tile[0], self._band_rows, wanted.shape[2])))
+        outputs = 2 * FLOAT_BYTES * self._out.width * band
+        return self._coarse.n_bytes(coarse) + self._fine.n_bytes(tile) + outputs
 
     def run(
-        self, inputs: np.ndarray, coarse: np.ndarray | None, part: Region, out: np.ndarray
-    ) -> None:
-        """Write a ``part`` of the output to ``out``. ``coarse`` is the coarser scale's output."""
-        part = Region(as_planes(part.start, 0), as_planes(part.stop))
-        self._tape[0] = copy(self._input, _described(inputs))
-        if coarse is not None:
-            index, values, lag = self._addition
-            addition = add_upsampled(values, values, _described(coarse), self._factors)
-            self._tape[index] = addition.delayed(lag)
-        written = copy(_described(out), self._output.cropped(part), part.start[0])
-        self._tape[-1] = written.delayed(self._lag + self._stride * part.start[0], self._stride)
-        self._tape.run()
+        self, data: np.ndarray, origin: Shape, wanted: Region, keep: np.ndarray | None
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        image = Region.whole(data.shape[1:]).shifted(origin).stop
+        self._data.array, self._data.corner = np.moveaxis(data, 0, -1), origin
+        whole, tile = self._largest_boxes(wanted, image)
+        self._coarse.allocate(whole)
+        self._fine.allocate(tile)
+        table, time = self._coarse.table(whole) if whole else None, -(2**62)
+        for slab in self._cut(wanted, 0, self._tile[0]):
+            if table is not None:
+                self._coarse.run(table, time, time := round_up(slab.stop[0], self._cell[0]))
+            for band in self._cut(slab, 1, self._band_rows):
+                cells = coarsened(band, self._cell)
+                needed = np.ones(cells.shape, bool)
+                if keep is not None:
+                    needed = self._any_in_cells(keep[band.relative_to(wanted).slices], band)
+                    if not needed.any():
+                        continue
+                if self._scores:
+                    needed &= self._may_hold(cells, whole[self._scores][0, 0])
+                yield band, self._outputs(band, needed, whole, image)
 
+    def _cut(self, box: Region, axis: int, length: int) -> Iterator[Region]:
+        """``box`` in parts of up to ``length`` along an axis, which share no cell."""
+        first = box.start[axis] // self._cell[axis] * self._cell[axis]
+        for at in range(first, box.stop[axis], length):
+            start, stop = list(box.start), list(box.stop)
+            start[axis], stop[axis] = max(at, start[axis]), min(at + length, stop[axis])
+            yield Region(tuple(start), tuple(stop))
 
-def _described(array: np.ndarray) -> Tensor:
-    return Tensor.of(array if array.ndim == 4 else array[:, :, None])
+    def _any_in_cells(self, keep: np.ndarray, band: Region) -> np.ndarray:
+        for axis, (start, step) in enumerate(zip(band.start, self._cell, strict=True)):
+            if step > 1:
+                before, after = start % step, -(start + keep.shape[axis]) % step
+                whole = np.pad(keep.swapaxes(0, axis), [(before, after), (0, 0), (0, 0)])
+                keep = np.any([whole[k::step] for k in range(step)], axis=0).swapaxes(0, axis)
+        return np.ascontiguousarray(keep)
+
+    def _may_hold(self, cells: Region, corner: np.ndarray) -> np.ndarray:
+        assert self._scores is not None and self._scores.array is not None
+        ring, (_, y, x) = self._scores.array, cells.shifted(-corner).slices
+        return ring[np.arange(cells.start[0], cells.stop[0]) % len(ring), y, x, 0] >= 0
+
+    def _outputs(self, band: Region, needed: np.ndarray, whole: Boxes, image: Shape) -> np.ndarray:
+        values = np.empty((self._out.width, *band.shape), np.float32)
+        cell, tiles = np.array(self._cell), np.empty((needed.size, 2, 3), np.int64)
+        margin = np.maximum(self._reach, 1) / cell
+        if count := cover(needed, self._tile // cell, margin, _MIN_SHARE, tiles):
+            tiles = (tiles[:count] + band.start // cell) * cell
+            self._out.array, self._out.corner = np.moveaxis(values, 0, -1), band.start
+            boxes = self._fine.boxes({self._out: tiles.clip(band.start, band.stop)}, image)
+            self._fine.run(self._fine.table(boxes | {t: whole[t] for t in self._shared}))
+        if not needed.all():
+            fill = self._screen.fill if self._screen else np.zeros(len(values))
+            fill_others(values, needed, cell, band.start % cell, fill.astype(np.float32))
+        return values

@@ -5,13 +5,30 @@ from __future__ import annotations
 import numpy as np
 
 from sepdask.geometry import Shape
-from sepdask.kernels.codegen.jit import LANES
 from sepdask.kernels.codegen.vector import FLOAT_BYTES
 from sepdask.kernels.network.architecture import Architecture, as_3d
-from sepdask.kernels.network.filtering import apply_filters, filter_gradients
-from sepdask.kernels.network.mixing import gate, matrix_gradients, mix, mix_transposed
-from sepdask.kernels.network.resampling import add_upsampled, assign, downsample, fold, pad
-from sepdask.kernels.network.tape import Memory, Operation, Tape, Tensor
+from sepdask.kernels.network.filtering import Filters
+from sepdask.kernels.network.forward import (
+    Forward,
+    Pipeline,
+    factors_between,
+    filters_of,
+    run_pipeline,
+)
+from sepdask.kernels.network.gradients import (
+    AxisFilter,
+    Gate,
+    filter_along,
+    filter_gradients,
+    gate,
+    matrix_gradient,
+)
+from sepdask.kernels.network.mixing import Mixing
+from sepdask.kernels.network.packing import PackedParameters
+from sepdask.kernels.network.program import Program, Step, rescaled
+from sepdask.kernels.network.tensors import Tensor, aligned_zeros
+
+_NO_REACH = (0, 0, 0)
 
 
 class Backpropagation:
@@ -24,105 +41,117 @@ class Backpropagation:
     def __init__(self, network: Architecture, shape: Shape) -> None:
         if np.remainder(shape, cell := network.cell(len(network.pooling))).any():
             raise ValueError(f"a patch of {shape} is not made of whole cells of {cell}")
-        self._network, self._shape, self._memory = network, shape, Memory()
+        self._network, self._shape = network, as_3d(shape)
         self.parameters = np.zeros(network.size, np.float32)
-        self._sums = np.zeros((network.size, LANES), np.float32)
-        self._forward: list[list[Operation]] = []
-        self._backward: list[list[Operation]] = []
-        image = self._tensor(network.n_channels, 0)
-        outputs, errors = self._add_scale(0, image, None)
-        self.image, self.outputs, self.errors = (
-            self._memory.view(tensor).reshape(-1, *shape) for tensor in (image, outputs, errors)
-        )
-        self._tapes = [list(map(Tape, steps)) for steps in (self._forward, self._backward[::-1])]
+        self._packed, self._sums = PackedParameters(network), PackedParameters(network)
+        self._zeros: dict[int, np.ndarray] = {}
+        self._forward, self._steps = Forward(network, self._packed), list[Step]()
+        image = Tensor(network.n_channels, (1, 1, 1), is_planar=True)
+        outputs = self._forward.scales(0, image)
+        errors = Tensor(outputs.width, outputs.cell)
+        for tensor in image, errors, *(t for step in self._forward.steps for t in step.writes):
+            tensor.allocate(tuple(np.floor_divide(self._shape, tensor.cell).tolist()))
+        last = self._reverse_scale(0, errors)
+        self._runs = [
+            self._compiled(self._forward.steps, outputs),
+            self._compiled(self._steps, last),
+        ]
+        self.image = self._view(image, network.n_channels)
+        self.outputs, self.errors = (self._view(t, network.n_outputs) for t in (outputs, errors))
 
     def forward(self) -> None:
-        for tape in self._tapes[0]:
-            tape.run()
+        self._packed.pack(self.parameters)
+        Program.run(*self._runs[0])
 
     def backward(self) -> None:
         """Add this patch's gradient to the sum that `take_gradient` returns."""
-        for tape in self._tapes[1]:
-            tape.run()
+        Program.run(*self._runs[1])
 
     def take_gradient(self) -> np.ndarray:
         """The parameters' gradient, summed over the patches since the last call."""
-        gradient = self._sums @ np.ones(LANES, np.float32)
-        self._sums[...] = 0
+        gradient = self._sums.unpacked()
+        self._sums.values[...] = 0
         return gradient
 
-    def _tensor(self, n_channels: int, scale: int, depth: int | None = None) -> Tensor:
-        network = self._network
-        shape = as_3d(tuple(np.floor_divide(self._shape, network.cell(scale)).tolist()))
-        return self._memory.tensor(n_channels, shape, network.padding(scale), depth or shape[0])
+    def inputs_of(self, stage: int) -> np.ndarray:
+        """What `forward` gave a stage after the first: (channels, *its scale's shape)."""
+        return self._view(self._forward.ends[stage][0], self._network.n_inputs(stage))
 
-    def _add_scale(
-        self, scale: int, values: Tensor, gradient: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Record a scale and all coarser ones. Return its output, and the gradient of that."""
-        network = self._network
-        for stage in network.encoder(scale):
-            values, gradient = self._add_stage(stage, values, gradient)
-        assert gradient is not None
+    def _view(self, tensor: Tensor, n_channels: int) -> np.ndarray:
+        assert tensor.array is not None
+        values = np.moveaxis(tensor.array, -1, 0)[:n_channels]
+        return values if self._network.ndim == 3 else values[:, 0]
+
+    def _compiled(self, steps: list[Step], last: Tensor) -> tuple[Program, np.ndarray]:
+        program, patch = Program(steps, {last: (0, 0)}), np.array([[(0, 0, 0), self._shape]])
+        used = (
+            t for s in steps for op in s.operations for t in op.operands if isinstance(t, Tensor)
+        )
+        boxes = {t: rescaled(patch, (1, 1, 1), t.cell) for t in used}
+        program.allocate(boxes)
+        return program, program.table(boxes)
+
+    def _reverse_scale(self, scale: int, gradient: Tensor) -> Tensor:
+        """Record the way back through a scale and all coarser ones, from its output's gradient."""
+        network, of_pooled = self._network, None
+        for stage in reversed(network.decoder(scale)):
+            gradient = self._reverse_stage(stage, gradient, None)
         if scale < len(network.pooling):
-            factors = as_3d(network.pooling[scale])
-            pooled, of_pooled = (self._tensor(values.n_channels, scale + 1) for _ in range(2))
-            self._forward.append([downsample(pooled, values, factors, mean=True)])
-            # The sum's gradient is also the skipped values', so the two share a tensor.
-            self._backward.append(
-                [add_upsampled(gradient, gradient, of_pooled, factors, mean=True)]
-            )
-            coarse, of_coarse = self._add_scale(scale + 1, pooled, of_pooled)
-            merged = self._tensor(values.n_channels, scale)
-            self._forward.append([add_upsampled(merged, values, coarse, factors)])
-            self._backward.append([downsample(of_coarse, gradient, factors, mean=False)])
-            values = merged
-        for stage in network.decoder(scale):
-            values, gradient = self._add_stage(stage, values, gradient)
-        return values, gradient
+            # The gradient of a sum is that of both its terms.
+            of_coarse = Tensor(gradient.width, as_3d(network.cell(scale + 1)))
+            factors = factors_between(gradient, of_coarse)
+            pooling = Pipeline(Filters(gradient.width), pooled=factors, sums=True)
+            box = Tensor(gradient.width, gradient.cell, is_stored=False)
+            operation = run_pipeline(pooling, box, gradient, coarse=of_coarse)
+            self._steps.append(Step([operation], {gradient: _NO_REACH}, [box, of_coarse]))
+            of_pooled = self._reverse_scale(scale + 1, of_coarse)
+        for stage in reversed(network.encoder(scale)):
+            gradient, of_pooled = self._reverse_stage(stage, gradient, of_pooled), None
+        return gradient
 
-    def _add_stage(
-        self, stage: int, source: Tensor, of_source: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        network, shape = self._network, self._network.stages[stage]
-        output, gradient = (self._tensor(shape.width, shape.scale) for _ in range(2))
-        mixing, rectify = network.mixing(self.parameters, stage), network.is_rectified(stage)
-        weights, sums = mixing.ctypes.data, self._sums_for(mixing.ctypes.data)
-        skipped, of_skipped = (source, gradient) if shape.residual else (None, None)
-        backward = [
-            gate(gradient, output if rectify else None, self._sums_for(mixing[-1].ctypes.data))
-        ]
-        if (filters := network.filters(self.parameters, stage)) is None:
-            assert of_source is not None
-            forward = [mix(output, source, weights, skipped, rectify=rectify)]
-            backward.append(matrix_gradients(gradient, source, sums))
-            backward.append(mix_transposed(of_source, gradient, weights, of_skipped))
-        else:
-            filtered, of_filtered = (
-                self._tensor(len(mixing) - 1, shape.scale, 1) for _ in range(2)
-            )
-            lines, (lag, *reach) = self._tensor(4, shape.scale, 1), as_3d(shape.reach, 0)
-            forward = [
-                pad(source, tuple(reach)),
-                apply_filters(filters, filtered, source, lines).delayed(lag),
-                mix(output, filtered, weights, skipped, rectify=rectify).delayed(lag),
-            ]
-            taps = self._sums_for(filters.address)
-            through = [
-                mix_transposed(of_filtered, gradient, weights, None),
-                filter_gradients(filters, of_filtered, source, lines, filtered, of_source, taps),
-                matrix_gradients(gradient, filtered, sums),
-            ]
-            if of_source is not None:
-                backward.append(assign(of_source, of_skipped))
-            backward += [operation.delayed(lag) for operation in through]
-            if of_source is not None:
-                backward.append(fold(of_source, tuple(reach)).delayed(2 * lag))
-        self._forward.append(forward)
-        self._backward.append(backward)
-        return output, gradient
+    def _reverse_stage(self, stage: int, gradient: Tensor, of_pooled: Tensor | None) -> Tensor:
+        """Record the way back through a stage. Return the gradient of its source."""
+        network, (source, output) = self._network, self._forward.ends[stage]
+        places, sums = self._packed.addresses(stage), self._sums.addresses(stage)
+        filters, is_residual = filters_of(network, stage), network.stages[stage].residual
+        axes, cell = [axis for axis in range(3) if filters.taps[axis]], source.cell
 
-    def _sums_for(self, address: int) -> int:
-        """The address of the partial sums of the gradient of the parameter at ``address``."""
-        index = (address - self.parameters.ctypes.data) // FLOAT_BYTES
-        return self._sums[index].ctypes.data
+        def scratch(role: str, k: int) -> Tensor:
+            return Tensor(filters.width, cell, shares=(role, k, filters.width, cell))
+
+        gated = Tensor(output.width, cell)
+        variant = Gate(output.width, network.is_rectified(stage), None)
+        if of_pooled:
+            variant = variant._replace(pooled=factors_between(gradient, of_pooled))
+        biases = sums.matrix + FLOAT_BYTES * filters.width * output.width
+        operations = [gate(variant, gated, gradient, output, of_pooled or gradient, biases)]
+
+        # What each axis's filter gave was not kept. Only the first one's gradient outlives a plane.
+        passes = [AxisFilter(filters._replace(fan=filters.fan * (a == axes[0])), a) for a in axes]
+        values = [source, *(scratch("values", k) for k in range(len(axes)))]
+        of_values = [Tensor(filters.width, cell) for _ in values[:2]]
+        of_values += [scratch("gradient", k) for k in range(2, len(values))]
+        for k, one in enumerate(passes):
+            operations.append(filter_along(one, values[k + 1], values[k], places.taps))
+        operations.append(matrix_gradient(gated, values[-1], sums.matrix))
+        unmix = Pipeline(Filters(output.width), Mixing(filters.width, is_residual and not axes))
+        operations.append(
+            run_pipeline(unmix, of_values[-1], gated, addresses=(places.transposed, 0, 0))
+        )
+        margin = 2 * filters.reach[2] * filters.width
+        self._zeros[stage] = aligned_zeros(self._shape[2] * filters.width + 2 * margin)
+        addresses = (places.taps, sums.taps, self._zeros[stage][margin:].ctypes.data)
+        for k, one in reversed(list(enumerate(passes))):
+            reverse = one._replace(is_residual=is_residual and k == 0)
+            operations.append(
+                filter_gradients(reverse, *of_values[k : k + 2], values[k], gated, addresses)
+            )
+
+        reads = dict.fromkeys(filter(None, (gradient, of_pooled)), _NO_REACH)
+        if not axes:
+            self._steps.append(Step(operations, reads, [gated, of_values[0]]))
+            return of_values[0]
+        self._steps.append(Step(operations[:-1], reads, [gated, *values[1:], *of_values[1:]]))
+        reads = {gated: _NO_REACH, of_values[1]: filters.reach}
+        self._steps.append(Step(operations[-1:], reads, [of_values[0]]))
+        return of_values[0]

@@ -11,18 +11,20 @@ from sepdask.errors import InputError, check_bool, one_of, whole_number
 from sepdask.filters.archive import Archive, LimitError, frozen_array
 from sepdask.filters.banks import SeparableBank
 from sepdask.geometry import Region, Shape
+from sepdask.kernels.borders import gather
 from sepdask.kernels.classify.pointwise import to_rough_probabilities
 from sepdask.kernels.network.architecture import Architecture, StageShape
-from sepdask.kernels.network.inference import even_cells, run_network, stored_bytes, tile_bytes
-from sepdask.kernels.separable.load_rows import read_box
+from sepdask.kernels.network.ends import is_readable
+from sepdask.kernels.network.inference import Screen, Voxels, even_cells, run_network, working_bytes
 from sepdask.models.features import Features, Normalisation, refuse_if_reached
 from sepdask.models.limits import MAX_REACH, MAX_SCALES, MAX_SCRATCH, MAX_STAGES, MAX_WIDTH
 
 PRESETS = ("multiscale", "deep")
 
 _LARGEST = float(np.finfo(np.float32).max)
-# A region is evaluated in parts no larger than this, as its coarser scales are held whole.
-_LARGEST_PART = {2: (2048, 2048), 3: (256, 384, 384)}
+# A region is evaluated in parts no larger than this, as some whole planes of each are held.
+_LARGEST_PART = {2: (8192, 1024), 3: (1024, 512, 512)}
+_LARGEST_COPY = {2: (2048, 1024), 3: (128, 256, 256)}  # where a part must be copied first
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,8 +137,7 @@ class NetworkClassifier:
             raise LimitError(
                 f"The model reaches {network.halo} voxels, and the limit is {MAX_REACH}."
             )
-        part, tiles, stored = self.memory(features, _LARGEST_PART[network.ndim])
-        if tiles + stored[0] * Region.whole(part).padded(network.halo).size > MAX_SCRATCH:
+        if working_memory(network, _LARGEST_PART[network.ndim]) > MAX_SCRATCH:
             raise LimitError("The model is so wide and reaches so far that it needs over 4 GiB.")
 
     def architecture(self, features: Features) -> Architecture:
@@ -166,13 +167,6 @@ class NetworkClassifier:
             for stage in self.stages
         )
         return replace(self, stages=tuple(stages), pooling=tuple((1, *f) for f in self.pooling))
-
-    def memory(self, features: Features, shape: Shape) -> tuple[Shape, int, tuple[float, float]]:
-        """The largest part of ``shape`` that `sweep` takes at once, the bytes of its tiles, and
-        its `stored_bytes`."""
-        part = tuple(map(min, shape, _LARGEST_PART[len(shape)]))
-        network = self.architecture(features)
-        return part, tile_bytes(network, part), stored_bytes(network)
 
     def sweep(
         self,
@@ -232,6 +226,14 @@ class NetworkClassifier:
         return cls(tuple(stages), pooling, meta["name"], tuple(meta["extra_outputs"]), shifts)
 
 
+def working_memory(network: Architecture, block: Shape) -> int:
+    """About the most bytes that `network_outputs` takes for a ``block``, or for a slice of it."""
+    largest = (_LARGEST_PART if network.pooling else _LARGEST_COPY)[network.ndim]
+    part = even_cells(Region.whole(block[-network.ndim :]), largest)[0]
+    copy = np.float32().nbytes * network.n_channels * part.padded(network.halo).size
+    return working_bytes(network, part.shape) + (0 if network.pooling else copy)
+
+
 def network_outputs(
     network: Architecture,
     parameters: np.ndarray,
@@ -240,32 +242,36 @@ def network_outputs(
     region: Region,
     keep: np.ndarray | None,
     origin: Shape | None = None,
+    screen: Screen | None = None,
 ) -> Iterator[tuple[Region, np.ndarray]]:
     """Yield the tiles of ``region`` of ``data`` (C, *spatial) that have something to ``keep``,
     with the network's raw outputs. Tiles are relative to ``region``."""
-    origin = origin or (0,) * network.ndim
-    stop = Region.whole(data.shape[1:]).shifted(origin).stop
-    image, wanted = Region((0,) * network.ndim, stop), region.shifted(origin)
-    if not network.pooling:
-        image = wanted.padded(network.halo)
     near = data[:, *region.grown(network.halo, data.shape[1:]).slices]
     if data.dtype.kind == "f" and not max(float(near.max()), -float(near.min())) <= _LARGEST:
         size = tuple(2 * reach + 1 for reach in network.halo)
         refuse_if_reached(data, region.padded(network.halo), size, keep)
-
-    def read(box: Region) -> np.ndarray:
-        values = np.empty((len(data), *box.shape), np.float32)
-        read_box(data, box.shifted([-at for at in origin]), normalisation.scaling, values)
-        return values
-
-    def is_needed(box: Region) -> bool:
-        return keep is None or bool(keep[box.relative_to(wanted).slices].any())
-
-    for part in filter(is_needed, even_cells(wanted, _LARGEST_PART[network.ndim])):
-        if keep is not None:
-            part = Region.around(keep[part.relative_to(wanted).slices]).shifted(part.start)
-        for tile, values in run_network(network, parameters, read, image, part, is_needed):
-            yield tile.relative_to(wanted), values
+    is_copied = not (network.pooling and is_readable(data))
+    largest = (_LARGEST_COPY if is_copied else _LARGEST_PART)[network.ndim]
+    for part in even_cells(region, largest):
+        own = None if keep is None else keep[part.relative_to(region).slices]
+        if own is not None:
+            if not own.any():
+                continue
+            around = Region.around(own)
+            part, own = around.shifted(part.start), own[around.slices]
+        box, shift = part.grown(network.halo, data.shape[1:]), origin or (0,) * network.ndim
+        if not network.pooling:  # which has no cells to place, and reflects the image
+            box = part.padded(network.halo)
+            shift = tuple(-at for at in box.start)
+        if is_copied:
+            gather(data, box, values := np.empty((len(data), *box.shape), np.float32))
+        else:
+            values = data[:, *box.slices]
+        voxels = Voxels(values, box.shifted(shift).start, normalisation.scaling)
+        for tile, found in run_network(
+            network, parameters, voxels, part.shifted(shift), own, screen
+        ):
+            yield tile.relative_to(region.shifted(shift)), found
 
 
 def bank_taps(banks: Sequence[object]) -> list[np.ndarray]:

@@ -8,14 +8,8 @@ from tests.kernels.network.reference import random_network, reference
 
 def outputs(network, parameters, image, wanted):
     out = np.full((network.n_outputs, *image.shape[1:]), np.nan, np.float32)
-    tiles = inference.run_network(
-        network,
-        parameters,
-        lambda box: image[:, *box.slices],
-        Region.whole(image.shape[1:]),
-        wanted,
-        lambda _: True,
-    )
+    voxels = inference.Voxels(image, (0,) * network.ndim, np.array([[0, 1]] * len(image)))
+    tiles = inference.run_network(network, parameters, voxels, wanted)
     for tile, values in tiles:
         out[:, *tile.slices] = values
     return out[:, *wanted.slices]
@@ -41,13 +35,13 @@ def test_any_region_in_any_tiles_has_the_bits_of_the_whole(shape, n_scales, monk
         reference(network, parameters, image),
     )
     np.testing.assert_allclose(whole, expected, atol=1e-4 * np.abs(expected).max())
-    monkeypatch.setattr(inference, "_TILES", {2: (7, 13), 3: (5, 7, 13)})
+    monkeypatch.setattr(inference, "_TILES", {2: (7, 1, 13), 3: (5, 7, 13)})
     monkeypatch.setattr(inference, "_TILE_IN_REACHES", 1)
     for _ in range(6):
         start = rng.integers(shape)
         wanted = Region(tuple(start.tolist()), tuple((rng.integers(start, shape) + 1).tolist()))
         # Nothing beyond the halo may matter.
-        spoilt, near = np.full_like(image, np.nan), wanted.grown(network.halo, shape).slices
+        spoilt, near = np.full_like(image, 1e4), wanted.grown(network.halo, shape).slices
         spoilt[:, *near] = image[:, *near]
         found = outputs(network, parameters, spoilt, wanted)
         np.testing.assert_array_equal(found, whole[:, *wanted.slices])

@@ -46,7 +46,7 @@ def test_tiles_blocks_chunks_masks_and_regions_never_show(case, tmp_path, monkey
     whole, mask = model.predict_proba(image), np.indices(image.shape[1:]).sum(axis=0) % 5 > 0
     lazy = model.predict_proba(da.from_array(image, chunks=(2, *[43] * (image.ndim - 1))))
     np.testing.assert_array_equal(lazy.compute(), whole)
-    monkeypatch.setattr(inference, "_TILES", {2: (25, 31), 3: (5, 16, 21)})
+    monkeypatch.setattr(inference, "_TILES", {2: (25, 1, 31), 3: (5, 16, 21)})
     monkeypatch.setattr(network, "_LARGEST_PART", {2: (37, 33), 3: (7, 30, 13)})
     options = {"axes": "c" + model.axes, "probabilities": "float32"}
     sd.segment(image, model, tmp_path / "out", shard=25, block=50, mask=mask, **options)
