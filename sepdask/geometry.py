@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -42,7 +44,7 @@ class Region:
 
     @property
     def shape(self) -> Shape:
-        return tuple(b - a for a, b in zip(self.start, self.stop, strict=True))
+        return tuple(map(operator.sub, self.stop, self.start))
 
     @property
     def size(self) -> int:
@@ -50,7 +52,7 @@ class Region:
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(a, b) for a, b in zip(self.start, self.stop, strict=True))
+        return tuple(map(slice, self.start, self.stop))
 
     def grown(self, halo: Sequence[int], within: Sequence[int]) -> Region:
         """Add ``halo`` on both sides, but stay inside an image of shape ``within``.
@@ -82,6 +84,12 @@ class Region:
     def relative_to(self, outer: Region) -> Region:
         """The same box, as indices into an array that holds ``outer``."""
         return self.shifted([-a for a in outer.start])
+
+    def cells(self, cell: Shape) -> Iterator[Region]:
+        """Cut the box into cells from its start, in C order. The last on an axis may be short."""
+        starts = list(map(range, self.start, self.stop, cell))
+        stops = [[*along[1:], along.stop][: len(along)] for along in starts]
+        return map(Region, itertools.product(*starts), itertools.product(*stops))
 
     def __str__(self) -> str:
         return ",".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))

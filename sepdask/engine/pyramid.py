@@ -15,9 +15,10 @@ from sepdask.engine.planning.memory import MemoryModel
 from sepdask.engine.worker import checked_file, on_output
 from sepdask.geometry import Grid, Region, Shape, round_up
 from sepdask.io.image.image import Image
-from sepdask.io.output.arrays import OutputArray
+from sepdask.io.output.arrays import OutputArray, StoredChunks
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.record import Record
+from sepdask.kernels.boxes import copy_box
 from sepdask.kernels.downsample import Rule
 from sepdask.storage.access import store_of
 from sepdask.storage.ranges import FETCH_MEMORY
@@ -161,20 +162,20 @@ class _Downsampler:
             files = {number: next(stored) for number in self._shards_in(part, frame)}
             if not any(files.values()):
                 continue
+            chunks = StoredChunks(array, files, frame)
             for piece in self._cut(part, array.layout.chunk):
-                channels = zip(self.rules[which], array.decode(files, frame, piece), strict=True)
-                for channel, (rule, values) in enumerate(channels):
-                    if values is not None:
-                        halved = rule(values, self.factors)
-                        corner = Grid(piece.relative_to(under).start, self.factors).counts
-                        result[channel][Region.whole(halved.shape).shifted(corner).slices] = halved
-            del files, channels, values  # or they would be held while the next are read
+                spans = zip(piece.start, piece.stop, self.factors, shard.start, strict=True)
+                here = [slice(a // f - first, -(-b // f) - first) for a, b, f, first in spans]
+                for channel, rule in enumerate(self.rules[which]):
+                    if (values := chunks.values(channel, piece)) is not None:
+                        copy_box(rule(values, self.factors), result[channel, *here])
+            del files, chunks, values  # or they would be held while the next are read
         return result
 
     def _cut(self, region: Region, cell: Shape) -> Iterator[Region]:
         """Split ``region`` into cells, or pairs of cells along axes where their length is odd."""
         even = tuple(map(math.lcm, cell, self.factors))
-        return (part.shifted(region.start) for part in Grid(region.shape, even))
+        return region.cells(even)
 
     def _shards_in(self, region: Region, frame: int) -> list[int]:
         shards = self.finer.shards

@@ -5,6 +5,7 @@ zarr's own codec is slower, and reads an empty file as zeros.
 """
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,7 +45,7 @@ def chunk_span(index: np.ndarray, cell: Shape) -> tuple[int, int] | None:
 
     ``cell`` is the chunk's position in the whole array.
     """
-    offset, length = index[tuple(i % n for i, n in zip(cell, index.shape, strict=False))].tolist()
+    offset, length = index[*map(operator.mod, cell, index.shape)].tolist()
     return None if offset == length == _ABSENT else (offset, offset + length)
 
 

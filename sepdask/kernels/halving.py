@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import uint64 as u64
 
-from sepdask.geometry import Grid, Shape
+from sepdask.geometry import Shape
 from sepdask.kernels.codegen.jit import helper, kernel
 
 _RULES = ("highest", "lowest", "first")
@@ -13,7 +13,7 @@ _RULES = ("highest", "lowest", "first")
 
 def halved(values: np.ndarray, factors: Shape, rule: str) -> np.ndarray:
     """Downsample unsigned integers in 2D or 3D, whose last axis is even and is halved."""
-    out = np.empty(Grid(values.shape, factors).counts, values.dtype)
+    out = np.empty([-(-n // f) for n, f in zip(values.shape, factors, strict=True)], values.dtype)
     flat = values.ravel().view()
     flat.flags.writeable = False  # as a decoded chunk is, so that one version is compiled
     shape, (fz, fy, _) = (1, *values.shape)[-3:], (1, *factors)[-3:]

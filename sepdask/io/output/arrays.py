@@ -7,9 +7,9 @@ Zarr 2 has no shards, so there a "shard" is one chunk, which holds every channel
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -181,61 +181,58 @@ class OutputArray:
                     encoded[part.shape] = compressed and with_checksum(compressed)
                 yield encoded[part.shape]
 
-    def decode(
-        self, files: Mapping[int, bytes], frame: int, region: Region
-    ) -> Iterator[np.ndarray | None]:
-        """Yield each channel's values in ``region``, which starts at a chunk, or None for zeros.
 
-        ``files`` are the shards that it touches, by number. The caller has checked them.
-        """
+class StoredChunks:
+    """Decodes boxes of one frame from an array's ``files``, by number, which have been checked."""
 
-        @cache
-        def all_channels(number: int) -> np.ndarray:
-            return self._decompressed(files[number]).reshape(-1, *self.layout.chunk)
+    def __init__(self, array: OutputArray, files: Mapping[int, bytes], frame: int) -> None:
+        self._array, self._files, self._frame = array, files, frame
+        self._chunk, self._dtype = array.layout.chunk, array.dtype.newbyteorder("<")
+        self._per_shard = Grid(array.layout.shard, self._chunk).counts
+        self._opened: dict[Shape, tuple[memoryview, np.ndarray | None]] = {}
 
-        def chunk_at(channel: int, place: Shape) -> np.ndarray | None:
-            if self.layout.form.has_shards:
-                return self._chunk(files, frame, channel, place)
-            number = self.shards.number(frame, place)
-            return all_channels(number)[channel] if files[number] else None
-
-        return (self._assembled(partial(chunk_at, c), region) for c in range(self.n_channels))
-
-    def _assembled(
-        self, chunk_at: Callable[[Shape], np.ndarray | None], region: Region
-    ) -> np.ndarray | None:
-        chunk = self.layout.chunk
-        counts = Grid(region.shape, chunk).counts
-        first = Grid(region.start, chunk).counts
-        values = None
+    def values(self, channel: int, region: Region) -> np.ndarray | None:
+        """Return a channel's values in ``region``, which starts at a chunk, or None for zeros."""
+        chunk, shape = self._chunk, region.shape
+        first = tuple(map(operator.floordiv, region.start, chunk))
+        if shape == chunk:
+            return self._chunk_at(channel, first)
+        counts, values = Grid(shape, chunk).counts, None
         for step in itertools.product(*map(range, counts)):
-            place = tuple(a + i for a, i in zip(first, step, strict=True))
-            if (found := chunk_at(place)) is None:
+            found = self._chunk_at(channel, tuple(map(operator.add, first, step)))
+            if found is None or math.prod(counts) == 1:
+                values = values if found is None else found
                 continue
-            if math.prod(counts) == 1:
-                values = found
-                break
             if values is None:
-                values = np.zeros(np.multiply(counts, chunk), self.dtype)
+                values = np.zeros(np.multiply(counts, chunk), self._array.dtype)
             values[*(slice(i * n, (i + 1) * n) for i, n in zip(step, chunk, strict=True))] = found
-        return None if values is None else values[Region.whole(region.shape).slices]
+        return None if values is None else values[*map(slice, shape)]
 
-    def _chunk(
-        self, files: Mapping[int, bytes], frame: int, channel: int, place: Shape
-    ) -> np.ndarray | None:
-        per_shard = Grid(self.layout.shard, self.layout.chunk).counts
-        shard = tuple(i // n for i, n in zip(place, per_shard, strict=True))
-        file = files[self.shards.number(frame, shard)]
+    def _chunk_at(self, channel: int, place: Shape) -> np.ndarray | None:
+        shard = tuple(map(operator.floordiv, place, self._per_shard))
+        if shard not in self._opened:
+            self._opened[shard] = self._open(shard)
+        file, table = self._opened[shard]
+        if table is None:
+            return None
+        if not self._array.layout.form.has_shards:
+            return table[channel]
+        if (span := chunk_span(table, (channel, *place))) is None:
+            return None
+        return self._decompressed(file[span[0] : span[1] - CHECKSUM_BYTES])[0]
+
+    def _open(self, shard: Shape) -> tuple[memoryview, np.ndarray | None]:
+        """A file, with its index; or where there are no shards, with all its channels."""
+        array = self._array
+        file = self._files[array.shards.number(self._frame, shard)]
         if not file:
-            return None
-        span = chunk_span(trusted_index(file, (self.n_channels, *per_shard)), (channel, *place))
-        if span is None:
-            return None
-        stored = memoryview(file)[span[0] : span[1] - CHECKSUM_BYTES]
-        return self._decompressed(stored).reshape(self.layout.chunk)
+            return memoryview(file), None
+        if array.layout.form.has_shards:
+            return memoryview(file), trusted_index(file, (array.n_channels, *self._per_shard))
+        return memoryview(file), self._decompressed(file)
 
     def _decompressed(self, stored: bytes | memoryview) -> np.ndarray:
-        return np.frombuffer(blosc.decompress(stored), self.dtype.newbyteorder("<"))
+        return np.frombuffer(blosc.decompress(stored), self._dtype).reshape(-1, *self._chunk)
 
 
 def _compressed(values: np.ndarray, chunk: np.ndarray, *, is_sparse: bool = False) -> bytes:
