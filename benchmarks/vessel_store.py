@@ -19,7 +19,7 @@ PATTERN = (256, 256, 256)
 _PITCH = 64
 _OFFSET, _PHOTONS, _SHADING, _CONTRAST = 100, 300, 0.02, 0.4
 _GAUSSIANS = np.exp(-0.5 * (np.arange(-2, 3) / [[0.8], [2.0]]) ** 2)
-_TRAINING = {
+MODELS = {
     "default": {},
     "mlp": {"classifier": "mlp"},
     "logistic": {"classifier": "logistic"},
@@ -85,7 +85,7 @@ def cached_model(folder: Path, name: str, **options) -> Path:
     """Return the file NAME.model in ``folder``, which is trained the first time."""
     if not (path := folder / f"{name}.model").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        sd.train(*training_pair(), out=path, **_TRAINING[name] | options)
+        sd.train(*training_pair(), out=path, **MODELS[name] | options)
     return path
 
 

@@ -18,6 +18,7 @@ from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray, StoredChunks
 from sepdask.io.output.folder import OutputFolder
 from sepdask.io.output.record import Record
+from sepdask.kernels import buffers
 from sepdask.kernels.boxes import copy_box
 from sepdask.kernels.downsample import Rule
 from sepdask.storage.access import store_of
@@ -156,7 +157,7 @@ class _Downsampler:
         self, which: int, shard: Region, frame: int, stored: Iterator[bytes]
     ) -> np.ndarray:
         array = self.finer.arrays[which]
-        result = np.zeros((array.n_channels, *shard.shape), array.dtype)
+        result = buffers.zeros((array.n_channels, *shard.shape), array.dtype)
         under = self._under(shard)
         for part in self._cut(under, array.layout.shard):
             files = {number: next(stored) for number in self._shards_in(part, frame)}

@@ -50,6 +50,7 @@ from sepdask.io.output.state import (
     OutputState,
     create_output,
 )
+from sepdask.kernels.buffers import Buffers
 
 logger = logging.getLogger(__name__)
 
@@ -262,7 +263,7 @@ def _run_stage(
     started = time.perf_counter()
     logger.info("Stage %s of %s: %s to compute", stage.name, folder, counted(left, "shard"))
     blocks = unfinished_blocks(stage.record.shards, count.block, wanted, done)
-    outcomes = map_unordered(cluster(), run_block, blocks, stage, folder, output.state)
+    outcomes = map_unordered(cluster(), run_block, blocks, stage, folder, output.state, Buffers())
     unreadable: list[str] = []
     with (
         seeing_output(cluster(), folder),

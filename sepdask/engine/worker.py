@@ -16,6 +16,7 @@ from sepdask.io.output.notes import write_doubt
 from sepdask.io.output.record import Record
 from sepdask.io.output.state import OutputState, confirm_owner
 from sepdask.io.sharding import crc32
+from sepdask.kernels.buffers import Buffers
 from sepdask.storage.retries import with_retries
 
 Result = TypeVar("Result")
@@ -29,7 +30,9 @@ class BlockResult:
     unreadable: list[str] = field(default_factory=list)
 
 
-def run_block(block: Block, stage: Stage, folder: OutputFolder, state: OutputState) -> BlockResult:
+def run_block(
+    block: Block, stage: Stage, folder: OutputFolder, state: OutputState, buffers: Buffers
+) -> BlockResult:
     """Compute and store those of a block's shards that are unfinished and have readable input."""
     outcome = BlockResult()
     # Another run may have stored some since this one read the record.
@@ -55,7 +58,8 @@ def run_block(block: Block, stage: Stage, folder: OutputFolder, state: OutputSta
             attempt(half)
 
     if todo:
-        attempt(todo)
+        with buffers.reusing():
+            attempt(todo)
     return outcome
 
 

@@ -17,6 +17,7 @@ from sepdask.filters.archive import Archive, StrPath
 from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import coloured_mosaic
 from sepdask.geometry import Region, Shape
+from sepdask.kernels import buffers
 from sepdask.kernels.classify.pointwise import decide, to_bytes, to_probabilities
 from sepdask.kernels.padding import Padding
 from sepdask.kernels.resize import Resize
@@ -329,9 +330,9 @@ class Model:
         values = np.array(self.classes, self.label_dtype)
         background = self.classes.index(self.background)
         cut = np.float32(self.threshold if threshold is None else threshold)
-        labels = np.zeros(region.shape, self.label_dtype)
+        labels = buffers.zeros(region.shape, self.label_dtype)
         shape = (len(self.output_classes), *region.shape)
-        stored = None if probabilities == "none" else np.zeros(shape, probabilities)
+        stored = None if probabilities == "none" else buffers.zeros(shape, probabilities)
         negligible = min(float(cut), _STORED_AS_ZERO[probabilities])
         for tile, outputs in self.sweep(data, region, keep, origin, negligible):
             scores, extra = outputs[: shape[0]], outputs[shape[0] :]

@@ -28,8 +28,10 @@ _FILE_VOXELS, _MAX_FILE_VOXELS, _MAX_FILE_BYTES = 2**21, 2**24, 2**26
 _USUAL_BLOCK_VOXELS, _MAX_BLOCK_VOXELS, _FAIR_DECODING = 2**27, 2**31, 2.0
 # Decoding a voxel, and running a task at all, in units of the time to compute a voxel.
 _DECODE_COST, _TASK_COST = 0.25, 2e5
-# What a task's block may take where the user has set no memory limit.
-_DEFAULT_TASK_MEMORY = 512 * 2**20
+# The same for a voxel in the halo of a block, which a network filters too.
+_HALO_COST = 0.6
+# What a task's block may take where the user has set no memory limit; and for a network.
+_DEFAULT_TASK_MEMORY, _DEFAULT_NETWORK_MEMORY = 512 * 2**20, 2**30
 
 
 @dataclass(frozen=True)
@@ -193,7 +195,8 @@ def fitting_blocks(work: MemoryModel, shard: Shape, cluster: Capacity) -> list[S
     # The caller's own process holds other data, and no limit would restart it.
     budget = work.budget(cluster) // (2 if cluster.in_process else 1)
     if not cluster.is_memory_given:
-        budget = min(budget, max(_DEFAULT_TASK_MEMORY, work.memory(shard, shard)))
+        usual = _DEFAULT_NETWORK_MEMORY if work.working_bytes else _DEFAULT_TASK_MEMORY
+        budget = min(budget, max(usual, work.memory(shard, shard)))
     return [
         block
         for block in itertools.product(*lengths)
@@ -208,6 +211,8 @@ def _duration(work: MemoryModel, block: Shape, threads: int) -> float:
     per_frame = len(Grid(work.shape, block))
     voxels = math.prod(work.shape)
     frame = voxels + _DECODE_COST * work.decoded(block) + _TASK_COST * per_frame
+    if work.working_bytes:
+        frame += _HALO_COST * (work.read(block) - voxels)
     largest = frame * math.prod(map(min, block, work.shape)) / voxels
     rounds = -(-work.n_frames * per_frame // threads)
     return max(rounds * frame / per_frame, largest) + 0.25 * largest

@@ -24,6 +24,7 @@ from sepdask.io.output.formats import OME_04, OME_05
 from sepdask.io.readers.files import cell_part, cells_in, damaged, paste
 from sepdask.io.readers.zarr.own_shards import RecordedShards
 from sepdask.io.sharding import chunk_span, without_checksum
+from sepdask.kernels import buffers
 from sepdask.storage.locations import Location
 
 _BLOSC_HEADER = 16
@@ -83,7 +84,7 @@ class ChunkFiles:
     recorded: RecordedShards | None = None
 
     def read(self, region: Region) -> np.ndarray:
-        out = np.empty(region.shape, self.chunk.dtype.newbyteorder("="))
+        out = buffers.empty(region.shape, self.chunk.dtype.newbyteorder("="))
         for cell in cells_in(region, self.file_shape):
             part = cell_part(cell, self.file_shape, region)
             path = self.folder / self.metadata.encode_chunk_key(cell)
