@@ -58,10 +58,16 @@ class UNet(nn.Module):
 
 
 def _normalised(image):
-    """By each image's own percentiles, as StarDist and CSBDeep do."""
-    axes = tuple(range(1, image.ndim))
-    low, high = np.percentile(image, [3, 99.8], axis=axes, keepdims=True).astype(np.float32)
-    return (image - low) / np.maximum(high - low, 1e-6)
+    """By each image's own percentiles, as StarDist and CSBDeep do.
+
+    The upper one is of the voxels above the lower, as a sparse image may be 99.8% zeros.
+    """
+
+    def scaled(values):
+        values = values.astype(np.float32) - np.float32(np.percentile(values, 3))
+        return values / np.float32(np.percentile(values[values > 0], 99.8) if values.max() else 1)
+
+    return np.stack(list(map(scaled, image)))
 
 
 class UNetPeer(NamedTuple):
