@@ -18,6 +18,7 @@ from sepdask.filters.banks import first_filters
 from sepdask.filters.mosaic import coloured_mosaic
 from sepdask.geometry import Region, Shape
 from sepdask.kernels import buffers
+from sepdask.kernels.boxes import copy_box
 from sepdask.kernels.classify.pointwise import decide, to_bytes, to_probabilities
 from sepdask.kernels.padding import Padding
 from sepdask.kernels.resize import Resize
@@ -187,6 +188,12 @@ class Model:
         """Whether the network has learned what separates touching objects."""
         return SEPARATION in getattr(self.classifier, "extra_outputs", ())
 
+    def without_skipping(self) -> Model:
+        """This model, computing every scale even where the coarser ones are sure of background."""
+        if not isinstance(self.classifier, NetworkClassifier):
+            return self
+        return replace(self, classifier=replace(self.classifier, screen=None))
+
     def one_slice_deep(self) -> Model:
         """A 2D model as a 3D one, which takes each slice of a stack alone, as it is."""
         classifier = self.classifier
@@ -221,6 +228,7 @@ class Model:
         axes: str | None = None,
         renormalise: bool | None = None,
         resample: bool = True,
+        skip_background: bool = True,
     ) -> Any:
         """The probability of each of ``classes``: float32 ``(n_classes, *array.shape)``, less the
         channel axis. NumPy, lazy dask or xarray, as ``array`` is.
@@ -229,8 +237,12 @@ class Model:
         DataArray's dims nor the shape tell where the channels are. A 2D model takes a stack
         slice by slice. ``renormalise`` is as for `segment`: by default, another gain or offset
         than in training is undone. For a dask array that is decided when the result is computed.
-        ``resample`` too is as for `segment`: it fits a DataArray of another spacing.
+        ``resample`` too is as for `segment`: it fits a DataArray of another spacing. So is
+        ``skip_background``.
         """
+        if not check_bool("skip_background", skip_background):
+            model = self.without_skipping()
+            return model.predict_proba(array, axes=axes, renormalise=renormalise, resample=resample)
         if renormalise is not None:
             renormalise = check_bool("renormalise", renormalise)
         data = real_array(array)
@@ -309,7 +321,8 @@ class Model:
             return classifier.sweep(self.features, data, region, keep, negligible)
         if not isinstance(classifier, NetworkClassifier):
             return classifier.sweep(self.features, data, region, keep)
-        return classifier.sweep(self.features, data, region, keep, origin, negligible)
+        background = self.classes.index(self.background) if len(self.classes) > 2 else 0
+        return classifier.sweep(self.features, data, region, keep, origin, negligible, background)
 
     def classify(
         self,
@@ -342,14 +355,14 @@ class Model:
                 rounded = np.empty(scores.shape, np.uint8)
                 to_bytes(scores.ravel(), rounded.ravel())
                 scores = rounded
-            where = True if keep is None else keep[tile.slices]
-            np.copyto(labels[tile.slices], decided, where=where)
+            where = None if keep is None else keep[tile.slices]
+            _put(decided, labels[tile.slices], where)
             if stored is not None:
-                np.copyto(stored[:, *tile.slices], scores, where=where)
+                _put(scores, stored[:, *tile.slices], where)
             if separation is not None:
                 to_probabilities(heights := extra[0].reshape(1, -1))
                 to_bytes(heights[0], (rounded := np.empty(tile.shape, np.uint8)).ravel())
-                np.copyto(separation[tile.slices], rounded, where=where)
+                _put(rounded, separation[tile.slices], where)
         return stored, labels
 
     def to_archive(self) -> Archive:
@@ -403,3 +416,10 @@ class Model:
         if keep is not None:
             for index, probability in enumerate(out):
                 np.copyto(probability, index == background, where=~keep)
+
+
+def _put(values: np.ndarray, target: np.ndarray, where: np.ndarray | None) -> None:
+    if where is None:
+        copy_box(values, target)
+    else:
+        np.copyto(target, values, where=where)

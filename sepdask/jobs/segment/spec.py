@@ -44,6 +44,8 @@ class Segment(WritingJob["JobReport"]):
     the image, and one that cannot be matched is refused. Either value overrides the refusal."""
     resample: bool = True
     """Fit an image of another voxel size to the model. The result has the image's resolution."""
+    skip_background: bool = True
+    """Let a network leave out its finest scales where the coarser ones are sure of background."""
     skip_nan: bool = False
     """Voxels within the filters' reach of NaN or infinity count as outside the mask."""
 

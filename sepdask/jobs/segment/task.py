@@ -48,6 +48,9 @@ def prepare(spec: Segment) -> PreparedJob[JobReport]:
 def segment_task(spec: Segment, *, adapts: bool = True, resamples: bool = True) -> SegmentationTask:
     """What the job computes in each block. The viewer's preview runs it too, with no output."""
     model = load_model(spec.model)
+    # Skipping is safe only for about the threshold that it was fitted for.
+    if not spec.skip_background or (spec.threshold or 1) < model.threshold / 2:
+        model = model.without_skipping()
     declared = as_image(spec.image, axes=spec.axes, level=spec.level)
     image = as_image(declared, voxel_size=spec.voxel_size)
     channels = input_channels(model, image, spec.channel)

@@ -94,8 +94,9 @@ def decide(
     nothing = values[background]
     if n_rows == 1:
         something = values[1 - background]
+        row = probabilities[0]
         for i in range(n):
-            out[i] = something if probabilities[0, i] >= threshold else nothing
+            out[i] = something if row[i] >= threshold else nothing
         return
     for i in range(n):
         best, label = f32(-1), nothing

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sepdask.geometry import Shape
 from sepdask.kernels.codegen.vector import FLOAT_BYTES, Emitter, Value
-from sepdask.kernels.network.tensors import View, for_width
+from sepdask.kernels.network.tensors import GROUP, View, for_width, holds_pairs, least, twice
 
 
 class Filters(NamedTuple):
@@ -62,7 +62,7 @@ def scratch_floats(filters: Filters, length: int) -> int:
 
 
 def _row_floats(filters: Filters, length: int) -> int:
-    return (length + 2 * filters.reach[2] + 1) * filters.width
+    return (length + 2 * filters.reach[2] + 2) * filters.width
 
 
 class RowFilter:
@@ -100,26 +100,72 @@ class RowFilter:
             )
             for k in range(0, n_kept, filters.dilations[1])
         ]
-        first = e.at(start, -reach[2])
+        first, end = e.at(start, -reach[2]), e.at(stop, reach[2])
+        if holds_pairs(filters.width) and filters.dilations[2] == 1:
+            self._in_pairs(rows, ring, first, end)
+        else:
+            self._one_by_one(rows, ring, first, end)
+        return e.at(self.scratch, 2 * reach[2] * filters.width * FLOAT_BYTES)
+
+    def _one_by_one(self, rows: list[Value], ring: list[Value], first: Value, end: Value) -> None:
+        e, filters = self.e, self.filters
         with e.loop(0, filters.width, e.lanes) as channel, e.loop(0, filters.dilations[2]) as phase:
-            along_z, along_y, along_x = (
-                [e.load(self.taps, at) for at in filters.tap_places(e, axis, channel)]
-                for axis in range(3)
-            )
+            along_z, along_y, along_x = self._taps(channel)
             offset = filters.channel_bytes(e, self.source, channel)
             sums = [e.accumulator(e.zero) for _ in along_x[1:]]
-            with e.loop(e.at(first, phase), e.at(stop, reach[2]), filters.dilations[2]) as x:
+            with e.loop(e.at(first, phase), end, filters.dilations[2]) as x:
                 under = e.at(offset, self.source.nearest(2, x), filters.source_bytes)
                 place = e.at(channel, e.builder.sub(x, first), filters.width)
                 values = [filters.load(e, e.at(row, under)) for row in rows]
-                value = weighted_sum(e, along_z, values) if along_z else values[0]
-                if along_y:
-                    values = [*(e.load(row, place) for row in ring), value]
-                    if ring:
-                        e.store(value, ring[0], place)
-                    value = weighted_sum(e, along_y, values)
+                value = _across_rows(e, (along_z, along_y), values, ring, place)
                 e.store(_slide(e, along_x, sums, value) if along_x else value, self.scratch, place)
-        return e.at(self.scratch, 2 * reach[2] * filters.width * FLOAT_BYTES)
+
+    def _in_pairs(self, rows: list[Value], ring: list[Value], first: Value, end: Value) -> None:
+        """The same sums, for two voxels in each vector."""
+        e, filters = Emitter(self.e.builder), self.filters
+        along_z, along_y, along_x = (
+            [twice(e, tap) for tap in taps] for taps in self._taps(0)
+        )
+        earlier = [e.accumulator(e.zero) for _ in range(filters.reach[2])]
+
+        def load_at_edge(row: Value, x: Value) -> Value:
+            both = (self.source.nearest(2, e.at(x, k)) for k in (0, 1))
+            halves = [filters.load(self.e, e.at(row, at, filters.source_bytes)) for at in both]
+            return e.shuffle(*halves, range(e.lanes))
+
+        def load_inside(row: Value, x: Value) -> Value:
+            if not filters.fan:
+                return e.load(row, e.at(0, x, GROUP))
+            two = Emitter(e.builder, 2).load(row, x)
+            return e.shuffle(two, two, [lane // GROUP for lane in range(e.lanes)])
+
+        x = e.accumulator(first)
+        ends = (self.source.start[2], e.at(self.source.stop[2], -1), end)
+        for stop, load in zip(ends, (load_at_edge, load_inside, load_at_edge), strict=True):
+            with e.loop(e.total(x), least(e, stop, end), 2) as at:
+                place = e.at(0, e.builder.sub(at, first), GROUP)
+                values = [load(row, at) for row in rows]
+                value = _across_rows(e, (along_z, along_y), values, ring, place)
+                e.store(_slide_pair(e, along_x, earlier, value), self.scratch, place)
+                e.builder.store(e.at(at, 2), x)
+
+    def _taps(self, channel: Value) -> list[list[Value]]:
+        places = (self.filters.tap_places(self.e, axis, channel) for axis in range(3))
+        return [[self.e.load(self.taps, at) for at in own] for own in places]
+
+
+def _across_rows(
+    e: Emitter, taps: Sequence[list[Value]], values: list[Value], ring: list[Value], place: Value
+) -> Value:
+    """Filter ``values`` along z, keep the result in the ``ring``, and filter that along y."""
+    along_z, along_y = taps
+    value = weighted_sum(e, along_z, values) if along_z else values[0]
+    if not along_y:
+        return value
+    values = [*(e.load(row, place) for row in ring), value]
+    if ring:
+        e.store(value, ring[0], place)
+    return weighted_sum(e, along_y, values)
 
 
 def _slide(e: Emitter, weights: Sequence[Value], sums: Sequence[Value], value: Value) -> Value:
@@ -130,3 +176,13 @@ def _slide(e: Emitter, weights: Sequence[Value], sums: Sequence[Value], value: V
     for total, kept in zip(totals, sums, strict=False):
         e.builder.store(total, kept)
     return totals[-1]
+
+
+def _slide_pair(e: Emitter, weights: Sequence[Value], earlier: list[Value], pair: Value) -> Value:
+    """The sums that end with each voxel of ``pair``, which then joins the ``earlier`` ones."""
+    pairs = [*map(e.total, earlier), pair]
+    window = pairs[:1]
+    for kept, before, after in zip(earlier, pairs, pairs[1:], strict=False):
+        window += [e.shuffle(before, after, range(GROUP, GROUP + e.lanes)), after]
+        e.builder.store(after, kept)
+    return weighted_sum(e, weights, window) if weights else pair

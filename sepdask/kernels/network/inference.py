@@ -1,7 +1,7 @@
 """Applies a network to a region of an image.
 
 One program streams through the region and its wide halo, plane by plane: down from the image, and
-up again to `SCREENED_SCALE`. It keeps only rings, so memory does not grow with the depth. A second
+up again to the screened scale. It keeps only rings, so memory does not grow with the depth. A second
 program then runs the finer scales, in small tiles, and only where they are needed. In 3D it
 computes their encoders again, which is quicker than storing them. In 2D, the planes are the rows.
 """
@@ -32,6 +32,7 @@ _TILES = {2: (128, 1, 256), 3: (32, 32, 64)}
 _TILE_IN_REACHES = 6
 _TILES_IN_BAND = 2  # along y
 _MIN_SHARE = 0.3
+_MOST_JOINED_WEIGHTS = 256
 _ONE = (1, 1, 1)
 
 
@@ -142,7 +143,7 @@ class _Evaluation:
                     source = inputs[scale] if scale else image(fine)
                     merged = fine.stages(network.encoder(scale), source, added=values)
                     values = fine.stages(network.decoder(scale), merged)
-        fine.steps.append(write_planar(self._out, values))
+        self._write_outputs(fine, network)
         self._fine = Program(fine.steps, {self._out: (0, 0)})
         self._scores = screen and self._score(
             coarse, coarse.ends[network.screened_stage][0], screen
@@ -160,6 +161,16 @@ class _Evaluation:
         margins |= {self._scores: 0} if self._scores else {}
         times = {t: (-margin, margin + self._tile[0] - 1) for t, margin in margins.items()}
         self._coarse = Program(coarse.steps, times)
+
+    def _write_outputs(self, fine: Forward, network: Architecture) -> None:
+        """A last stage with few outputs would leave most lanes idle, so it joins their copying."""
+        last = len(network.stages) - 1
+        (source, values), mixed_by = fine.ends[last], None
+        is_plain = not (any(network.filtered_taps(last)) or network.stages[last].residual)
+        if is_plain and network.n_outputs * source.width <= _MOST_JOINED_WEIGHTS:
+            fine.steps.pop()
+            values, mixed_by = source, (self.parameters.addresses(last).matrix, values.width)
+        fine.steps.append(write_planar(self._out, values, mixed_by))
 
     def _score(self, coarse: Forward, inputs: Tensor, screen: Screen) -> Tensor:
         self._weights = aligned_zeros((inputs.width + 1) * GROUP).reshape(-1, GROUP)

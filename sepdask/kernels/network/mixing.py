@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sepdask.kernels.codegen.vector import FLOAT_BYTES, Emitter, Value
-from sepdask.kernels.network.tensors import GROUP, for_width
+from sepdask.kernels.network.tensors import GROUP, for_width, holds_pairs, twice
 
 N_SUMS = 12
 """Vectors that are summed at once: enough to hide their latency, and to leave registers over."""
+
+_PAIRS = 3
 
 
 class Mixing(NamedTuple):
@@ -55,6 +57,9 @@ def mix_row(
 
     Meanwhile the ``expected`` rows are fetched, each given with its bytes for a voxel.
     """
+    if holds_pairs(mixing.width) and n_in <= 2 * GROUP:
+        _mix_pairs(e, mixing, n_in, matrix, rows, count, expected)
+        return
     e, n_out = for_width(e, mixing.width), mixing.width
     n_vectors = output_vectors(e, n_out)
     n_voxels = N_SUMS // max(n_vectors, 2)
@@ -95,3 +100,31 @@ def mix_row(
                     e.store(
                         e.at_least(total, e.zero) if mixing.is_rectified else total, outputs, at
                     )
+
+
+def _mix_pairs(
+    e: Emitter,
+    mixing: Mixing,
+    n_in: int,
+    matrix: Value,
+    rows: Sequence[Value],
+    count: Value,
+    expected: Sequence[tuple[Value, int]],
+) -> None:
+    """The same sums, for two voxels in each vector. Shuffles spread each input over its half."""
+    (inputs, residual, outputs), half = rows, for_width(e, GROUP)
+    *weights, biases = (twice(e, half.load(matrix, k * GROUP)) for k in range(n_in + 1))
+    with e.loop(0, count, 2 * _PAIRS) as first:
+        for address, voxel_bytes in expected:
+            e.prefetch_lines(e.at(address, first, voxel_bytes), 2 * _PAIRS * voxel_bytes, far=True)
+        voxels = [e.at(first, 2 * k) for k in range(_PAIRS)]
+        places, totals = [e.at(0, x, GROUP) for x in voxels], []
+        for x, at in zip(voxels, places, strict=True):
+            own = [e.load(inputs, e.at(k, x, n_in)) for k in range(0, 2 * n_in, e.lanes)]
+            total = e.builder.fadd(e.load(residual, at), biases) if mixing.is_residual else biases
+            for k, weight in enumerate(weights):
+                spread = e.shuffle(own[0], own[-1], [k] * GROUP + [n_in + k] * GROUP)
+                total = e.product_sum(spread, weight, total)
+            totals.append(e.at_least(total, e.zero) if mixing.is_rectified else total)
+        for total, at in zip(totals, places, strict=True):
+            e.store(total, outputs, at)

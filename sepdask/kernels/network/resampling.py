@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sepdask.geometry import Shape
 from sepdask.kernels.codegen.vector import Emitter, Value
-from sepdask.kernels.network.tensors import View, cell_of, constant, for_width, least
+from sepdask.kernels.network.tensors import View, cell_of, constant, for_width, holds_pairs, least, twice
 
 
 def coarse_row(coarse: View, factors: Shape, z: Value, y: Value) -> Value:
@@ -16,11 +16,23 @@ def add_upsampled(
     e: Emitter, width: int, factor: int, rows: tuple[Value, Value, Value], start: Value, stop: Value
 ) -> None:
     """``target = fine + coarse``, with each coarse voxel repeated. ``rows`` has those three."""
-    e, (target, fine, coarse) = for_width(e, width), rows
-    with e.loop(start, stop) as x:
-        for channel in range(0, width, e.lanes):
-            at, above = e.at(channel, x, width), e.at(channel, cell_of(e, x, factor), width)
-            e.store(e.builder.fadd(e.load(fine, at), e.load(coarse, above)), target, at)
+    whole, e, (target, fine, coarse) = e, for_width(e, width), rows
+
+    def one_by_one(start: Value, stop: Value) -> None:
+        with e.loop(start, stop) as x:
+            for channel in range(0, width, e.lanes):
+                at, above = e.at(channel, x, width), e.at(channel, cell_of(e, x, factor), width)
+                e.store(e.builder.fadd(e.load(fine, at), e.load(coarse, above)), target, at)
+
+    if not (holds_pairs(width) and factor == 2):
+        one_by_one(start, stop)
+        return
+    first, last = cell_of(e, e.at(start, 1), 2), cell_of(e, stop, 2)
+    one_by_one(start, e.at(0, first, 2))
+    with e.loop(first, last) as cell:
+        at, above = e.at(0, cell, 2 * width), twice(whole, e.load(coarse, e.at(0, cell, width)))
+        whole.store(e.builder.fadd(whole.load(fine, at), above), target, at)
+    one_by_one(e.at(0, last, 2), stop)
 
 
 def pool_row(

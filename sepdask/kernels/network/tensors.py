@@ -144,6 +144,16 @@ def for_width(e: Emitter, width: int) -> Emitter:
     return Emitter(e.builder, math.gcd(LANES, width))
 
 
+def holds_pairs(width: int) -> bool:
+    """Whether a vector holds two voxels of ``width`` channels."""
+    return 2 * width == LANES == 2 * GROUP
+
+
+def twice(e: Emitter, channels: Value) -> Value:
+    """A vector of one voxel's ``channels``, for both voxels of a pair."""
+    return e.shuffle(channels, channels, range(e.lanes))
+
+
 def least(e: Emitter, a: Value, b: Value) -> Value:
     return e.builder.select(e.builder.icmp_signed("<", a, b), a, b)
 

@@ -28,6 +28,7 @@ from sepdask.learn.network.pool import Pool, gather_pool
 from sepdask.learn.network.priors import prior_shifts
 from sepdask.learn.network.rounds import NetworkCheckpoint, Schedule, Trainer
 from sepdask.learn.network.scoring import Counts
+from sepdask.learn.network.skipping import fit_screen
 from sepdask.learn.network.task import TrainingTask
 from sepdask.learn.sampling.sampler import Sampler
 from sepdask.models.classifiers.network import NetworkClassifier, bank_taps
@@ -122,14 +123,17 @@ def fit_network(
             threshold = Counts(*np.sum(trainer.counts(state.parameters), axis=0)).best_threshold()
 
     parameters, n_logits = state.parameters.copy(), task.loss.n_logits
-    order = np.argsort(sampler.classes) if n_logits > 1 else [0]  # as a model has its logits
-    shifts = prior_shifts(task, parameters, rng)[order] if has_strokes else np.zeros(0)
+    shifts = prior_shifts(task, parameters, rng) if has_strokes else np.zeros(0)
     last = task.network.mixing(parameters, len(task.network.stages) - 1)
-    last[:, :n_logits] = last[:, order]
     last[-1, : len(shifts)] += shifts
+    with threadpool_limits(1):
+        screen = fit_screen(task, parameters, threshold, steps, rng)
+    if n_logits > 1:  # as a model has its logits
+        order = np.argsort(sampler.classes)
+        last[:, :n_logits], shifts = last[:, order], shifts[order] if has_strokes else shifts
     extra = _extra_outputs(pool)
     banks, classifier = NetworkClassifier.from_parameters(task.network, parameters, name, extra)
-    classifier = replace(classifier, prior_shifts=tuple(shifts.tolist()))
+    classifier = replace(classifier, prior_shifts=tuple(shifts.tolist()), screen=screen)
     fitted = Fitted(classifier, threshold, state.held_out and HeldOutScore(*state.held_out))
     return Features(task.patches.normalisation, banks), fitted
 
@@ -218,7 +222,7 @@ def _continued(
     if n_logits == 1:
         logits = np.hstack([logits[:, 1:2] - logits[:, :1], logits[:, 2:]])
     stages = (*classifier.stages[:-1], replace(last, weights=logits[:-1], biases=logits[-1]))
-    classifier = replace(classifier, stages=stages, prior_shifts=(), extra_outputs=extra)
+    classifier = replace(classifier, stages=stages, prior_shifts=(), extra_outputs=extra, screen=None)
     return classifier.architecture(model.features), classifier.parameters(model.features)
 
 

@@ -22,6 +22,7 @@ from sepdask.models.limits import MAX_REACH, MAX_SCALES, MAX_SCRATCH, MAX_STAGES
 PRESETS = ("multiscale", "deep")
 
 _LARGEST = float(np.finfo(np.float32).max)
+_CERTAIN = 100.0  # a logit past which the probability no longer changes
 # A region is evaluated in parts no larger than this, as some whole planes of each are held.
 _LARGEST_PART = {2: (8192, 1024), 3: (1024, 512, 512)}
 _LARGEST_COPY = {2: (2048, 1024), 3: (128, 256, 256)}  # where a part must be copied first
@@ -71,7 +72,8 @@ class NetworkClassifier:
 
     The first stage only mixes, as its filters are the model's bank. The last gives logits as a
     `DenseClassifier` does, followed by one regression output for each name in ``extra_outputs``.
-    ``name`` is the preset. A network of one scale reflects the image at its edges.
+    ``name`` is the preset. A network of one scale reflects the image at its edges. ``screen`` holds
+    the weights of a `Screen`, by which cells of sure background skip the finest scales.
     """
 
     stages: tuple[Stage, ...]
@@ -79,6 +81,7 @@ class NetworkClassifier:
     name: str = "deep"
     extra_outputs: tuple[str, ...] = ()
     prior_shifts: tuple[float, ...] = ()  # within the logits' biases; further training undoes them
+    screen: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         one_of("the network's name", self.name, PRESETS)
@@ -98,6 +101,11 @@ class NetworkClassifier:
             or len(self.prior_shifts) not in (0, self.n_outputs)
         ):
             raise InputError("the classifier's stages do not fit one another")
+        if self.screen is not None:
+            object.__setattr__(self, "screen", frozen_array("the screen", self.screen, ndim=1))
+            network = Architecture(1, 1, tuple(shapes), self.pooling)
+            if not self.pooling or len(self.screen) != network.n_inputs(network.screened_stage) + 1:
+                raise InputError("the classifier's screen does not fit its stages")
 
     @classmethod
     def from_parameters(
@@ -176,14 +184,21 @@ class NetworkClassifier:
         keep: np.ndarray | None,
         origin: Shape | None = None,
         negligible: float = 0,
+        background: int = 0,
     ) -> Iterator[tuple[Region, np.ndarray]]:
         """As `DenseClassifier.sweep`, with the probabilities followed by any extra outputs.
 
         ``origin`` is the index in the image of the first voxel of ``data``, by default 0.
+        ``background`` is the index of that class's logit, if there are several.
         """
+        screen = None
+        if self.screen is not None:
+            fill = np.full(len(self.stages[-1].biases), -_CERTAIN)
+            fill[background] = 0 if self.n_outputs > 1 else fill[background]
+            screen = Screen(self.screen, fill)
         network, parameters = self.architecture(features), self.parameters(features)
         for tile, values in network_outputs(
-            network, parameters, features.normalisation, data, region, keep, origin
+            network, parameters, features.normalisation, data, region, keep, origin, screen
         ):
             to_rough_probabilities(values[: self.n_outputs].reshape(self.n_outputs, -1), negligible)
             yield tile, values
@@ -204,9 +219,9 @@ class NetworkClassifier:
         fields: dict[str, object] = {"pooling": self.pooling, "name": self.name}
         fields["extra_outputs"] = self.extra_outputs
         fields |= {"prior_shifts": self.prior_shifts} if self.prior_shifts else {}
-        return replace(
-            Archive.of_parts("network", {"n_stages": len(parts), **fields}, parts), version=2
-        )
+        archive = Archive.of_parts("network", {"n_stages": len(parts), **fields}, parts)
+        screen = {} if self.screen is None else {"screen": self.screen}
+        return replace(archive, arrays=archive.arrays | screen, version=2)
 
     @classmethod
     def from_archive(cls, archive: Archive) -> NetworkClassifier:
@@ -223,7 +238,8 @@ class NetworkClassifier:
             for factors in meta["pooling"]
         )
         shifts = tuple(map(float, meta.get("prior_shifts", ())))
-        return cls(tuple(stages), pooling, meta["name"], tuple(meta["extra_outputs"]), shifts)
+        extra, screen = tuple(meta["extra_outputs"]), archive.arrays.get("screen")
+        return cls(tuple(stages), pooling, meta["name"], extra, shifts, screen)
 
 
 def working_memory(network: Architecture, block: Shape) -> int:
