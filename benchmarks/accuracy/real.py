@@ -21,10 +21,12 @@ from benchmarks.datasets import REAL_SETS, Split, cached
 from benchmarks.peers.ilastik import ForestPeer
 from benchmarks.peers.threshold import ThresholdPeer
 
-CLASSIFIERS = ("multiscale", "deep", "mlp")
+NETWORKS = ("multiscale", "deep")
+CLASSIFIERS = (*NETWORKS, "mlp")
 METHODS = ("threshold", "ilastik", *CLASSIFIERS, "unet")
 COUNTED = ("bbbc050", "dsb2018", "delivr")  # whose objects a user would count
 SCORED_FOR_AUC = 5_000_000
+SKIPPED = 1e-34  # about the least probability that a network gives
 
 
 def as_arrays(split):
@@ -53,12 +55,12 @@ def validation_splits(split):
     ]
 
 
-def by_sepdask(model, test):
+def by_sepdask(model, test, **options):
     """Yield the probabilities and the mask of each test image."""
     for image, mask in zip(test.images, test.masks or [None] * len(test.images), strict=True):
         with tempfile.TemporaryDirectory() as folder:
             out = Path(folder, "out.ome.zarr")
-            sd.segment(image, model, out, mask=mask, probabilities="float32")
+            sd.segment(image, model, out, mask=mask, probabilities="float32", **options)
             yield zarr.open(out / "0")[0], zarr.open(out / "labels/segmentation/0")[...] != 0
 
 
@@ -131,6 +133,10 @@ def main():
             results = list((by_sepdask if method in CLASSIFIERS else by_peer)(fitted, test))
             if getattr(fitted, "held_out", None):
                 note = f"held-out F1 {fitted.held_out.f1:.3f}"
+            if method in NETWORKS and fitted.classifier.screen is not None:
+                f1, _, auc = scores_of(by_sepdask(fitted, test, skip_background=False), test)
+                skipped = np.mean([(scores < SKIPPED).mean() for scores, _ in results])
+                note += f"; {skipped:.0%} skipped, without which F1 {f1:.4f} and AUC {auc:.4f}"
             if name == "lucchi" and method in CLASSIFIERS and not options.validate:
                 note += f"; IoU at 5 nm {full_size_iou(results[0][0], fitted.threshold):.3f}"
             cells = " | ".join(f"{value:.4f}" for value in scores_of(results, test))

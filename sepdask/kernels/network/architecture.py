@@ -50,12 +50,14 @@ class Architecture:
 
     ``pooling[s]`` holds the factors, 1 or 2 for each axis, from scale ``s`` to the next. A ReLU
     follows each stage but the last of each scale. The parameters are one flat float32 array.
+    The image is first `compressed` by ``knees``, one for each channel, if there are any.
     """
 
     n_channels: int
     n_filters: int
     stages: tuple[StageShape, ...]
     pooling: tuple[Shape, ...] = ()
+    knees: tuple[float, ...] = ()
 
     @property
     def ndim(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from sepdask.kernels.codegen.vector import FLOAT_BYTES, Emitter, Value
+from sepdask.kernels.network.compression import compress
 from sepdask.kernels.network.program import Operation, Step
 from sepdask.kernels.network.tensors import GROUP, Operands, Tensor, View, constant, least
 from sepdask.kernels.separable.load_rows import LIMIT
@@ -24,8 +25,11 @@ def is_readable(data: np.ndarray) -> bool:
 
 
 def normalise(target: Tensor, data: Tensor, dtype: np.dtype, scaling: np.ndarray) -> Step:
-    """Shift, scale and clip, by ``scaling`` (C, 2) of float32. NaN and infinity become 0."""
-    variant = (dtype.kind, dtype.itemsize, data.width)
+    """Shift, scale and clip, by ``scaling`` (C, 2) of float32. NaN and infinity become 0.
+
+    Two more columns hold the `curves` that then compress the values.
+    """
+    variant = (dtype.kind, dtype.itemsize, *scaling.shape)
     operation = Operation(_normalise, variant, (target, data, scaling.ctypes.data))
     return Step([operation], {data: _NO_REACH}, [target])
 
@@ -47,14 +51,16 @@ def _as_floats(e: Emitter, kind: str, item_bytes: int, address: Value) -> Value:
 
 
 def _normalise(
-    e: Emitter, variant: tuple[str, int, int], addresses: Value, tensors: Value, z: Value
+    e: Emitter, variant: tuple[str, int, int, int], addresses: Value, tensors: Value, z: Value
 ) -> None:
-    operands, (kind, item_bytes, n_channels) = Operands(e, addresses, tensors), variant
+    operands, (kind, item_bytes, n_channels, n_columns) = Operands(e, addresses, tensors), variant
     target, data, scaling = operands.view(), operands.view(), operands.integer()
     planes, builder = (target.plane_at(z), data.plane_at(z)), e.builder
 
     def convert(e: Emitter, y: Value, x: Value) -> None:
-        offset, scale = (e.splat(scaling, e.at(k, channel, 2)) for k in (0, 1))
+        offset, scale, *curve = (
+            e.splat(scaling, e.at(k, channel, n_columns)) for k in range(n_columns)
+        )
         row = e.at(data.row_at(planes[1], y), channel, data.channel)
         e.prefetch(e.at(e.at(row, _ROWS_AHEAD, data.row), x, item_bytes))
         values = _as_floats(e, kind, item_bytes, e.at(row, x, item_bytes))
@@ -63,6 +69,7 @@ def _normalise(
         if kind == "f":
             is_bad = builder.fcmp_unordered("!=", builder.fsub(values, values), e.zero)
             scaled = builder.select(is_bad, e.zero, scaled)
+        scaled = compress(e, scaled, *curve) if curve else scaled
         e.store(scaled, e.at(target.row_at(planes[0], y), channel, target.channel), x)
 
     with e.loop(0, n_channels) as channel:

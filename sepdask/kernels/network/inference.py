@@ -18,6 +18,7 @@ import numpy as np
 from sepdask.geometry import Grid, Region, Shape, round_up
 from sepdask.kernels.codegen.vector import FLOAT_BYTES
 from sepdask.kernels.network.architecture import Architecture, as_planes, coarsened
+from sepdask.kernels.network.compression import curves
 from sepdask.kernels.network.ends import normalise, write_planar
 from sepdask.kernels.network.filtering import Filters
 from sepdask.kernels.network.forward import Forward, Pipeline
@@ -69,6 +70,8 @@ def run_network(
     """
     data = voxels.data if network.ndim == 3 else voxels.data[:, :, None]
     scaling = np.ascontiguousarray(voxels.scaling, np.float32)
+    if network.knees:
+        scaling = np.hstack([scaling, curves(network.knees)])
     evaluation = _Evaluation(network, data.dtype, scaling, screen)
     evaluation.parameters.pack(parameters)
     wanted = Region(as_planes(wanted.start, 0), as_planes(wanted.stop))
@@ -92,7 +95,7 @@ def _working_bytes(network: Architecture, shape: Shape) -> int:
 
 @lru_cache(4)
 def _unused_evaluation(network: Architecture) -> _Evaluation:
-    return _Evaluation(network, np.dtype(np.float32), np.zeros(0), None)
+    return _Evaluation(network, np.dtype(np.float32), np.zeros((network.n_channels, 2)), None)
 
 
 def even_cells(box: Region, largest: Shape) -> list[Region]:

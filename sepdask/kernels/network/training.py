@@ -7,6 +7,7 @@ import numpy as np
 from sepdask.geometry import Shape
 from sepdask.kernels.codegen.vector import FLOAT_BYTES
 from sepdask.kernels.network.architecture import Architecture, as_3d
+from sepdask.kernels.network.compression import compressed
 from sepdask.kernels.network.filtering import Filters
 from sepdask.kernels.network.forward import (
     Forward,
@@ -56,11 +57,13 @@ class Backpropagation:
             self._compiled(self._forward.steps, outputs),
             self._compiled(self._steps, last),
         ]
-        self.image = self._view(image, network.n_channels)
+        self._input = self._view(image, network.n_channels)
+        self.image = np.zeros(self._input.shape, np.float32)
         self.outputs, self.errors = (self._view(t, network.n_outputs) for t in (outputs, errors))
 
     def forward(self) -> None:
         self._packed.pack(self.parameters)
+        self._input[...] = compressed(self.image, self._network.knees)
         Program.run(*self._runs[0])
 
     def backward(self) -> None:

@@ -19,6 +19,9 @@ _MAX_NOISE = 0.25
 _NOISE_CHANCE, _FADING_CHANCE, _STRIPES_CHANCE = 0.4, 0.3, 0.15
 _NOISE_BLURS = ((0, 0), (0.7, 0.7), (1.5, 1.5), (0, 4))  # along y and x; the last is scan lines
 _NOISE_SLACK = 16
+_BLUR_CHANCE, _BLURS, _BEND = 0.5, (-0.15, 0.33), 0.3  # a negative blur sharpens
+_KNEE_RANGE = (0.1, 10)
+_DECILES_APART = 2.56  # the first and the last, in standard deviations
 _ZOOM, _STRETCH, _ZOOM_CHANCE, _MIN_ZOOMED = 0.12, 0.1, 0.7, 16
 
 
@@ -29,14 +32,23 @@ def robust_normalisation(pool: Pool) -> Normalisation:
     """
     anchors = pool.anchors
     weights = anchors.weights / np.bincount(anchors.classes, anchors.weights)[anchors.classes]
-
-    def quantiles(shares: list[float], weights: np.ndarray) -> np.ndarray:
-        return np.quantile(anchors.values, shares, axis=0, weights=weights, method="inverted_cdf")
-
-    (level,) = quantiles([0.5], weights * (anchors.classes == 0))
-    low, high = quantiles([0.1, 0.9], weights)
-    spread = np.where(high > low, (high - low) / 2.56, anchors.values.std(axis=0))
+    (level,) = _quantiles(pool, [0.5], weights * (anchors.classes == 0))
+    low, high = _quantiles(pool, [0.1, 0.9], weights)
+    spread = np.where(high > low, (high - low) / _DECILES_APART, anchors.values.std(axis=0))
     return Normalisation(level, 1 / np.where(spread > 1e-7 * np.abs(level) + 1e-30, spread, 1))
+
+
+def knees(pool: Pool, normalisation: Normalisation) -> tuple[float, ...]:
+    """Where each channel's compression sets in: at the spread of its background."""
+    anchors = pool.anchors
+    weights = anchors.weights * (anchors.classes == 0)
+    low, high = _quantiles(pool, [0.1, 0.9], weights)
+    spreads = (high - low) / _DECILES_APART * normalisation.scale
+    return tuple(np.clip(spreads.astype(float), *_KNEE_RANGE).round(3).tolist())
+
+
+def _quantiles(pool: Pool, shares: list[float], weights: np.ndarray) -> np.ndarray:
+    return np.quantile(pool.anchors.values, shares, axis=0, weights=weights, method="inverted_cdf")
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ class Augmentation:
     """Varies a normalised patch as another specimen, microscope or depth would.
 
     y and x are swapped if it ``transposes``, and z with them if it ``turns``. If it ``zooms``,
-    patches are also stretched a little.
+    patches are also stretched a little. If it ``distorts``, their sharpness and tone vary.
     """
 
     transposes: bool
@@ -52,6 +64,7 @@ class Augmentation:
     noises: list[np.ndarray]  # fields (C, *spatial), larger than a patch
     turns: bool = False
     zooms: bool = False
+    distorts: bool = False
 
     @classmethod
     def of(
@@ -119,6 +132,11 @@ class Augmentation:
         if rng.random() < _STRIPES_CHANCE:
             stripes = np.repeat(rng.normal(0, _STRIPES, image.shape[rows]), rng.integers(1, 5))
             logs = logs + along(rows, stripes[: image.shape[rows]])
+        if self.distorts:
+            if rng.random() < _BLUR_CHANCE:
+                _blur(image, rng)
+            size, bend = np.abs(image), np.float32(np.exp(strength * rng.normal(0, _BEND)))
+            image *= (size + bend) / (size * bend + 1)  # which keeps 0 and 1
         image *= np.exp(strength * logs)
         image += along(0, strength * rng.normal(0, self.offsets))
         if rng.random() < _NOISE_CHANCE:
@@ -130,3 +148,14 @@ class Augmentation:
                 np.float32(_MAX_NOISE * rng.random() ** 2)
                 * noise[..., part.slices[0], part.slices[1]]
             )
+
+
+def _blur(image: np.ndarray, rng: np.random.Generator) -> None:
+    """One step of diffusion in place: in the plane, and half the time in depth too."""
+    amount = np.float32(rng.uniform(*_BLURS))
+    for axis in range(1, image.ndim):
+        if axis >= image.ndim - 2 or rng.random() < 0.5:
+            along = np.moveaxis(image, axis, 0)
+            flow = np.diff(along, axis=0) * amount
+            along[:-1] += flow
+            along[1:] -= flow

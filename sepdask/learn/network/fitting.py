@@ -16,9 +16,10 @@ from sepdask.errors import InputError, whole_number
 from sepdask.filters.archive import StrPath
 from sepdask.filters.banks import Bank
 from sepdask.kernels.network.architecture import Architecture
+from sepdask.kernels.network.compression import compressed
 from sepdask.learn.checkpoint import checkpoint_path
 from sepdask.learn.classifiers.fitting import Fitted
-from sepdask.learn.network.augmentation import Augmentation, robust_normalisation
+from sepdask.learn.network.augmentation import Augmentation, knees, robust_normalisation
 from sepdask.learn.network.design import PRESETS, Preset
 from sepdask.learn.network.guessed_labels import has_few_strokes, with_guesses
 from sepdask.learn.network.initialisation import bank_whitening, random_parameters
@@ -45,7 +46,7 @@ _WHITENING_PATCHES, _WHITENING_SIDE = 12, {2: 40, 3: 12}
 _ALIKE = 1.1  # the most by which the spacings of y and x may differ, for them to be swapped
 _RAREST_SHARE = 0.05
 _ZOOMED_OBJECT = 16  # a mean chord, in voxels; interpolation would blur smaller objects
-_TURNED_STEPS = 2  # times as many, as there are three times the views to learn from
+_TURNED_STEPS = 3  # times as many, as there are three times the views to learn from
 _MIN_TURNED_SIDE = 48  # or a turned patch would lie mostly outside the image
 _STROKE_WORTH = 30  # a painted voxel is trained on as long as this many of dense labels
 _ENOUGH_FOR_FEW_STROKES = 600  # steps, up to which they get twice as many
@@ -173,6 +174,7 @@ def _prepare(
         banks, size = start, None if has_strokes else pool.object_size
         first = (len(banks), len(banks[0]), banks[0].size)
         network = preset.architecture(first, loss.n_logits + len(extra), spacing, extent, size)
+        network = replace(network, knees=knees(pool, normalisation))
 
     shape, batch = preset.patches(network, extent, math.inf if has_strokes else totals.sum())
     shape = (1,) * (len(pool.extent) - ndim) + shape
@@ -185,6 +187,7 @@ def _prepare(
         augmentation = Augmentation.of(
             pool, normalisation, shape, transposes=is_alike, strength=strength, rng=rng
         )
+        augmentation = replace(augmentation, distorts=not has_strokes)
         if not has_strokes and _can_turn(sampler, pool, spacing):
             zooms = pool.object_size > _ZOOMED_OBJECT
             augmentation = replace(augmentation, turns=True, zooms=zooms)
@@ -194,7 +197,8 @@ def _prepare(
     small = tuple(min(n, _WHITENING_SIDE[ndim]) for n in shape)
     samples = replace(patches, shape=small, augmentation=None)
     images = (samples.draw(rng, is_final=True)[0] for _ in range(_WHITENING_PATCHES))
-    whitening = bank_whitening(taps, (image.reshape(-1, *small[-ndim:]) for image in images))
+    inputs = (compressed(image.reshape(-1, *small[-ndim:]), network.knees) for image in images)
+    whitening = bank_whitening(taps, inputs)
     if not isinstance(start, Model):
         parameters = random_parameters(network, taps, whitening, rng)
         # Starting from the classes' shares spares the first steps learning that objects are rare.

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import log_softmax
 
-from sepdask.kernels.network.training import Backpropagation
 from sepdask.learn.classifiers.strokes import class_shares, limit_shifts
 from sepdask.learn.network.task import TrainingTask
 from sepdask.learn.sampling.samples import Samples
@@ -21,8 +20,7 @@ def prior_shifts(
 ) -> np.ndarray:
     """What to add to each logit, as training weighed all classes alike."""
     patches, n_logits = replace(task.patches, augmentation=None), task.loss.n_logits
-    run = Backpropagation(task.network, patches.shape[-task.network.ndim :])
-    run.parameters[...] = parameters
+    run = task.backpropagation(parameters)
 
     def logs(image: np.ndarray, voxels: np.ndarray) -> np.ndarray:
         run.image[...] = image.reshape(run.image.shape)

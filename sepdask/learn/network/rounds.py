@@ -18,7 +18,7 @@ from sepdask.learn.network.optimiser import OptimiserState, new_state
 from sepdask.learn.network.scoring import Counts
 from sepdask.learn.network.task import LocalSteps, TrainingTask, count_hits, descend
 
-_MAX_STEPS_APART, _MIN_ROUNDS = 40, 7
+_MAX_STEPS_APART, _MIN_ROUNDS = 16, 7
 _MAX_WARM_UP_STEPS = 50
 _FINAL_SHARE = 0.15  # of the schedule, for which the held-out labels are trained on too
 _SECONDS_BETWEEN_SAVES = 10

@@ -11,8 +11,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from sepdask.kernels.classify.pointwise import to_probabilities
-from sepdask.kernels.network.architecture import Architecture
-from sepdask.kernels.network.training import Backpropagation
 from sepdask.learn.network.task import TrainingTask
 
 _MOST_VOXELS, _MIN_PATCHES = 9_000_000, 16
@@ -43,7 +41,7 @@ def fit_screen(
         patches.anywhere(rng) if k % 2 else patches.draw(rng, is_final=False)[0]
         for k in range(max(count, _MIN_PATCHES))
     )
-    features, highest = _cells(network, parameters, task.loss.n_logits, images)
+    features, highest = _cells(task, parameters, images)
     holds, is_faint = highest >= threshold, highest >= _FAINT * threshold
     if min(holds.sum(), (~is_faint).sum()) < _MIN_CELLS:
         return None
@@ -55,13 +53,13 @@ def fit_screen(
 
 
 def _cells(
-    network: Architecture, parameters: np.ndarray, n_logits: int, patches: Iterable[np.ndarray]
+    task: TrainingTask, parameters: np.ndarray, patches: Iterable[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each cell, what the screen reads followed by 1, and its highest chance of an object."""
-    run, features, highest = None, [], []
+    network, n_logits, run = task.network, task.loss.n_logits, task.backpropagation(parameters)
+    features, highest = [], []
     for patch in patches:
-        run = run or Backpropagation(network, patch.shape[-network.ndim :])
-        run.parameters[...], run.image[...] = parameters, patch.reshape(run.image.shape)
+        run.image[...] = patch.reshape(run.image.shape)
         run.forward()
         to_probabilities(chances := run.outputs[:n_logits].copy().reshape(n_logits, -1))
         objects = (chances[0] if n_logits == 1 else 1 - chances[0]).reshape(run.image.shape[1:])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import threading
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,25 @@ class TrainingTask:
     patches: Patches
     batch: int
     loss: Loss
+    _runs: _ByThread = field(default_factory=lambda: _ByThread(), init=False, compare=False)
+
+    def backpropagation(self, parameters: np.ndarray) -> Backpropagation:
+        """This thread's own, which is kept, as making one takes as long as a few steps."""
+        if (thread := threading.get_ident()) not in self._runs:
+            self._runs[thread] = Backpropagation(
+                self.network, self.patches.shape[-self.network.ndim :]
+            )
+        run = self._runs[thread]
+        run.parameters[...] = parameters
+        run.take_gradient()  # of a step that was interrupted
+        return run
+
+
+class _ByThread(dict[int, Backpropagation]):
+    """A pickled copy starts empty."""
+
+    def __reduce__(self) -> Any:
+        return _ByThread, ()
 
 
 class LocalSteps(NamedTuple):
@@ -47,8 +67,7 @@ class LocalSteps(NamedTuple):
 def descend(steps: LocalSteps, task: TrainingTask) -> tuple[np.ndarray, OptimiserState]:
     """Return the new parameters and state. The arguments stay, as a task may be run again."""
     rng, state = np.random.default_rng(steps.seed), {k: a.copy() for k, a in steps.state.items()}
-    run = Backpropagation(task.network, task.patches.shape[-task.network.ndim :])
-    run.parameters[...] = steps.parameters
+    run = task.backpropagation(steps.parameters)
     optimiser = Optimiser(task.network, task.whitening, run.parameters, state)
     for index, learning_rate in enumerate(steps.learning_rates, steps.first):
         total = 0.0
@@ -69,7 +88,7 @@ def descend(steps: LocalSteps, task: TrainingTask) -> tuple[np.ndarray, Optimise
             total += weight
         if total:
             optimiser.step(run.take_gradient() / np.float32(total), index, learning_rate)
-    return run.parameters, state
+    return run.parameters.copy(), state
 
 
 def count_hits(item: tuple[int, np.ndarray, bool], task: TrainingTask) -> np.ndarray:

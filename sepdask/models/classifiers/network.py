@@ -22,6 +22,7 @@ from sepdask.models.limits import MAX_REACH, MAX_SCALES, MAX_SCRATCH, MAX_STAGES
 PRESETS = ("multiscale", "deep")
 
 _LARGEST = float(np.finfo(np.float32).max)
+_LEAST_KNEE = 1e-3
 _CERTAIN = 100.0  # a logit past which the probability no longer changes
 # A region is evaluated in parts no larger than this, as some whole planes of each are held.
 _LARGEST_PART = {2: (8192, 1024), 3: (1024, 512, 512)}
@@ -82,6 +83,7 @@ class NetworkClassifier:
     extra_outputs: tuple[str, ...] = ()
     prior_shifts: tuple[float, ...] = ()  # within the logits' biases; further training undoes them
     screen: np.ndarray | None = None
+    knees: tuple[float, ...] = ()  # as in an `Architecture`
 
     def __post_init__(self) -> None:
         one_of("the network's name", self.name, PRESETS)
@@ -98,6 +100,7 @@ class NetworkClassifier:
             or shapes[0] != StageShape(shapes[0].width, ones, ones)
             or not Architecture(1, 1, tuple(shapes), self.pooling).is_u_shaped()
             or not all(isinstance(name, str) for name in self.extra_outputs)
+            or not all(_LEAST_KNEE <= knee <= 1 / _LEAST_KNEE for knee in self.knees)
             or len(self.prior_shifts) not in (0, self.n_outputs)
         ):
             raise InputError("the classifier's stages do not fit one another")
@@ -123,7 +126,8 @@ class NetworkClassifier:
                 factors = (ones,) * network.ndim
             weights, biases = mixing[:-1], mixing[-1]
             stages.append(Stage(factors, shape.dilations, weights, biases, *shape[-2:]))
-        return tuple(banks), cls(tuple(stages), network.pooling, name, tuple(extra))
+        classifier = cls(tuple(stages), network.pooling, name, tuple(extra), knees=network.knees)
+        return tuple(banks), classifier
 
     @property
     def n_inputs(self) -> int:
@@ -140,6 +144,8 @@ class NetworkClassifier:
         is_plain = isinstance(bank, SeparableBank) and bank.weights is None
         if not is_plain or [n % 2 for n in bank.size] != [1] * len(self.stages[0].factors):
             raise InputError("a network needs separable filters of odd size on its axes")
+        if len(self.knees) not in (0, len(features.banks)):
+            raise InputError("a network needs a knee for each channel, or none")
         network = self.architecture(features)
         if max(network.halo) > MAX_REACH:
             raise LimitError(
@@ -151,7 +157,7 @@ class NetworkClassifier:
     def architecture(self, features: Features) -> Architecture:
         bank, first = features.banks[0], self.stages[0].shape
         shapes = (first._replace(taps=bank.size), *(stage.shape for stage in self.stages[1:]))
-        return Architecture(len(features.banks), len(bank), shapes, self.pooling)
+        return Architecture(len(features.banks), len(bank), shapes, self.pooling, self.knees)
 
     def parameters(self, features: Features) -> np.ndarray:
         """The bank and the stages, laid out as their `architecture` says."""
@@ -205,7 +211,7 @@ class NetworkClassifier:
 
     def to_archive(self) -> Archive:
         """Version 1 knows only networks of one scale, with no other outputs than logits."""
-        is_plain = not self.pooling and not self.extra_outputs and self.name == "deep"
+        is_plain = not (self.pooling or self.extra_outputs or self.knees) and self.name == "deep"
         parts = {}
         for k, stage in enumerate(self.stages):
             arrays = {f"factor{axis}": factor for axis, factor in enumerate(stage.factors)}
@@ -219,6 +225,7 @@ class NetworkClassifier:
         fields: dict[str, object] = {"pooling": self.pooling, "name": self.name}
         fields["extra_outputs"] = self.extra_outputs
         fields |= {"prior_shifts": self.prior_shifts} if self.prior_shifts else {}
+        fields |= {"knees": self.knees} if self.knees else {}
         archive = Archive.of_parts("network", {"n_stages": len(parts), **fields}, parts)
         screen = {} if self.screen is None else {"screen": self.screen}
         return replace(archive, arrays=archive.arrays | screen, version=2)
@@ -237,9 +244,9 @@ class NetworkClassifier:
             tuple(whole_number("a pooling factor", f, maximum=2) for f in factors)
             for factors in meta["pooling"]
         )
-        shifts = tuple(map(float, meta.get("prior_shifts", ())))
+        shifts, knees = (tuple(map(float, meta.get(key, ()))) for key in ("prior_shifts", "knees"))
         extra, screen = tuple(meta["extra_outputs"]), archive.arrays.get("screen")
-        return cls(tuple(stages), pooling, meta["name"], extra, shifts, screen)
+        return cls(tuple(stages), pooling, meta["name"], extra, shifts, screen, knees)
 
 
 def working_memory(network: Architecture, block: Shape) -> int:
