@@ -67,6 +67,7 @@ def cached_volume(folder: Path, size: int = 1024) -> Path:
     """Return a zarr of ``size``³ in ``folder``, which is written the first time."""
     if not (path := folder / f"vessels{size}.zarr").exists():
         layout = {"chunks": CHUNK, "shards": PATTERN, "compressors": LZ4, "overwrite": True}
+        folder.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(".draft")
         array = zarr.create_array(draft, shape=(size,) * 3, dtype="uint16", **layout)
         for region, values in zip(Grid(array.shape, PATTERN), noisy_patterns(), strict=False):

@@ -29,11 +29,6 @@ def logistic_model() -> sd.Model:
     return random_model((13, 13, 13), 16, offset=_MEAN, scale=1 / _SIGMA)
 
 
-def mlp_model() -> sd.Model:
-    """The same with `mlp`. Random weights make its output dense, as noise is."""
-    return random_model((13, 13, 13), 16, (32, 16), offset=_MEAN, scale=1 / _SIGMA)
-
-
 def vessels(shape: tuple[int, int, int], seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The demo's phantom with the noisy volume's mean and spread, and its mask."""
     image, mask = vessel_phantom(shape, seed=seed)

@@ -15,6 +15,7 @@ from PIL import Image
 
 import sepdask as sd
 from benchmarks.common import data_folder, hardware, times_in_turn
+from benchmarks.volumes import vessels
 
 # By sigma: the PSNR and then the SSIM of K-SVD, 2D_SSM, SeDiL, S and NS.
 TABLE_1 = {
@@ -165,23 +166,32 @@ def defaults(cache):
 
 
 def times(cache):
+    """Larger and 3D atoms are quickly learned, since only the time is of interest."""
     noisy = pair("barbara", 20)[1]
     dense = learned(cache, "barbara", 20, "ksvd", PATCHES_4)
-    banks = {f"SEP-TD({k})": separable(cache, "barbara", dense, "td", k) for k in (25, 36, 49, 64)}
-    runs = {
-        label: partial(as_in_the_papers, noisy, sigma=20, dictionary=atoms, workers=1)
-        for label, atoms in ({"K-SVD(256)": dense} | banks).items()
-    }
-    seconds = {label: found.min() for label, found in times_in_turn(runs, 5).items()}
-    print(f"Barbara on one thread; {hardware()}\n")
-    header("", "multiplications a pixel to correlate", "seconds to denoise", "beside dense")
-    for label, bank in ({"K-SVD(256)": sd.FilterBank(dense.atoms)} | banks).items():
-        count, ratio = (
-            sd.count_multiplications(bank, (1, 1)),
-            seconds[label] / seconds["K-SVD(256)"],
-        )
-        row(label, f"{count:,}", f"{seconds[label]:.3f}", f"{ratio:.2f}")
+    print(f"One thread; {hardware()}\n")
+    header("atoms", "", "multiplications a pixel to correlate", "seconds", "times as fast")
+    _time(noisy, 20, dense, {k: separable(cache, "barbara", dense, "td", k) for k in (25, 36, 64)})
+    volume = vessels((32, 96, 96), seed=0)[0].astype(float)
+    for image, size, n_atoms, rank in (noisy, 16, 1024, 49), (volume, 6, 512, 49):
+        sigma = 20 if image is noisy else np.diff(image).std() / 2
+        quickly = {"n_patches": 8192, "iterations": 3, "sigma": sigma}
+        dense = sd.learn_dictionary(image, size=size, n_atoms=n_atoms, **quickly)
+        _time(image, sigma, dense, {rank: sd.approximate(dense.atoms, rank=rank)})
     return []
+
+
+def _time(noisy, sigma, dense, banks):
+    banks = {f"SEP-TD({rank})": bank for rank, bank in banks.items()}
+    runs = {
+        label: partial(as_in_the_papers, noisy, sigma=sigma, dictionary=atoms, stride=1, workers=1)
+        for label, atoms in ({"K-SVD": dense} | banks).items()
+    }
+    seconds = {label: found.min() for label, found in times_in_turn(runs, 3).items()}
+    for label, bank in ({"K-SVD": sd.FilterBank(dense.atoms)} | banks).items():
+        count, ratio = sd.count_multiplications(bank, (1,) * noisy.ndim), seconds["K-SVD"]
+        atoms = f"{len(dense)} of {'×'.join(map(str, dense.size))}"
+        row(atoms, label, f"{count:,}", f"{seconds[label]:.3f}", f"{ratio / seconds[label]:.2f}")
 
 
 def main():

@@ -88,6 +88,13 @@ def classify(network, images):
     return torch.cat([network(batch).argmax(dim=1) for batch in images.split(BATCH)])
 
 
+@torch.no_grad()
+def convolutions_alone(network, images):
+    """A function that runs only the two convolutions, on their usual inputs."""
+    inputs = [(k, network[:k](batch)) for batch in images.split(BATCH) for k in (0, 3)]
+    return torch.no_grad()(lambda: all(len(network[k](values)) for k, values in inputs))
+
+
 def multiplications(network, image):
     with FlopCounterMode(display=False) as counter:
         network(image[None])
@@ -101,8 +108,8 @@ def main():
     torch.set_num_threads(1)
     training, (images, labels) = digits("train"), digits("t10k")
     print(f"{hardware()}, PyTorch {torch.__version__}, one thread, batches of {BATCH}\n")
-    print("| kernels | network | error | change | paper | multiplications | s | speed-up |")
-    print("|---|---|---|---|---|---|---|---|")
+    names = "error | change | paper | multiplications | s | speed-up | of the convolutions"
+    print(f"| kernels | network | {names} |\n{'|---' * 9}|")
     for sizes, (before, after) in PAPER.items():
         original = trained(sizes, *training, cache)
         examples = training[0][:EXAMPLES].split(BATCH)
@@ -111,18 +118,22 @@ def main():
             "original": original,
             "separable": sd.separate_network(original, rank=RANKS),
             "with examples": fitted,
+            "compiled": sd.separate_network(original, rank=RANKS, examples=examples, compiled=True),
             "then distilled": distilled(fitted, original, training[0]),
         }
         runs = {name: partial(classify, network, images) for name, network in networks.items()}
         errors = {name: 100 * (run() != labels).double().mean() for name, run in runs.items()}
         seconds = {name: times.min() for name, times in times_in_turn(runs, 3).items()}
+        parts = {name: convolutions_alone(network, images) for name, network in networks.items()}
+        alone = {name: times.min() for name, times in times_in_turn(parts, 3).items()}
         published = {"original": f"{before}%", "separable": f"{after}%"}
         for name, network in networks.items():
             print(
                 f"| {sizes[0]}, {sizes[1]} | {name} | {errors[name]:.2f}% "
                 f"| {errors[name] - errors['original']:+.2f} | {published.get(name, '')} "
                 f"| {multiplications(network, images[0]):,} | {seconds[name]:.2f} "
-                f"| {seconds['original'] / seconds[name]:.2f} |",
+                f"| {seconds['original'] / seconds[name]:.2f} "
+                f"| {alone['original'] / alone[name]:.2f} |",
                 flush=True,
             )
 

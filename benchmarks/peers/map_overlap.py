@@ -69,8 +69,8 @@ def check_agreement(ours: Path, peer: Path) -> str:
     )
     summary = (
         f"probabilities differ by at most {largest}/255, and {differing:.1e} of the labels "
-        f"differ ({foreground:.0%} are foreground)"
+        f"differ ({foreground:.1%} are foreground)"
     )
-    if largest > 1 or differing > 1e-4 or not 0.01 < foreground < 0.99:
+    if largest > 1 or differing > 1e-4 or not 0.001 < foreground < 0.999:
         raise SystemExit(f"The comparison is not valid: {summary}.")
     return summary

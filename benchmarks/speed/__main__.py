@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-PARTS = ("kernel", "convolve", "segment", "memory", "terabyte", "startup")
+PARTS = ("kernel", "convolve", "networks", "segment", "memory", "terabyte", "startup")
 
 
 def main():

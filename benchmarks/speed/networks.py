@@ -1,6 +1,7 @@
 """The 3D networks on one core, beside `mlp` and a U-Net in PyTorch and in ONNX Runtime.
 
-Times are CPU seconds. The parameters are random, which costs what trained ones do.
+Times are CPU seconds. The parameters are random, which costs what trained ones do with nothing
+skipped.
 """
 
 import argparse
@@ -11,12 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import zarr
 from threadpoolctl import threadpool_limits
 
-import sepdask as sd
 from benchmarks.common import hardware, random_model, random_network, spread
 from benchmarks.peers.unet import UNet
+from benchmarks.speed.kernel import peak
 
 UNET_SHAPE = (64, 96, 96)  # without any halo, which flatters it
 
@@ -61,27 +61,22 @@ def show(title, found, peer):
 
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=512, help="of the volume that is segmented")
     parser.add_argument("--rounds", type=int, default=3)
     options, made = parser.parse_args(), models()
     torch.set_num_threads(1)
     print(hardware())
-    image = np.random.default_rng(0).integers(400, 600, (options.side,) * 3, np.uint16)
-    part = image[:192, :256, :256]
+    part = np.random.default_rng(0).integers(400, 600, (192, 256, 256), np.uint16)
     runs = {name: (run, np.prod(UNET_SHAPE)) for name, run in unets(folder).items()}
     for name, model in made.items():
-        sd.segment(part[:20, :40, :40], model, folder / f"{name}.zarr", renormalise=False)
+        model.predict_proba(part[:20], renormalise=False)  # loads the kernels
         runs[name] = (partial(model.predict_proba, part, renormalise=False), part.size)
     found = rates(runs, options.rounds)
     show("in memory", found, max(list(found)[:2], key=lambda name: np.median(found[name])))
-
-    zarr.create_array(folder / "in.zarr", data=image, chunks=(64,) * 3, dimension_names="zyx")
-    segment = partial(sd.segment, folder / "in.zarr", renormalise=False, overwrite=True)
-    runs = {
-        name: (partial(segment, made[name], folder / f"{name}.zarr"), image.size)
-        for name in ("mlp", "multiscale")
-    }
-    show("zarr to zarr", rates(runs, options.rounds), "mlp")
+    best = max(peak() for _ in range(20))
+    for name in "multiscale", "deep":
+        cost = made[name].classifier.architecture(made[name].features).multiply_adds()
+        share = spread(found[name] * 1e8 * cost / best, ".0f")
+        print(f"{name}: {cost} multiply-adds a voxel, at {share}% of {best / 1e9:.0f} G a second")
 
 
 if __name__ == "__main__":

@@ -4,19 +4,17 @@ import time
 from contextlib import ExitStack
 from unittest.mock import patch
 
-from sepdask.engine.pyramid import _Halving
+from sepdask.engine.pyramid import _Downsampler
 from sepdask.io.image.image import Image
 from sepdask.io.output.arrays import OutputArray
 from sepdask.io.output.record import Record
 from sepdask.jobs.segment.task import SegmentTask
-from sepdask.kernels.separable.workspace import Workspace
 
 _PARTS = {
     "read": [(Image, "read")],
-    "filter": [(Workspace, "run")],
-    "classify": [(SegmentTask, "compute")],
+    "compute": [(SegmentTask, "compute")],
     "write": [(OutputArray, "encode"), (Record, "commit")],
-    "pyramids": [(_Halving, "_halved")],
+    "pyramids": [(_Downsampler, "_downsampled")],
 }
 
 
@@ -45,18 +43,4 @@ def seconds_by_part(job):
     if idle := [part for part, times in spent.items() if not times]:
         raise SystemExit(f"No time was seen in: {', '.join(idle)}.")
     seconds = {part: sum(times) for part, times in spent.items()}
-    seconds["classify"] -= seconds["filter"]  # which it calls
     return seconds | {"other": total - sum(seconds.values())}
-
-
-def without_computing(job):
-    """Reads every block, and writes the first shard's results for each one of that shape."""
-    known, results = {}, SegmentTask.compute
-
-    def repeated(self, piece):
-        if piece.region.shape not in known:
-            known[piece.region.shape] = results(self, piece)
-        return known[piece.region.shape]
-
-    with patch.object(SegmentTask, "compute", repeated):
-        job()

@@ -1,6 +1,6 @@
 """The curve that a network's input passes through: linear near 0, then a fourth root.
 
-It brings faint and bright objects closer, and takes only square roots, which every CPU rounds alike.
+It brings faint and bright objects closer. It takes only square roots, which all CPUs round alike.
 """
 
 from __future__ import annotations
@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from numba.core import cgutils
 from llvmlite import ir
+from numba.core import cgutils
 
 from sepdask.kernels.codegen.vector import Emitter, Value
 from sepdask.kernels.network.tensors import constant
@@ -38,7 +38,9 @@ def compress(e: Emitter, values: Value, before: Value, after: Value) -> Value:
 
     def call(name: str, *arguments: Value) -> Value:
         kind = ir.FunctionType(one.type, [one.type] * len(arguments))
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{e.lanes}f32")
+        function = cgutils.get_or_insert_function(
+            builder.module, kind, f"llvm.{name}.v{e.lanes}f32"
+        )
         return builder.call(function, arguments)
 
     root = call("sqrt", call("sqrt", builder.fadd(builder.fmul(call("fabs", values), before), one)))

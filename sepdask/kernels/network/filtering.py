@@ -123,9 +123,7 @@ class RowFilter:
     def _in_pairs(self, rows: list[Value], ring: list[Value], first: Value, end: Value) -> None:
         """The same sums, for two voxels in each vector."""
         e, filters = Emitter(self.e.builder), self.filters
-        along_z, along_y, along_x = (
-            [twice(e, tap) for tap in taps] for taps in self._taps(0)
-        )
+        along_z, along_y, along_x = ([twice(e, tap) for tap in taps] for taps in self._taps(0))
         earlier = [e.accumulator(e.zero) for _ in range(filters.reach[2])]
 
         def load_at_edge(row: Value, x: Value) -> Value:

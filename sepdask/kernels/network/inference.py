@@ -1,8 +1,8 @@
 """Applies a network to a region of an image.
 
 One program streams through the region and its wide halo, plane by plane: down from the image, and
-up again to the screened scale. It keeps only rings, so memory does not grow with the depth. A second
-program then runs the finer scales, in small tiles, and only where they are needed. In 3D it
+up again to the screened scale. It keeps only rings, so memory does not grow with the depth. A
+second program then runs the finer scales, in small tiles, and only where they are needed. In 3D it
 computes their encoders again, which is quicker than storing them. In 2D, the planes are the rows.
 """
 
@@ -25,7 +25,7 @@ from sepdask.kernels.network.forward import Forward, Pipeline
 from sepdask.kernels.network.mixing import Mixing
 from sepdask.kernels.network.packing import PackedParameters
 from sepdask.kernels.network.program import Boxes, Program, rescaled
-from sepdask.kernels.network.tensors import GROUP, Tensor, aligned_zeros, padded
+from sepdask.kernels.network.tensors import Tensor, aligned_zeros, padded
 from sepdask.kernels.network.tiles import cover, fill_others
 
 # Wide enough to share the cost of a tile's halo, and narrow enough to stay in the second cache.
@@ -40,7 +40,8 @@ _ONE = (1, 1, 1)
 class Screen(NamedTuple):
     """Tells from the inputs of `Architecture.screened_stage` which cells may hold anything.
 
-    A cell where ``inputs @ weights[:-1] + weights[-1]`` is negative gets the outputs ``fill``.
+    Each row of ``weights`` ends with a bias, and gives a score. A cell with only negative
+    scores gets the outputs ``fill``.
     """
 
     weights: np.ndarray
@@ -176,9 +177,10 @@ class _Evaluation:
         fine.steps.append(write_planar(self._out, values, mixed_by))
 
     def _score(self, coarse: Forward, inputs: Tensor, screen: Screen) -> Tensor:
-        self._weights = aligned_zeros((inputs.width + 1) * GROUP).reshape(-1, GROUP)
-        self._weights[[*range(len(screen.weights) - 1), -1], 0] = screen.weights
-        pipeline = Pipeline(Filters(inputs.width), Mixing(padded(1)))
+        (n_scores, length), width = screen.weights.shape, padded(len(screen.weights))
+        self._weights = aligned_zeros((inputs.width + 1) * width).reshape(-1, width)
+        self._weights[[*range(length - 1), -1], :n_scores] = screen.weights.T
+        pipeline = Pipeline(Filters(inputs.width), Mixing(width))
         return coarse.step(pipeline, inputs, None, addresses=(self._weights.ctypes.data, 0, 0))
 
     def _largest_boxes(self, wanted: Region, image: Shape | None) -> tuple[Boxes, Boxes]:
@@ -239,9 +241,10 @@ class _Evaluation:
         return np.ascontiguousarray(keep)
 
     def _may_hold(self, cells: Region, corner: np.ndarray) -> np.ndarray:
-        assert self._scores is not None and self._scores.array is not None
+        assert self._screen and self._scores and self._scores.array is not None
         ring, (_, y, x) = self._scores.array, cells.shifted(-corner).slices
-        return ring[np.arange(cells.start[0], cells.stop[0]) % len(ring), y, x, 0] >= 0
+        planes = np.arange(cells.start[0], cells.stop[0]) % len(ring)
+        return ~(ring[planes, y, x, : len(self._screen.weights)] < 0).all(axis=-1)
 
     def _outputs(self, band: Region, needed: np.ndarray, whole: Boxes, image: Shape) -> np.ndarray:
         values = np.empty((self._out.width, *band.shape), np.float32)

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from sepdask.geometry import Shape
 from sepdask.kernels.codegen.vector import Emitter, Value
-from sepdask.kernels.network.tensors import View, cell_of, constant, for_width, holds_pairs, least, twice
+from sepdask.kernels.network.tensors import (
+    View,
+    cell_of,
+    constant,
+    for_width,
+    holds_pairs,
+    least,
+    twice,
+)
 
 
 def coarse_row(coarse: View, factors: Shape, z: Value, y: Value) -> Value:

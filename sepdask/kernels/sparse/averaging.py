@@ -10,8 +10,6 @@ import numpy as np
 
 from sepdask.kernels.codegen.jit import kernel
 
-_LINE = 16  # floats in a cache line
-
 
 @kernel
 def cut_patches(
@@ -48,19 +46,6 @@ def cut_patches(
                 row = values[z + i, y + j, x:]
                 for k in range(width):
                     patches[n, i, j, k] = (row[k] - mean) * scale if row[k] == row[k] else 0.0
-
-
-@kernel
-def centred_correlations(
-    responses: np.ndarray, places: np.ndarray, means: np.ndarray, sums: np.ndarray, out: np.ndarray
-) -> None:
-    """``out[n, a] = responses[a, places[n]] - means[n] * sums[a]``, a cache line at a time."""
-    for first in range(0, len(sums), _LINE):
-        rows, own = responses[first : first + _LINE], sums[first : first + _LINE]
-        for n in range(len(places)):
-            place, mean, line = np.uint64(places[n]), means[n], out[n, first:]
-            for atom in range(len(own)):
-                line[atom] = rows[atom, place] - mean * own[atom]
 
 
 @kernel

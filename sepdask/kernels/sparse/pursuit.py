@@ -42,6 +42,19 @@ class Space(NamedTuple):
     weights: Rows  # direction = atom + weights @ earlier directions
 
 
+class Responses(NamedTuple):
+    """Patch i's products with the atoms, as ``values[:, places[i]] @ weights - means[i] * sums``.
+
+    ``values`` (filters, places) and ``weights`` are float32, and the latter has `padded_rows`.
+    """
+
+    values: np.ndarray
+    places: np.ndarray
+    weights: np.ndarray
+    means: np.ndarray
+    sums: np.ndarray
+
+
 @kernel
 def gram_matrix(tables: Tables) -> None:
     """Fill ``tables.gram`` for dense atoms, whose rows are padded to whole groups."""
@@ -64,7 +77,7 @@ def pursue(
     space: Space,
     patches: Rows,
     n_patches: int,
-    correlations: Rows,
+    responses: Responses,
     sparsity: int,
     error: float,
     approximations: Rows,
@@ -74,11 +87,13 @@ def pursue(
 ) -> int:
     """Write ``approximations``, or if that has address 0, the codes. Both start as zeros.
 
-    Returns a patch whose energy or correlations are not finite, or -1.
+    ``responses`` are used if they have any filters. Returns a patch whose energy or products
+    are not finite, or -1.
     """
     n_values, n_atoms = tables.factors.n_values, tables.factors.n_atoms
     residuals, products, columns = space.residuals, space.products, tables.columns[2]
     queue = np.empty(BATCH, np.int64)
+    gathered = np.zeros((BATCH, len(responses.values)), np.float32)
     patch = filled = 0
     while patch < n_patches:
         queued = 0
@@ -92,10 +107,10 @@ def pursue(
                 queue[queued] = patch
                 queued += 1
             patch += 1
-        if tables.gram.address and correlations.address:
+        if tables.gram.address and len(responses.values):
+            _recombine(responses, queue[:queued], gathered, products)
             for slot in range(queued):
                 row = row_at(products, slot)
-                copy_floats(row_at(correlations, queue[slot]), row, n_atoms)
                 if not abs(read(row, largest(row, n_atoms))) < np.inf:
                     return queue[slot]
         elif tables.gram.address:
@@ -121,6 +136,23 @@ def pursue(
                 counts[queue[slot]] = count
                 filled += count
     return -1
+
+
+@helper
+def _recombine(given: Responses, patches: np.ndarray, gathered: np.ndarray, out: Rows) -> None:
+    """Only the few responses are regrouped by patch, and only for patches that need coding."""
+    values, weights, sums, count = given.values, given.weights, given.sums, len(patches)
+    for k in range(len(values)):
+        for slot in range(count):
+            gathered[slot, k] = values[k, np.uint64(given.places[patches[slot]])]
+    left, right = np.int64(gathered.ctypes.data), np.int64(weights.ctypes.data)
+    multiply(
+        out.address, left, gathered.strides[0], count, right, out.pitch, len(values), len(sums)
+    )
+    for slot in range(count):
+        row, mean = row_at(out, slot), given.means[patches[slot]]
+        for atom in range(len(sums)):
+            write(row, atom, np.float32(read(row, atom) - mean * sums[atom]))
 
 
 @helper

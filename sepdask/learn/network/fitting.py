@@ -226,7 +226,9 @@ def _continued(
     if n_logits == 1:
         logits = np.hstack([logits[:, 1:2] - logits[:, :1], logits[:, 2:]])
     stages = (*classifier.stages[:-1], replace(last, weights=logits[:-1], biases=logits[-1]))
-    classifier = replace(classifier, stages=stages, prior_shifts=(), extra_outputs=extra, screen=None)
+    classifier = replace(
+        classifier, stages=stages, prior_shifts=(), extra_outputs=extra, screen=None
+    )
     return classifier.architecture(model.features), classifier.parameters(model.features)
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from sepdask.errors import InputError
 from sepdask.filters.archive import Archive, frozen_array
 from sepdask.geometry import Region
-from sepdask.kernels.classify.trees import NEVER_PASSED, average_leaves, offsets_of, to_ordered
+from sepdask.kernels.classify.trees import average_leaves, paired_nodes
 from sepdask.models.classifiers.projection import Projection
 from sepdask.models.features import Features
 
 LEAF = -1
-_MAX_FEATURES = 2**24
+_MAX_FEATURES = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +91,7 @@ class Trees:
         if len(features) < self.n_features:
             raise ValueError(f"the trees read {self.n_features} features, not {len(features)}")
         out = np.empty((len(self.values), features.shape[1]), np.float32)
-        starts = np.append(0, np.cumsum(self.sizes))
-        average_leaves(self._nodes, starts, self.values, np.ascontiguousarray(features), out)
+        average_leaves(self._nodes, len(self.sizes), np.ascontiguousarray(features), out)
         return out
 
     def _places(self) -> np.ndarray:
@@ -102,11 +101,9 @@ class Trees:
 
     @cached_property
     def _nodes(self) -> np.ndarray:
-        is_leaf, limits = self.child == LEAF, np.empty(len(self.child), np.uint32)
-        to_ordered(self.threshold, limits)
-        limits[is_leaf] = NEVER_PASSED
-        children = np.where(is_leaf, self._places(), self.child).astype(np.uint32)
-        return np.stack([limits, offsets_of(self.feature), children])
+        roots = np.cumsum(self.sizes) - self.sizes
+        child = np.where(self.child == LEAF, LEAF, self.child + np.repeat(roots, self.sizes))
+        return paired_nodes(roots, child, self.feature, self.threshold, self.values)
 
 
 @dataclass(frozen=True, eq=False)

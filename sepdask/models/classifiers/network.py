@@ -105,9 +105,10 @@ class NetworkClassifier:
         ):
             raise InputError("the classifier's stages do not fit one another")
         if self.screen is not None:
-            object.__setattr__(self, "screen", frozen_array("the screen", self.screen, ndim=1))
+            object.__setattr__(self, "screen", frozen_array("the screen", self.screen, ndim=2))
             network = Architecture(1, 1, tuple(shapes), self.pooling)
-            if not self.pooling or len(self.screen) != network.n_inputs(network.screened_stage) + 1:
+            shape = max(self.n_outputs - 1, 1), network.n_inputs(network.screened_stage) + 1
+            if not self.pooling or self.screen.shape != shape:
                 raise InputError("the classifier's screen does not fit its stages")
 
     @classmethod

@@ -15,10 +15,13 @@ from numpy.typing import ArrayLike
 from sepdask.errors import InputError, whole_number
 from sepdask.geometry import Shape
 from sepdask.kernels.sparse.factors import Factors, Rows, search_space, three_factors, transposed
-from sepdask.kernels.sparse.pursuit import BATCH, Space, Tables, gram_matrix, pursue
+from sepdask.kernels.sparse.pursuit import BATCH, Responses, Space, Tables, gram_matrix, pursue
 from sepdask.kernels.sparse.rows import PRODUCT_ROWS, padded_rows
 
 _ABSENT = Rows(0, 0)
+_NO_RESPONSES = Responses(
+    np.zeros((0, 0), "f4"), np.zeros(0, np.int64), np.zeros((0, 0), "f4"), np.zeros(0), np.zeros(0)
+)
 _ENTRIES = 2**18  # the most coefficients that one call of the kernel may write
 
 
@@ -96,22 +99,21 @@ class Coder:
         *,
         error: float | None,
         sparsity: int | None = None,
-        correlations: ArrayLike | None = None,
+        responses: Responses = _NO_RESPONSES,
     ) -> np.ndarray:
         """The decoded codes of ``patches``, to within rounding, without forming the codes.
 
-        ``correlations`` (n, N) are the patches' products with the atoms, if the caller has them.
+        ``responses`` give the patches' products with the atoms, if the caller has them.
         A dictionary that is too large for a Gram matrix has no use for them.
         """
         limit, error = self._stopping_rule(sparsity, error)
-        rows, given = self._rows(patches), _ABSENT
-        if correlations is not None:
-            products = np.ascontiguousarray(correlations, np.float32)
-            if products.shape != (shape := (len(rows), self._tables.factors.n_atoms)):
-                raise InputError(f"correlations has shape {products.shape}, but must be {shape}.")
-            given = Rows.of(products)
+        rows, n_atoms = self._rows(patches), self._tables.factors.n_atoms
+        expected = len(rows), n_atoms, (len(responses.values), padded_rows(0, n_atoms).shape[1])
+        found = len(responses.places), len(responses.sums), responses.weights.shape
+        if len(responses.values) and found != expected:  # the kernel would read past them
+            raise ValueError(f"the responses have the sizes {found}, not {expected}")
         result = np.zeros(rows.shape, np.float32)
-        self._pursue(rows, slice(0, len(rows)), limit, error, given=given, target=Rows.of(result))
+        self._pursue(rows, slice(0, len(rows)), limit, error, responses, target=Rows.of(result))
         return result.reshape(len(rows), *self.size)
 
     def _pursue(
@@ -120,8 +122,8 @@ class Coder:
         part: slice,
         limit: int,
         error: float,
+        given: Responses = _NO_RESPONSES,
         *,
-        given: Rows = _ABSENT,
         target: Rows = _ABSENT,
         counts: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,9 @@ from sepdask.filters.banks import SeparableBank
 from sepdask.filters.convolution import program_for
 from sepdask.geometry import Grid, Region, Shape, round_up
 from sepdask.kernels.separable.workspace import Workspace
-from sepdask.kernels.sparse.averaging import add_patches, centred_correlations, cut_patches
+from sepdask.kernels.sparse.averaging import add_patches, cut_patches
+from sepdask.kernels.sparse.factors import transposed
+from sepdask.kernels.sparse.pursuit import Responses
 from sepdask.models.denoising.dictionaries import AnyDictionary, Dictionary
 from sepdask.models.denoising.patches import PatchGrid, as_volume, corners_of
 
@@ -100,7 +102,8 @@ class FilteringCoder(PatchCoder):
         self._sums = np.array([math.fsum(atom.flat) for atom in atoms])
         # The kernel convolves, and flipping the factors makes that a correlation.
         flipped = [factor[:, ::-1] for factor in bank.factors]
-        self._program = program_for([SeparableBank(flipped, weights[used] / norms[used, None])])
+        self._program = program_for([SeparableBank(flipped)])
+        self._weights = transposed(weights[used] / norms[used, None])
 
     def _approximate(
         self,
@@ -110,28 +113,28 @@ class FilteringCoder(PatchCoder):
         means: np.ndarray,
         whole: np.ndarray,
     ) -> np.ndarray:
-        correlations = self._correlations(values, corners, means)
+        responses, places = self._responses(values, corners)
         code = partial(self._coder.approximate, error=self._error, sparsity=self._rank)
-        direct = ~whole | (np.abs(means) > _HIGHEST_FILTERED)
-        correlations[direct] = 0
-        coded = code(patches, correlations=correlations)
-        if direct.any():
-            coded[direct] = code(patches[direct])
+
+        def by_filters(which: slice | np.ndarray) -> np.ndarray:
+            given = Responses(responses, places[which], self._weights, means[which], self._sums)
+            return code(patches[which], responses=given)
+
+        if not (direct := ~whole | (np.abs(means) > _HIGHEST_FILTERED)).any():
+            return by_filters(slice(None))
+        coded = np.empty_like(patches)
+        coded[~direct], coded[direct] = by_filters(~direct), code(patches[direct])
         return coded
 
-    def _correlations(
-        self, values: np.ndarray, corners: np.ndarray, means: np.ndarray
-    ) -> np.ndarray:
+    def _responses(self, values: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each filter's flat responses, and the patches' places in them."""
         box = Region(tuple(corners[0].tolist()), tuple((corners[-1] + 1).tolist()))
         context = Region(box.start, tuple((corners[-1] + self.size).tolist()))
-        # An odd number of cache lines for each atom, so that they do not compete for cache sets.
-        responses = np.empty((len(self._sums), round_up(box.size, 32) + 16), np.float32)
+        # An odd number of cache lines for each filter, so that they do not compete for cache sets.
+        responses = np.empty((len(self._weights), round_up(box.size, 32) + 16), np.float32)
         by_place = responses[:, : box.size].reshape(len(responses), *box.shape)
         Workspace(self._program, box.shape).run(values[None], context, by_place)
-        places = np.ravel_multi_index(tuple((corners - corners[0]).T), box.shape)
-        out = np.empty((len(corners), len(self._sums)), np.float32)
-        centred_correlations(responses, places, means, self._sums, out)
-        return out
+        return responses, np.ravel_multi_index(tuple((corners - corners[0]).T), box.shape)
 
 
 def patch_coder(atoms: Atoms) -> PatchCoder:

@@ -72,8 +72,10 @@ def test_equals_the_oracle(make, shape, size, stride):
 def test_a_bank_codes_from_its_filters_responses(monkeypatch):
     noisy = scene((20, 20))[1]
     right = sd.denoise(noisy, sigma=5, dictionary=bank((4, 4)))
-    filtered = FilteringCoder._correlations
-    monkeypatch.setattr(FilteringCoder, "_correlations", lambda *a: filtered(*a)[:, ::-1])
+    filtered = FilteringCoder._responses
+    monkeypatch.setattr(
+        FilteringCoder, "_responses", lambda *a: (filtered(*a)[0][::-1].copy(), filtered(*a)[1])
+    )
     assert np.abs(sd.denoise(noisy, sigma=5, dictionary=bank((4, 4))) - right).max() > 1
 
 

@@ -149,3 +149,30 @@ def test_refusals_name_the_cause():
     ]:
         with pytest.raises(sd.InputError, match=cause):
             sd.separate_network(network, **({"rank": 2} | options))
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("size", "options", "shape"),
+    [
+        ((5, 4), {}, (50, 3, 9, 11)),
+        ((3, 5), {"padding": (2, 1), "dilation": (2, 1), "bias": False}, (1, 3, 17, 40)),
+        ((3, 1, 2), {"padding": "same", "padding_mode": "reflect"}, (3, 3, 4, 5, 6)),
+        ((3, 3), {"stride": 2}, (2, 3, 9, 9)),
+        ((3, 3), {}, (3, 9, 9)),
+    ],
+)
+def test_compiled_layers_equal_pytorchs_and_still_train(size, options, shape):
+    torch.manual_seed(0)
+    layer = planted((nn.Conv2d, nn.Conv3d)[len(size) - 2](3, 7, size, **options), 2)
+    plain, compiled = (sd.separate_network(layer, rank=2, compiled=c) for c in (False, True))
+    images = torch.randn(shape)
+    compiled(images).sum().backward()
+    assert compiled.mix.weight.grad.any()
+    with torch.no_grad():
+        for network in plain, compiled:
+            network.x.weight *= 2  # later training must not be missed
+        assert relative_error(compiled(images), plain(images)) < 1e-6
+        if len(shape) == len(size) + 2 and "stride" not in options:
+            compiled.mix.register_forward_hook(lambda *_: pytest.fail("PyTorch ran it"))
+            assert compiled(images).is_contiguous()

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from sepdask.geometry import Region
 from sepdask.kernels.network import inference
+from sepdask.kernels.network.compression import compressed
 from tests.kernels.network.reference import random_network, reference
 
 
@@ -45,3 +48,20 @@ def test_any_region_in_any_tiles_has_the_bits_of_the_whole(shape, n_scales, monk
         spoilt[:, *near] = image[:, *near]
         found = outputs(network, parameters, spoilt, wanted)
         np.testing.assert_array_equal(found, whole[:, *wanted.slices])
+
+
+@pytest.mark.parametrize("shape", [(37, 50), (9, 14, 43)])
+def test_knees_compress_as_the_formula_says_and_alike_in_training(shape):
+    rng, knees = np.random.default_rng(0), np.array([0.1, 2.0])
+    plain, parameters = random_network(rng, len(shape), 2)
+    network = replace(plain, knees=tuple(knees.tolist()))
+    image = rng.normal(0, 5, (2, *shape)).astype(np.float32)
+
+    def curve(values):
+        return np.sign(values) * ((1 + np.abs(values.T) / knees) ** 0.25 - 1).T
+
+    by_formula = curve(image) * 1.5 / curve(np.full_like(image, 1.5))
+    np.testing.assert_allclose(compressed(image, network.knees), by_formula, atol=1e-5)
+    found = outputs(network, parameters, image, Region.whole(shape))
+    expected = outputs(plain, parameters, compressed(image, network.knees), Region.whole(shape))
+    np.testing.assert_array_equal(found, expected)

@@ -56,6 +56,28 @@ def test_tiles_blocks_chunks_masks_and_regions_never_show(case, tmp_path, monkey
     np.testing.assert_array_equal(zarr.open(tmp_path / "part/0")[0], whole[1][box])
 
 
+def test_a_screen_skips_whole_cells_from_the_origin_whatever_the_blocks(case, tmp_path):
+    model, image = case
+    whole, stages = model.predict_proba(image)[1], model.classifier.architecture(model.features)
+    weights = np.random.default_rng(0).normal(size=stages.n_inputs(stages.screened_stage) + 1)
+    low, high = -1e3, 1e3
+    for _ in range(30):  # a bias at which about half is skipped
+        weights[-1] = (low + high) / 2
+        screened = replace(model, classifier=replace(model.classifier, screen=weights[None]))
+        is_kept = (found := screened.predict_proba(image)[1]) > 1e-30
+        if 0.2 < is_kept.mean() < 0.8:
+            break
+        low, high = (weights[-1], high) if is_kept.mean() < 0.5 else (low, weights[-1])
+    assert 0.2 < is_kept.mean() < 0.8
+    np.testing.assert_array_equal(found[is_kept], whole[is_kept])
+    cell = stages.cell(stages.screened_scale)
+    firsts = np.ix_(*(np.arange(n) // c * c for n, c in zip(whole.shape, cell, strict=True)))
+    np.testing.assert_array_equal(is_kept, is_kept[firsts])
+    options = {"axes": "c" + model.axes, "probabilities": "float32"}
+    sd.segment(image, screened, tmp_path / "out", shard=25, block=50, **options)
+    np.testing.assert_array_equal(zarr.open(tmp_path / "out/0")[0], found)
+
+
 def test_extra_outputs_follow_the_probabilities_and_change_none(make_model, tmp_path):
     plain = with_network(make_model("yx"))
     *stages, last = plain.classifier.stages

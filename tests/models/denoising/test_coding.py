@@ -11,6 +11,8 @@ from scipy.sparse import csr_array
 from sklearn.linear_model import orthogonal_mp
 
 import sepdask as sd
+from sepdask.kernels.sparse.factors import transposed
+from sepdask.kernels.sparse.pursuit import Responses
 from sepdask.models.denoising import coding, dictionaries
 
 METHODS = ["ksvd", "rank1", "kronecker"]
@@ -20,6 +22,16 @@ METHODS = ["ksvd", "rank1", "kronecker"]
 def path(request, monkeypatch):
     if request.param == "factored":
         monkeypatch.setattr(dictionaries, "GRAM_ATOMS", 0)
+
+
+def as_responses(products):
+    """Mixed, shifted and shuffled, so that every part of the recombination counts."""
+    products, rng = np.asarray(products, float), np.random.default_rng(0)
+    (n, n_atoms), order = products.shape, rng.permutation(len(products))
+    weights, means, sums = np.roll(np.eye(n_atoms), 1, 0) / 2, rng.random(n), np.ones(n_atoms) / 8
+    values = np.empty((n_atoms, n), np.float32)
+    values[:, order] = 4 * weights @ (products + np.outer(means, sums)).T
+    return Responses(values, order, transposed(weights.T), means, sums)
 
 
 def random_dictionary(method, size, counts, rng):
@@ -67,8 +79,8 @@ def test_codes_match_scikit_learn(path, method, size, counts, by_error):
     np.testing.assert_allclose(weights_of(codes, dictionary), expected, atol=2e-5)
     np.testing.assert_allclose(flat(dictionary.decode(codes)), expected @ atoms, atol=2e-6)
     products = flat(patches) @ atoms.T
-    for correlations in None, products:
-        arguments = {"error": None, "correlations": correlations} | ours
+    for known in {}, {"responses": as_responses(products)}:
+        arguments = {"error": None} | known | ours
         result = dictionary.coder().approximate(patches, **arguments)
         np.testing.assert_allclose(flat(result), expected @ atoms, atol=2e-6)
 
@@ -160,7 +172,8 @@ def test_a_patch_has_the_same_bits_in_any_batch_thread_or_copy(path, method, mon
 
 def test_given_correlations_are_what_chooses_the_atom():
     coder = sd.Dictionary(np.eye(4).reshape(4, 2, 2)).coder()
-    result = coder.approximate([[[4, 3], [2, 1]]], error=0, sparsity=1, correlations=[[0, 0, 2, 0]])
+    given = as_responses([[0, 0, 2, 0]])
+    result = coder.approximate([[[4, 3], [2, 1]]], error=0, sparsity=1, responses=given)
     assert result.tolist() == [[[0, 0], [2, 0]]]
 
 
@@ -189,8 +202,7 @@ def test_large_dictionaries_are_never_written_out(method, counts):
         (np.ones((2, 8, 8), complex), {}, "real numbers"),
         ([np.ones((8, 8)), np.full((8, 8), np.nan)], {}, "Patch 1 holds NaN"),
         (np.full((1, 8, 8), 1e30), {}, "overflow"),
-        (np.ones((2, 8, 8)), {"correlations": np.ones((2, 255))}, r"must be \(2, 256\)"),
-        (np.ones((2, 8, 8)), {"correlations": np.full((2, 256), np.nan)}, "NaN"),
+        (np.ones((2, 8, 8)), {"responses": as_responses(np.full((2, 256), np.nan))}, "NaN"),
     ],
 )
 def test_bad_arguments_are_refused(patches, arguments, cause):
@@ -201,7 +213,7 @@ def test_bad_arguments_are_refused(patches, arguments, cause):
 def test_a_refused_patch_does_not_spoil_the_next_call():
     rng = np.random.default_rng(0)
     dictionary, patches = random_dictionary("ksvd", (3, 3), (20,), rng), rng.random((3, 3, 3))
-    arguments = {"error": 0.1, "correlations": flat(patches) @ flat(dictionary.atoms).T}
+    arguments = {"error": 0.1, "responses": as_responses(flat(patches) @ flat(dictionary.atoms).T)}
     coder = dictionary.coder()
     expected = coder.approximate(patches, **arguments)
     with pytest.raises(sd.InputError):
