@@ -147,7 +147,7 @@ PRESETS = {
         step_voxels=32 * 48 * 48,
         learning_rate=4e-3,
         steps_per_root=6,
-        max_steps=24_000,
+        max_steps=16_000,
     ),
 }
 

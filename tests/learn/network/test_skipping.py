@@ -24,7 +24,7 @@ def discs(seed, shape):
 def model(request):
     image, labels = discs(0, (192, 192))
     labels = VALUES[labels * (labels < request.param)]
-    return sd.train(image, labels, background=5, steps=150, replicas=1, zero="background")
+    return sd.train(image, labels, background=5, steps=300, replicas=1, zero="background")
 
 
 def segmented(image, model, out, **options):
