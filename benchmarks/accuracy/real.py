@@ -26,7 +26,6 @@ CLASSIFIERS = (*NETWORKS, "mlp")
 METHODS = ("threshold", "ilastik", *CLASSIFIERS, "unet")
 COUNTED = ("bbbc050", "dsb2018", "delivr")  # whose objects a user would count
 SCORED_FOR_AUC = 5_000_000
-SKIPPED = 1e-34  # about the least probability that a network gives
 
 
 def as_arrays(split):
@@ -135,7 +134,7 @@ def main():
                 note = f"held-out F1 {fitted.held_out.f1:.3f}"
             if method in NETWORKS and fitted.classifier.screen is not None:
                 f1, _, auc = scores_of(by_sepdask(fitted, test, skip_background=False), test)
-                skipped = np.mean([(scores < SKIPPED).mean() for scores, _ in results])
+                skipped = np.mean([(scores == 0).mean() for scores, _ in results])
                 note += f"; {skipped:.0%} skipped, without which F1 {f1:.4f} and AUC {auc:.4f}"
             if name == "lucchi" and method in CLASSIFIERS and not options.validate:
                 note += f"; IoU at 5 nm {full_size_iou(results[0][0], fitted.threshold):.3f}"

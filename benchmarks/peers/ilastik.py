@@ -29,7 +29,8 @@ class ForestPeer(NamedTuple):
         """On even samples of both classes, with the best threshold for the out-of-bag votes."""
         rng, parts = np.random.default_rng(0), []
         for index, (image, truth) in enumerate(zip(images, labels, strict=True)):
-            values, truth = features(image, channel_axis), np.ravel(truth) != 0
+            # One scale at a time, as each takes several gigabytes of a large stack.
+            values, truth = features(image, channel_axis, threads=1), np.ravel(truth) != 0
             inside = True if masks is None else np.ravel(masks[index]) != 0
             for kind in (False, True):
                 every = np.flatnonzero((truth == kind) & inside)
@@ -37,6 +38,7 @@ class ForestPeer(NamedTuple):
                 parts.append(
                     (values[some], truth[some], np.full(len(some), len(every) / len(some)))
                 )
+            del values
         values, truth, weights = map(np.concatenate, zip(*parts, strict=True))
         forest = RandomForestClassifier(100, oob_score=True, n_jobs=-1, random_state=0)
         votes = forest.fit(values, truth).oob_decision_function_[:, 1]

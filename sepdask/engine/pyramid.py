@@ -169,7 +169,7 @@ class _Downsampler:
                 here = [slice(a // f - first, -(-b // f) - first) for a, b, f, first in spans]
                 for channel, rule in enumerate(self.rules[which]):
                     if (values := chunks.values(channel, piece)) is not None:
-                        copy_box(rule(values, self.factors), result[channel, *here])
+                        copy_box(rule(values, self.factors), result[channel][*here])
             del files, chunks, values  # or they would be held while the next are read
         return result
 

@@ -10,7 +10,7 @@ def copy_box(source: np.ndarray, target: np.ndarray) -> None:
     is_alike = source.dtype == target.dtype and source.shape == target.shape
     if is_alike and source.size and source.strides[-1] == target.strides[-1] == source.itemsize:
         row_bytes = source.shape[-1] * source.itemsize
-        if row_bytes < _LONG_ROW and _is_in_large_volume(source, target):
+        if row_bytes < _LONG_ROW and target.flags.writeable and _is_in_large_volume(source, target):
             from sepdask.kernels.rows import copy_rows  # small reads should not wait for numba
 
             copy_rows(*(array.reshape(array.shape[-3:]) for array in (source, target)))

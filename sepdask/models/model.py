@@ -157,6 +157,7 @@ class Model:
         channels = listed(self.channels, dict(enumerate(self.channel_names or ())))
         optional = {
             "downsampled by": " × ".join(f"{v:.4g}" for v in self.downsampling or ()),
+            "skips": "sure background" if self.least_threshold else "",
             "on held-out labels": str(self.held_out or ""),
         }
         return {
@@ -187,6 +188,11 @@ class Model:
     def has_separation(self) -> bool:
         """Whether the network has learned what separates touching objects."""
         return SEPARATION in getattr(self.classifier, "extra_outputs", ())
+
+    @property
+    def least_threshold(self) -> float:
+        """The lowest at which skipping background is safe, or 0 if nothing is skipped."""
+        return 0.0 if getattr(self.classifier, "screen", None) is None else self.threshold / 2
 
     def without_skipping(self) -> Model:
         """This model, computing every scale even where the coarser ones are sure of background."""

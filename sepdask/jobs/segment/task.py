@@ -48,9 +48,6 @@ def prepare(spec: Segment) -> PreparedJob[JobReport]:
 def segment_task(spec: Segment, *, adapts: bool = True, resamples: bool = True) -> SegmentationTask:
     """What the job computes in each block. The viewer's preview runs it too, with no output."""
     model = load_model(spec.model)
-    # Skipping is safe only for about the threshold that it was fitted for.
-    if not spec.skip_background or (spec.threshold or 1) < model.threshold / 2:
-        model = model.without_skipping()
     declared = as_image(spec.image, axes=spec.axes, level=spec.level)
     image = as_image(declared, voxel_size=spec.voxel_size)
     channels = input_channels(model, image, spec.channel)
@@ -67,6 +64,9 @@ def segment_task(spec: Segment, *, adapts: bool = True, resamples: bool = True) 
     }
     settings: dict[str, Any] = {"model": model.fingerprint(), "probabilities": spec.probabilities}
     settings |= {name: value for name, value in chosen.items() if value}
+    is_low = (spec.threshold or 1) < model.least_threshold
+    if model.least_threshold and (is_low or not spec.skip_background):
+        model, settings["skip_background"] = model.without_skipping(), False
     if spec.renormalise or (adapts and spec.renormalise is not None):
         settings["renormalise"] = spec.renormalise
     given = None if spec.channel is None else channels
@@ -141,7 +141,9 @@ class SegmentTask(SegmentationTask):
         return self.settings
 
     def notes(self) -> dict[str, Any]:
-        return super().notes() | (self.adaptation.notes() if self.adaptation else {})
+        least = self.model.least_threshold
+        notes = super().notes() | ({"least_threshold": least} if least else {})
+        return notes | (self.adaptation.notes() if self.adaptation else {})
 
     def parameters(self) -> Model:
         return self.model
@@ -149,7 +151,7 @@ class SegmentTask(SegmentationTask):
     def memory(self, usual: MemoryModel) -> MemoryModel:
         if isinstance(classifier := self.model.classifier, NetworkClassifier):
             network = classifier.architecture(self.model.features)
-            usual = replace(usual, working_bytes=partial(working_memory, network))
+            usual = replace(usual, working_bytes=partial(working_memory, network, self.image.dtype))
         return replace(usual, read_bytes=usual.read_bytes + self.skip_nan * _NAN_BYTES)
 
     @property

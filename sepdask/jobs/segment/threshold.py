@@ -1,5 +1,6 @@
 """Labels stored probabilities at a threshold, without filtering again."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -30,6 +31,12 @@ def prepare(spec: Threshold) -> PreparedJob[JobReport]:
             "level. Give the folder that the job wrote, or segment the image again with "
             "--threshold (threshold=)."
         )
+    if spec.threshold < (least := legend.get("least_threshold", 0)):
+        raise InputError(
+            f"{whole.name} lacks the faintest probabilities, as its sure background was skipped, "
+            f"so the threshold must be at least {math.ceil(1000 * least) / 1000}. For a lower one, "
+            "segment the image again with --threshold (threshold=), or with --no-skip-background."
+        )
     labels, separation = None, find_separation(whole.stored)
     if is_segmentation:
         found = find_labels(whole, None)
@@ -42,7 +49,7 @@ def prepare(spec: Threshold) -> PreparedJob[JobReport]:
         "none" if spec.labels_only else legend.get("probabilities", "float32"),
         not spec.labels_only and legend.get("uncertainty", False),
         labels,
-        {"region": legend["region"]} if "region" in legend else {},
+        {key: legend[key] for key in ("region", "least_threshold") if key in legend},
         separation and cropped(separation, spec.region),
         instances=Instances(**legend["instances"]) if "instances" in legend else None,
         has_separation=separation is not None,

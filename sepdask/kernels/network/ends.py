@@ -65,7 +65,8 @@ def _normalise(
         e.prefetch(e.at(e.at(row, _ROWS_AHEAD, data.row), x, item_bytes))
         values = _as_floats(e, kind, item_bytes, e.at(row, x, item_bytes))
         scaled = builder.fmul(builder.fsub(values, offset), scale)
-        scaled = e.at_most(e.at_least(scaled, constant(e, -LIMIT)), constant(e, LIMIT))
+        low, high = (constant(e, sign * float(LIMIT)) for sign in (-1, 1))
+        scaled = e.at_most(e.at_least(scaled, low), high)
         if kind == "f":
             is_bad = builder.fcmp_unordered("!=", builder.fsub(values, values), e.zero)
             scaled = builder.select(is_bad, e.zero, scaled)
@@ -108,8 +109,8 @@ def _by_channel(e: Emitter, voxels: Value, width: int) -> list[Value]:
             for own in (range(k, e.lanes, _QUARTER) for k in range(_QUARTER))
         ]
         for picks in ((0, 4, 1, 5), (2, 6, 3, 7)), ((0, 1, 4, 5), (2, 3, 6, 7)):
-            halves = [[_within_quarters(e, *vectors[k : k + 2], p) for k in (0, 2)] for p in picks]
-            vectors = [*halves[0], *halves[1]]
+            pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+            vectors = [_within_quarters(e, a, b, own) for own in picks for a, b in pairs]
         found += [vectors[k] for k in (0, 2, 1, 3)]
     return found
 

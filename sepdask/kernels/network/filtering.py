@@ -128,8 +128,8 @@ class RowFilter:
 
         def load_at_edge(row: Value, x: Value) -> Value:
             both = (self.source.nearest(2, e.at(x, k)) for k in (0, 1))
-            halves = [filters.load(self.e, e.at(row, at, filters.source_bytes)) for at in both]
-            return e.shuffle(*halves, range(e.lanes))
+            left, right = (filters.load(self.e, e.at(row, at, filters.source_bytes)) for at in both)
+            return e.shuffle(left, right, range(e.lanes))
 
         def load_inside(row: Value, x: Value) -> Value:
             if not filters.fan:

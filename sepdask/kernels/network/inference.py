@@ -134,11 +134,9 @@ class _Evaluation:
             inputs, skipped = [image(coarse)], []
             for scale in range(top):
                 encoded, pooled = coarse.encoder(scale, inputs[-1])
-                inputs, skipped, encoded.is_stored = (
-                    [*inputs, pooled],
-                    [*skipped, encoded],
-                    ndim == 2,
-                )
+                encoded.is_stored = ndim == 2
+                inputs.append(pooled)
+                skipped.append(encoded)
             values = coarse.scales(top, inputs[-1])
             for scale in reversed(range(top)):
                 if skipped[scale].is_stored:
@@ -242,9 +240,9 @@ class _Evaluation:
 
     def _may_hold(self, cells: Region, corner: np.ndarray) -> np.ndarray:
         assert self._screen and self._scores and self._scores.array is not None
-        ring, (_, y, x) = self._scores.array, cells.shifted(-corner).slices
+        ring, (_, y, x) = self._scores.array, cells.shifted((-corner).tolist()).slices
         planes = np.arange(cells.start[0], cells.stop[0]) % len(ring)
-        return ~(ring[planes, y, x, : len(self._screen.weights)] < 0).all(axis=-1)
+        return ~(ring[planes, y, x, : len(self._screen.weights)].max(axis=-1) < 0)
 
     def _outputs(self, band: Region, needed: np.ndarray, whole: Boxes, image: Shape) -> np.ndarray:
         values = np.empty((self._out.width, *band.shape), np.float32)

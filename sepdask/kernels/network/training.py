@@ -29,7 +29,7 @@ from sepdask.kernels.network.packing import PackedParameters
 from sepdask.kernels.network.program import Program, Step, rescaled
 from sepdask.kernels.network.tensors import Tensor, aligned_zeros
 
-_NO_REACH = (0, 0, 0)
+_NO_REACH: Shape = (0, 0, 0)
 
 
 class Backpropagation:
@@ -147,7 +147,9 @@ class Backpropagation:
         for k, one in reversed(list(enumerate(passes))):
             reverse = one._replace(is_residual=is_residual and k == 0)
             operations.append(
-                filter_gradients(reverse, *of_values[k : k + 2], values[k], gated, addresses)
+                filter_gradients(
+                    reverse, of_values[k], of_values[k + 1], values[k], gated, addresses
+                )
             )
 
         reads = dict.fromkeys(filter(None, (gradient, of_pooled)), _NO_REACH)

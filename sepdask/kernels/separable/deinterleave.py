@@ -43,7 +43,7 @@ def deal(e: Emitter, row: Value, target: Value, pitch: Value, n_vectors: Value) 
         first = e.at(0, e.at(n_vectors, from_end, -1), LANES)
         vectors = [e.load(row, e.at(LANES * v, first, SPAN)) for v in range(SPAN)]
         if _PART < LANES:
-            vectors = [_join(e, *vectors[v // 2 :: 2], v % 2) for v in range(SPAN)]
+            vectors = [_join(e, vectors[v // 2], vectors[v // 2 + 2], v % 2) for v in range(SPAN)]
         for _ in range(_ROUNDS):
             pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
             vectors = [_shuffle_parts(e, *two, lanes) for lanes in (evens, odds) for two in pairs]
@@ -62,6 +62,8 @@ def interleave(e: Emitter, row: Value, target: Value, length: Value) -> None:
             pairs = zip(vectors[: SPAN // 2], vectors[SPAN // 2 :], strict=True)
             vectors = [_shuffle_parts(e, *two, lanes) for two in pairs for lanes in halves]
         if _PART < LANES:
-            vectors = [_join(e, *vectors[v : v + 2], half) for half in (0, 1) for v in (0, 2)]
+            vectors = [
+                _join(e, vectors[v], vectors[v + 1], half) for half in (0, 1) for v in (0, 2)
+            ]
         for v, vector in enumerate(vectors):
             e.store(vector, e.at(target, start, FLOAT_BYTES), LANES * v)

@@ -45,11 +45,11 @@ def fit_screen(
     )
     features, highest = _cells(task, parameters, images)
     holds, is_faint = highest >= threshold, highest >= _FAINT * threshold
-    is_empty = ~is_faint.any(axis=0)
+    is_empty = highest.max(axis=0) < _FAINT * threshold
     if min(*holds.sum(axis=1), is_empty.sum()) < _MIN_CELLS:
         return None
     screen = np.stack(
-        [_probe(features, *own, is_empty) for own in zip(holds, is_faint, strict=True)]
+        [_probe(features, holds[k], is_faint[k], is_empty) for k in range(len(holds))]
     )
     is_skipped = (features[is_empty] @ screen.T < 0).all(axis=1)
     return screen if is_skipped.mean() >= _MIN_SKIPPED else None

@@ -24,6 +24,7 @@ PRESETS = ("multiscale", "deep")
 _LARGEST = float(np.finfo(np.float32).max)
 _LEAST_KNEE = 1e-3
 _CERTAIN = 100.0  # a logit past which the probability no longer changes
+_LEAST_PROBABILITY = 2e-35  # just over what such a logit gives
 # A region is evaluated in parts no larger than this, as some whole planes of each are held.
 _LARGEST_PART = {2: (8192, 1024), 3: (1024, 512, 512)}
 _LARGEST_COPY = {2: (2048, 1024), 3: (128, 256, 256)}  # where a part must be copied first
@@ -100,10 +101,11 @@ class NetworkClassifier:
             or shapes[0] != StageShape(shapes[0].width, ones, ones)
             or not Architecture(1, 1, tuple(shapes), self.pooling).is_u_shaped()
             or not all(isinstance(name, str) for name in self.extra_outputs)
-            or not all(_LEAST_KNEE <= knee <= 1 / _LEAST_KNEE for knee in self.knees)
             or len(self.prior_shifts) not in (0, self.n_outputs)
         ):
             raise InputError("the classifier's stages do not fit one another")
+        if not all(_LEAST_KNEE <= knee <= 1 / _LEAST_KNEE for knee in self.knees):
+            raise InputError(f"a network's knees must be from {_LEAST_KNEE} to {1 / _LEAST_KNEE}")
         if self.screen is not None:
             object.__setattr__(self, "screen", frozen_array("the screen", self.screen, ndim=2))
             network = Architecture(1, 1, tuple(shapes), self.pooling)
@@ -152,7 +154,7 @@ class NetworkClassifier:
             raise LimitError(
                 f"The model reaches {network.halo} voxels, and the limit is {MAX_REACH}."
             )
-        if working_memory(network, _LARGEST_PART[network.ndim]) > MAX_SCRATCH:
+        if working_memory(network, np.dtype(np.float32), _LARGEST_PART[network.ndim]) > MAX_SCRATCH:
             raise LimitError("The model is so wide and reaches so far that it needs over 4 GiB.")
 
     def architecture(self, features: Features) -> Architecture:
@@ -207,7 +209,10 @@ class NetworkClassifier:
         for tile, values in network_outputs(
             network, parameters, features.normalisation, data, region, keep, origin, screen
         ):
-            to_rough_probabilities(values[: self.n_outputs].reshape(self.n_outputs, -1), negligible)
+            scores = values[: self.n_outputs].reshape(self.n_outputs, -1)
+            to_rough_probabilities(scores, negligible)
+            if screen and not negligible:
+                scores *= scores > _LEAST_PROBABILITY
             yield tile, values
 
     def to_archive(self) -> Archive:
@@ -229,7 +234,7 @@ class NetworkClassifier:
         fields |= {"knees": self.knees} if self.knees else {}
         archive = Archive.of_parts("network", {"n_stages": len(parts), **fields}, parts)
         screen = {} if self.screen is None else {"screen": self.screen}
-        return replace(archive, arrays=archive.arrays | screen, version=2)
+        return replace(archive, arrays={**archive.arrays, **screen}, version=2)
 
     @classmethod
     def from_archive(cls, archive: Archive) -> NetworkClassifier:
@@ -250,12 +255,13 @@ class NetworkClassifier:
         return cls(tuple(stages), pooling, meta["name"], extra, shifts, screen, knees)
 
 
-def working_memory(network: Architecture, block: Shape) -> int:
+def working_memory(network: Architecture, dtype: np.dtype, block: Shape) -> int:
     """About the most bytes that `network_outputs` takes for a ``block``, or for a slice of it."""
-    largest = (_LARGEST_PART if network.pooling else _LARGEST_COPY)[network.ndim]
+    is_copied = not (network.pooling and is_readable(np.empty(1, dtype.newbyteorder("="))))
+    largest = (_LARGEST_COPY if is_copied else _LARGEST_PART)[network.ndim]
     part = even_cells(Region.whole(block[-network.ndim :]), largest)[0]
     copy = np.float32().nbytes * network.n_channels * part.padded(network.halo).size
-    return working_bytes(network, part.shape) + (0 if network.pooling else copy)
+    return working_bytes(network, part.shape) + copy * is_copied
 
 
 def network_outputs(

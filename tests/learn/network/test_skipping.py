@@ -65,6 +65,21 @@ def test_a_much_lower_threshold_skips_nothing(model, tmp_path):
     np.testing.assert_array_equal(found, expected)
 
 
+def test_skipped_probabilities_say_so_and_refuse_a_much_lower_threshold(model, tmp_path):
+    image, low = discs(3, (90, 90))[0], model.threshold / 3
+    segmented(image, model, tmp_path / "out")
+    with pytest.raises(sd.SepdaskError, match="skip_background"):
+        segmented(image, model, tmp_path / "out", skip_background=False)
+    sd.threshold(tmp_path / "out", 0.9, tmp_path / "high")
+    for name in "out", "high":
+        with pytest.raises(sd.InputError, match="--no-skip-background"):
+            sd.threshold(tmp_path / name, low, tmp_path / "low")
+    _, expected = segmented(image, model, tmp_path / "direct", threshold=low)
+    segmented(image, model, tmp_path / "whole", skip_background=False)
+    sd.threshold(tmp_path / "whole", low, tmp_path / "low")
+    np.testing.assert_array_equal(zarr.open(tmp_path / "low/labels/segmentation/0"), expected)
+
+
 def test_a_screen_of_another_length_is_refused(model):
     with pytest.raises(sd.InputError, match="screen does not fit"):
         replace(model.classifier, screen=model.classifier.screen[:, 1:])

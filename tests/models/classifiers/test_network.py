@@ -64,7 +64,7 @@ def test_a_screen_skips_whole_cells_from_the_origin_whatever_the_blocks(case, tm
     for _ in range(30):  # a bias at which about half is skipped
         weights[-1] = (low + high) / 2
         screened = replace(model, classifier=replace(model.classifier, screen=weights[None]))
-        is_kept = (found := screened.predict_proba(image)[1]) > 1e-30
+        is_kept = (found := screened.predict_proba(image)[1]) > 0
         if 0.2 < is_kept.mean() < 0.8:
             break
         low, high = (weights[-1], high) if is_kept.mean() < 0.5 else (low, weights[-1])
