@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ _NOISE_CHANCE, _FADING_CHANCE, _STRIPES_CHANCE = 0.4, 0.3, 0.15
 _NOISE_BLURS = ((0, 0), (0.7, 0.7), (1.5, 1.5), (0, 4))  # along y and x; the last is scan lines
 _NOISE_SLACK = 16
 _BLUR_CHANCE, _BLURS, _BEND = 0.5, (-0.15, 0.33), 0.3  # a negative blur sharpens
+_HAZE_CHANCE, _MAX_HAZE, _HAZE_BLURS, _HAZE_SLACK = 0.5, 0.5, (4, 10), 64
 _KNEE_RANGE = (0.1, 10)
 _DECILES_APART = 2.56  # the first and the last, in standard deviations
 _ZOOM, _STRETCH, _ZOOM_CHANCE, _MIN_ZOOMED = 0.12, 0.1, 0.7, 16
@@ -47,6 +48,22 @@ def knees(pool: Pool, normalisation: Normalisation) -> tuple[float, ...]:
     return tuple(np.clip(spreads.astype(float), *_KNEE_RANGE).round(3).tolist())
 
 
+def hazes(shape: Shape, spacing: Sequence[float], rng: np.random.Generator) -> list[np.ndarray]:
+    """Smooth random fields, larger than a patch, from which clouds of stray light are cut."""
+    size = (*shape[:-2], *(n + _HAZE_SLACK for n in shape[-2:]))
+    steps = np.divide(spacing, min(spacing))
+    fields = (
+        gaussian_filter(
+            rng.standard_normal(size, np.float32),
+            blur / steps,
+            mode="wrap",
+            axes=range(-len(steps), 0),
+        )
+        for blur in _HAZE_BLURS
+    )
+    return [field / field.std() for field in fields]
+
+
 def _quantiles(pool: Pool, shares: list[float], weights: np.ndarray) -> np.ndarray:
     return np.quantile(pool.anchors.values, shares, axis=0, weights=weights, method="inverted_cdf")
 
@@ -57,6 +74,7 @@ class Augmentation:
 
     y and x are swapped if it ``transposes``, and z with them if it ``turns``. If it ``zooms``,
     patches are also stretched a little. If it ``distorts``, their sharpness and tone vary.
+    Clouds of stray light are cut from the ``hazes``, if there are any.
     """
 
     transposes: bool
@@ -65,6 +83,7 @@ class Augmentation:
     turns: bool = False
     zooms: bool = False
     distorts: bool = False
+    hazes: Sequence[np.ndarray] = ()
 
     @classmethod
     def of(
@@ -132,6 +151,12 @@ class Augmentation:
         if rng.random() < _STRIPES_CHANCE:
             stripes = np.repeat(rng.normal(0, _STRIPES, image.shape[rows]), rng.integers(1, 5))
             logs = logs + along(rows, stripes[: image.shape[rows]])
+        if self.hazes and rng.random() < _HAZE_CHANCE:
+            haze = self.hazes[rng.integers(len(self.hazes))]
+            start = rng.integers(np.subtract(haze.shape, image.shape[1:]) + 1).tolist()
+            part = haze[Region.whole(image.shape[1:]).shifted(start).slices]
+            level, steepness = np.float32([rng.uniform(-0.5, 1), rng.uniform(0.3, 3)])
+            image += ((part - level) * steepness).clip(0, 1) * np.float32(_MAX_HAZE * rng.random())
         if self.distorts:
             if rng.random() < _BLUR_CHANCE:
                 _blur(image, rng)

@@ -19,7 +19,7 @@ from sepdask.kernels.network.architecture import Architecture
 from sepdask.kernels.network.compression import compressed
 from sepdask.learn.checkpoint import checkpoint_path
 from sepdask.learn.classifiers.fitting import Fitted
-from sepdask.learn.network.augmentation import Augmentation, knees, robust_normalisation
+from sepdask.learn.network.augmentation import Augmentation, hazes, knees, robust_normalisation
 from sepdask.learn.network.design import PRESETS, Preset
 from sepdask.learn.network.guessed_labels import has_few_strokes, with_guesses
 from sepdask.learn.network.initialisation import bank_whitening, random_parameters
@@ -45,6 +45,7 @@ _MARGINS = {2: 32, 3: 16}  # of image around the labels
 _WHITENING_PATCHES, _WHITENING_SIDE = 12, {2: 40, 3: 12}
 _ALIKE = 1.1  # the most by which the spacings of y and x may differ, for them to be swapped
 _RAREST_SHARE = 0.05
+_QUIET_BACKGROUND = 0.5  # a knee below which stray light would stand out as an object
 _ZOOMED_OBJECT = 16  # a mean chord, in voxels; interpolation would blur smaller objects
 _TURNED_STEPS = 3  # times as many, as there are three times the views to learn from
 _MIN_TURNED_SIDE = 48  # or a turned patch would lie mostly outside the image
@@ -188,6 +189,8 @@ def _prepare(
             pool, normalisation, shape, transposes=is_alike, strength=strength, rng=rng
         )
         augmentation = replace(augmentation, distorts=not has_strokes)
+        if not has_strokes and 0 < max(network.knees, default=0) < _QUIET_BACKGROUND:
+            augmentation = replace(augmentation, hazes=hazes(shape, spacing, rng))
         if not has_strokes and _can_turn(sampler, pool, spacing):
             zooms = pool.object_size > _ZOOMED_OBJECT
             augmentation = replace(augmentation, turns=True, zooms=zooms)
