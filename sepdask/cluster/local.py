@@ -38,8 +38,12 @@ def thread_cluster(threads: int) -> Iterator[SpecCluster]:
     name_in_process_addresses()
     # No memory limit: the process also holds the caller's data, for which Dask would pause.
     options = {"nthreads": threads, "memory_limit": 0}
-    with threadpool_limits(1), start_cluster({"protocol": "inproc://"}, 1, Worker, options) as made:
-        yield made
+    with threadpool_limits(1):
+        # This worker is silent only while the process is suspended, and nothing would replace it.
+        with dask.config.set({"distributed.scheduler.worker-ttl": None}):
+            cluster = start_cluster({"protocol": "inproc://"}, 1, Worker, options)
+        with cluster:
+            yield cluster
 
 
 def process_cluster(workers: int, memory: int) -> SpecCluster:

@@ -330,3 +330,24 @@ def test_defaults_are_quiet_and_aim_at_nothing_but_loopback():
 def test_unusable_arguments_are_refused(arguments, message):
     with pytest.raises(InputError, match=message), connect(**arguments):
         pass
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
+def test_a_job_on_threads_goes_on_after_it_was_suspended():
+    """For longer than Dask waits for a worker's heartbeat, which is at least 5 seconds."""
+    script = """
+import os, subprocess, time
+from sepdask.cluster.connect import connect
+from sepdask.cluster.executor import Executor
+with connect() as client, Executor(client, 5) as executor:
+    executor.map(max, [1])
+    pid = os.getpid()
+    subprocess.run(f"kill -STOP {pid}; sleep 6; kill -CONT {pid}", shell=True)
+    time.sleep(0.5)
+    assert executor.map(max, [1, 7]) == [5, 7]
+"""
+    limits = {
+        "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "0.1s",
+        "DASK_SEPDASK__WORKER_TIMEOUT": "2s",
+    }
+    subprocess.run([sys.executable, "-c", script], env=os.environ | limits, check=True, timeout=120)
