@@ -46,7 +46,7 @@ _WHITENING_PATCHES, _WHITENING_SIDE = 12, {2: 40, 3: 12}
 _ALIKE = 1.1  # the most by which the spacings of y and x may differ, for them to be swapped
 _RAREST_SHARE = 0.05
 _QUIET_BACKGROUND = 0.5  # a knee below which stray light would stand out as an object
-_ZOOMED_OBJECT = 16  # a mean chord, in voxels; interpolation would blur smaller objects
+_LARGE_OBJECT = 16  # a mean chord, in voxels; blurring or interpolating would harm smaller ones
 _TURNED_STEPS = 3  # times as many, as there are three times the views to learn from
 _MIN_TURNED_SIDE = 48  # or a turned patch would lie mostly outside the image
 _STROKE_WORTH = 30  # a painted voxel is trained on as long as this many of dense labels
@@ -188,12 +188,12 @@ def _prepare(
         augmentation = Augmentation.of(
             pool, normalisation, shape, transposes=is_alike, strength=strength, rng=rng
         )
-        augmentation = replace(augmentation, distorts=not has_strokes)
+        is_large = not has_strokes and pool.object_size > _LARGE_OBJECT
+        augmentation = replace(augmentation, distorts=is_large)
         if not has_strokes and 0 < max(network.knees, default=0) < _QUIET_BACKGROUND:
             augmentation = replace(augmentation, hazes=hazes(shape, spacing, rng))
         if not has_strokes and _can_turn(sampler, pool, spacing):
-            zooms = pool.object_size > _ZOOMED_OBJECT
-            augmentation = replace(augmentation, turns=True, zooms=zooms)
+            augmentation = replace(augmentation, turns=True, zooms=is_large)
     share = 1 / len(totals) if has_strokes else 1 / 3
     patches, taps = Patches(pool, normalisation, shape, share, augmentation), bank_taps(banks)
 
