@@ -173,11 +173,11 @@ def times(cache):
     header("atoms", "", "multiplications a pixel to correlate", "seconds", "times as fast")
     _time(noisy, 20, dense, {k: separable(cache, "barbara", dense, "td", k) for k in (25, 36, 64)})
     volume = vessels((32, 96, 96), seed=0)[0].astype(float)
-    for image, size, n_atoms, rank in (noisy, 16, 1024, 49), (volume, 6, 512, 49):
+    for image, size, n_atoms, ranks in (noisy, 16, 1024, (49, 144)), (volume, 6, 512, (49, 144)):
         sigma = 20 if image is noisy else np.diff(image).std() / 2
         quickly = {"n_patches": 8192, "iterations": 3, "sigma": sigma}
         dense = sd.learn_dictionary(image, size=size, n_atoms=n_atoms, **quickly)
-        _time(image, sigma, dense, {rank: sd.approximate(dense.atoms, rank=rank)})
+        _time(image, sigma, dense, {k: sd.approximate(dense.atoms, rank=k) for k in ranks})
     return []
 
 
