@@ -103,7 +103,8 @@ def test_stored_networks_give_the_same_bits_without_torch():
     script = f"""
 import sys, numpy as np, sepdask as sd
 image = (np.arange(2 * 5 * 6 * 7).reshape(2, 5, 6, 7) * 37 % 101).astype(np.uint8)
-for name in {str(FIXTURES / "files_v1/deep")!r}, {str(FIXTURES / "files_v2/multiscale")!r}:
+for own in "files_v1/deep", "files_v2/multiscale", "files_v2/skipping":
+    name = {str(FIXTURES)!r} + "/" + own
     found = sd.load(name + ".model").predict_proba(image, renormalise=False)
     assert (found == np.load(name + "_expected.npy")).all(), name
 assert "torch" not in sys.modules
