@@ -155,7 +155,7 @@ class Augmentation:
             haze = self.hazes[rng.integers(len(self.hazes))]
             start = rng.integers(np.subtract(haze.shape, image.shape[1:]) + 1).tolist()
             part = haze[Region.whole(image.shape[1:]).shifted(start).slices]
-            level, steepness = np.float32([rng.uniform(-0.5, 1), rng.uniform(0.3, 3)])
+            level, steepness = rng.uniform(-0.5, 1), rng.uniform(0.3, 3)
             image += ((part - level) * steepness).clip(0, 1) * np.float32(_MAX_HAZE * rng.random())
         if self.distorts:
             if rng.random() < _BLUR_CHANCE:
