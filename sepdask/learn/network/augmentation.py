@@ -152,7 +152,7 @@ class Augmentation:
             stripes = np.repeat(rng.normal(0, _STRIPES, image.shape[rows]), rng.integers(1, 5))
             logs = logs + along(rows, stripes[: image.shape[rows]])
         if self.hazes and rng.random() < _HAZE_CHANCE:
-            haze = self.hazes[rng.integers(len(self.hazes))]
+            haze = self.hazes[int(rng.integers(len(self.hazes)))]
             start = rng.integers(np.subtract(haze.shape, image.shape[1:]) + 1).tolist()
             part = haze[Region.whole(image.shape[1:]).shifted(start).slices]
             level, steepness = rng.uniform(-0.5, 1), rng.uniform(0.3, 3)
