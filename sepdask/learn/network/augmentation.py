@@ -154,9 +154,9 @@ class Augmentation:
         if self.hazes and rng.random() < _HAZE_CHANCE:
             haze = self.hazes[int(rng.integers(len(self.hazes)))]
             start = rng.integers(np.subtract(haze.shape, image.shape[1:]) + 1).tolist()
-            part = haze[Region.whole(image.shape[1:]).shifted(start).slices]
+            cloud = haze[Region.whole(image.shape[1:]).shifted(start).slices]
             level, steepness = rng.uniform(-0.5, 1), rng.uniform(0.3, 3)
-            image += ((part - level) * steepness).clip(0, 1) * np.float32(_MAX_HAZE * rng.random())
+            image += ((cloud - level) * steepness).clip(0, 1) * np.float32(_MAX_HAZE * rng.random())
         if self.distorts:
             if rng.random() < _BLUR_CHANCE:
                 _blur(image, rng)
